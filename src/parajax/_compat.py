@@ -1,0 +1,34 @@
+"""Every difference between the supported JAX versions."""
+
+from typing import Any
+
+import jax
+import jax.extend.core
+import numpy as np
+
+JAX_VERSION: tuple[int, ...] = tuple(jax.__version_info__[:2])
+
+# Moved from `jax.core` to `jax.extend.core` in 0.10. Ends with support for 0.9.
+_core: Any = jax.extend.core if JAX_VERSION >= (0, 10) else jax.core
+get_opaque_trace_state = _core.get_opaque_trace_state
+
+# What `jax.set_mesh` takes to mean no mesh. Ends with support for 0.9.
+NO_MESH: Any = None if JAX_VERSION >= (0, 10) else jax.sharding.Mesh(np.empty((), object), ())
+
+# Batched LAPACK calls hand work to XLA's CPU thread pool and wait for it. When every thread of
+# the pool is running a device, nothing is left to do that work. Ends with support for 0.11.
+BATCHED_LAPACK_CAN_HANG = (0, 9) <= JAX_VERSION < (0, 12)
+
+# From 0.12, XLA compiles a CPU loop over small arrays into one kernel, so the best chunk for a
+# cheap loop body is smaller. Ends with support for 0.11.
+SMALL_LOOPS_ARE_FUSED = JAX_VERSION >= (0, 12)
+
+
+def open_jaxpr(value: Any) -> Any:
+    """Return the `Jaxpr` that `value` is or holds, or None if it is something else.
+
+    `ClosedJaxpr` is a wrapper until 0.12, which merges the two. Ends with support for 0.11.
+    """
+    if isinstance(value, jax.extend.core.ClosedJaxpr):
+        return value.jaxpr
+    return value if isinstance(value, jax.extend.core.Jaxpr) else None

@@ -1,0 +1,111 @@
+"""Single pytree leaves: which are arrays, which are static, and when two are the same."""
+
+import dataclasses
+import enum
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class RowIndex:
+    """An argument that stands for `arange(size)` without taking memory."""
+
+    size: int
+
+
+def is_array(leaf: object) -> bool:
+    if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
+        return True
+    if isinstance(leaf, type | str | bytes):  # `np.float32` and `np.str_` have `__array__`
+        return False
+    return hasattr(leaf, "__array__") or hasattr(leaf, "__jax_array__") or is_sliceable(leaf)
+
+
+def is_sliceable(leaf: object) -> bool:
+    return all(hasattr(leaf, name) for name in ("shape", "dtype", "__getitem__"))
+
+
+def is_number(leaf: object) -> bool:
+    return isinstance(leaf, int | float | complex) and not isinstance(leaf, bool | enum.Enum)
+
+
+def is_static(leaf: object) -> bool:
+    """Whether `leaf` is of a kind that is static wherever it is."""
+    return isinstance(leaf, str | bytes | bool | enum.Enum | np.dtype) or callable(leaf)
+
+
+def is_key(dtype: Any) -> bool:
+    return not isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def as_array(leaf: Any, name: str) -> Any:
+    """Return a JAX array as it is, and anything else as a NumPy array that JAX accepts."""
+    if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
+        return leaf
+    if hasattr(leaf, "__jax_array__"):
+        return leaf.__jax_array__()
+    if np.ma.is_masked(leaf):
+        raise ValueError(f"`{name}` has masked values, which JAX cannot hold. Use `.filled()`.")
+    if type(leaf) is int:
+        try:
+            return np.asarray(leaf, jax.dtypes.canonicalize_dtype(int))
+        except OverflowError:
+            raise OverflowError(
+                f"`{name}` is {leaf}, too large for JAX's integers. Pass a float, turn on "
+                "jax_enable_x64, or list it in static_argnames."
+            ) from None
+    array = np.asarray(leaf if hasattr(leaf, "__array__") or is_number(leaf) else leaf[:])
+    if array.dtype == object:
+        array = np.array(array.tolist())
+    return array.astype(_jax_dtype(array.dtype, name), copy=False)
+
+
+def _jax_dtype(dtype: np.dtype[Any], name: str) -> Any:
+    if dtype.kind not in "biufc" and not jnp.issubdtype(dtype, jnp.number):
+        raise TypeError(
+            f"`{name}` has dtype {dtype}, which does not hold numbers. Convert it with "
+            "`.astype(float)`, or pass its numeric fields separately."
+        )
+    if dtype.type in (np.longdouble, np.clongdouble):
+        dtype = np.dtype(float if dtype.kind == "f" else complex)
+    return jax.dtypes.canonicalize_dtype(dtype if dtype.isnative else dtype.newbyteorder())
+
+
+class _Identity:
+    """Compares by identity, and keeps the value alive so that its `id` is not reused."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+
+def static_key(value: Any) -> Hashable:
+    """A cache key that tells `1`, `1.0` and `True` apart, and `0.0` from `-0.0`."""
+    if isinstance(value, float | complex):
+        return type(value), repr(value)
+    if not is_hashable(value):
+        return _Identity(value)
+    if isinstance(value, tuple | frozenset):
+        collect = tuple if isinstance(value, tuple) else frozenset
+        return type(value), collect(map(static_key, value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = (getattr(value, field.name, None) for field in dataclasses.fields(value))
+        return type(value), value, tuple(static_key(x) for x in fields if is_hashable(x))
+    return type(value), value
+
+
+def is_hashable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True

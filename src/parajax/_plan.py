@@ -1,0 +1,127 @@
+"""Plain arithmetic: how many rows go to each device, and how many it computes at once."""
+
+import dataclasses
+import math
+from typing import ClassVar, NamedTuple
+
+from ._messages import counted, format_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How a call would run. `f.plan(*args, **kwargs)` returns one.
+
+    Attributes:
+        devices: The number of devices that compute.
+        rows_per_device: The most rows that a device computes, padding included.
+        chunk_size: The rows that a device computes at once.
+        padding: The copies of the last row that fill up the last chunks.
+        reason: Why the chunk has this size.
+    """
+
+    devices: int
+    rows_per_device: int
+    chunk_size: int
+    padding: int
+    reason: str
+
+    def __str__(self) -> str:
+        return (
+            f"devices:         {self.devices}\n"
+            f"rows per device: {self.rows_per_device:,}\n"
+            f"chunk size:      {self.chunk_size:,}\n"
+            f"padding:         {counted(self.padding, 'row')}\n"
+            f"reason:          {self.reason}"
+        )
+
+
+class Loop(NamedTuple):
+    """The loop that matters most in a program."""
+
+    uneven: bool  # its length depends on the row
+    work_per_operation: float  # for one row, in additions
+    row_bytes: int  # of the largest value that its body makes
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    """What the traced program says about one row."""
+
+    # Batched LAPACK calls with less work (matrices x side^3) than this stay on their own thread.
+    # The least that was seen to leave it is 8 times as much.
+    MATRIX_WORK_LIMIT: ClassVar[int] = 1 << 16
+
+    row_bytes: int = 0  # of the largest value
+    total_row_bytes: int = 0  # of all values together
+    shared_bytes: int = 0  # of the largest matrix that each chunk reads or updates whole
+    row_work: float = 0.0  # in additions
+    loop: Loop | None = None
+    matrix_work: int = 0  # of the largest LAPACK call
+    matrix_stacks: bool = False  # one row alone makes a large batched LAPACK call
+
+    @property
+    def uneven(self) -> bool:
+        return self.loop is not None and self.loop.uneven
+
+
+class Machine(NamedTuple):
+    """What the rule for a CPU needs to know about it."""
+
+    cache_bytes: int
+    fuses_small_loops: bool
+
+
+class Choice(NamedTuple):
+    chunk_size: int
+    reason: str
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def kept_rows(rows: int, devices: int, strategy: str) -> int:
+    """The rows that are computed, under a remainder strategy."""
+    remainder = rows % devices if rows > devices else 0
+    if remainder and strategy == "strict":
+        raise ValueError(
+            f'remainder_strategy="strict" needs a batch that divides evenly, but {rows} rows over '
+            f'{devices} devices leave {remainder}. Use "pad", or a multiple of {devices} rows.'
+        )
+    return rows - remainder if strategy == "drop" else rows
+
+
+def make_plan(rows: int, devices: int, choice: Choice) -> Plan:
+    per_device = ceil_div(rows, devices * choice.chunk_size) * choice.chunk_size
+    return Plan(devices, per_device, choice.chunk_size, devices * per_device - rows, choice.reason)
+
+
+def choose_for_cpu(facts: Facts, shard: int, machine: Machine) -> Choice:
+    """The automatic chunk size on a CPU. docs/performance.md explains the rule."""
+    budget = max(machine.cache_bytes, facts.shared_bytes)
+    size = _power_of_two(budget / max(facts.row_bytes, 1))
+    reason = f"a row's largest value takes {format_bytes(facts.row_bytes)}; a chunk fits the cache"
+    loop = facts.loop
+    if loop is not None and loop.uneven:
+        # A chunk runs as long as its slowest row, so it gets just the rows that it takes to
+        # outweigh the fixed cost of each operation, and each device gets several chunks.
+        worth = 64 if machine.fuses_small_loops else 256
+        rows = _power_of_two(worth / loop.work_per_operation)
+        rows = min(rows, _power_of_two(shard / 4))
+        body = "cheap" if loop.work_per_operation < 8 else "costly"
+        reason = f"a loop with a {body} body runs longer for some rows; small chunks waste less"
+        return Choice(min(size, rows), reason)
+    if size >= shard:
+        return Choice(shard, "the whole shard fits the cache, and all rows take the same time")
+    return Choice(_even_out(size, shard), reason)
+
+
+def _power_of_two(limit: float) -> int:
+    """The largest power of two up to `limit`, and at least 1."""
+    return 1 << int(math.log2(max(limit, 1)))
+
+
+def _even_out(size: int, shard: int) -> int:
+    """Shrink the chunks if the last one would add more than a few percent of padding."""
+    chunks = ceil_div(shard, size)
+    return size if chunks >= 32 else ceil_div(shard, chunks)

@@ -1,0 +1,47 @@
+"""What all decorated functions share: their identity, pickling and use as methods."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, Self
+
+
+def check_callable(func: object) -> None:
+    if not callable(func):
+        raise TypeError(f"expected a function, but got {func!r}. Pass options by keyword.")
+
+
+class Wrapper:
+    """Stands in for `func`. Subclasses take `func` and their options, in that order."""
+
+    __name__: str
+    __qualname__: str
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, func: Callable[..., Any], *options: Any) -> None:
+        check_callable(func)
+        # Copying `__dict__` would bring along a jitted function's own `lower` and `trace`.
+        functools.update_wrapper(self, func, updated=())  # type: ignore[arg-type]
+        self._recipe = (func, *options)
+        self._bound: tuple[Any, ...] = ()
+
+    def _bind(self, instance: object) -> Self:
+        """This function as a method of `instance`, with the same caches."""
+        if instance is None or self._bound:
+            return self
+        method = object.__new__(type(self))
+        vars(method).update(vars(self), _bound=(instance,))
+        method.__wrapped__ = functools.partial(self.__wrapped__, instance)
+        return method
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__.lower()} {self._recipe[0]!r}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if self._bound:
+            return getattr, (*self._bound, self.__name__)
+        found: Any = sys.modules.get(self.__module__)
+        for name in getattr(self, "__qualname__", "?").split("."):
+            found = getattr(found, name, None)
+        # Used as a decorator, it has taken over the name by which `func` would be pickled.
+        return self.__qualname__ if found is self else (type(self), self._recipe)

@@ -1,0 +1,66 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from parajax import parallelize
+
+
+def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
+    """Equal in structure, shape and dtype, and close in value."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        if not hasattr(b, "dtype"):
+            assert a == b
+            continue
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        if jnp.issubdtype(b.dtype, jax.dtypes.prng_key):
+            a, b = jax.random.key_data(a), jax.random.key_data(b)
+        if jnp.issubdtype(b.dtype, jnp.inexact):
+            a, b = np.asarray(a).astype(complex), np.asarray(b).astype(complex)
+            np.testing.assert_allclose(a, b, rtol=rtol, atol=atol)
+        else:
+            np.testing.assert_array_equal(a, b)
+
+
+def check(func, *args, **options):
+    """`func` gives the same result with and without `parallelize`."""
+    assert_same(parallelize(func, **options)(*args), func(*args))
+
+
+def rows(*shape, seed=0):
+    return jnp.asarray(np.random.default_rng(seed).uniform(0.5, 1.5, shape), jnp.float32)
+
+
+def halvings(x):
+    """A loop whose length depends on the row."""
+    return jax.lax.while_loop(lambda s: s[0] > 1, lambda s: (s[0] / 2, s[1] + 1), (x, 0))[1]
+
+
+def child_command(code, devices):
+    setup = f"jax.config.update('jax_num_cpu_devices', {devices})\n" if devices else ""
+    imports = "import os, sys, time, jax, jax.numpy as jnp, numpy as np, parajax\n"
+    return [sys.executable, "-c", imports + setup + textwrap.dedent(code)]
+
+
+def child_environment(**variables):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}
+    return {**inherited, "JAX_PLATFORMS": "cpu", **variables}
+
+
+def run_child(code, devices=4, **variables):
+    """Run code that might kill or hang a process in a process of its own."""
+    done = subprocess.run(
+        child_command(code, devices),
+        env=child_environment(**variables),
+        capture_output=True,
+        text=True,
+        timeout=200,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done

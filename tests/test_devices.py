@@ -126,9 +126,27 @@ def test_an_uneven_batch_in_an_ambient_mesh(kind, order):
 @pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_a_closure_over_a_sharded_array(kind, outer):
     table = jax.device_put(rows(8), NamedSharding(line(kind), P("x")))
+
+    def run(table, x):
+        def row(x):
+            return jnp.sum(jax.lax.fori_loop(0, 2, lambda _, s: jax.nn.relu(s * table), x * table))
+
+        return parallelize(jax.vmap(row))(x)
+
+    x, cubes = rows(7), (rows(8) ** 3).sum()
+    assert_same(outer(run)(table, x), x * cubes)
     with jax.set_mesh(line(kind)):
-        result = outer(parallelize(jax.vmap(lambda x: jnp.sum(jnp.sin(x * table)))))(rows(7))
-    assert_same(result, jnp.sin(rows(7, 1) * rows(8)).sum(1))
+        assert_same(outer(lambda x: run(table, x))(x), x * cubes)
+        assert_same(outer(jax.grad(lambda x: run(table, x).sum()))(x), jnp.full(7, cubes))
+
+
+def test_a_closure_over_an_earlier_result_under_jit():
+    @jax.jit
+    def func(x):
+        scale = double(x).sum()
+        return parallelize(jax.vmap(lambda x: jax.nn.relu(x * scale) * jnp.ones(2)))(x).sum()
+
+    assert_same(jax.grad(func)(rows(7)), jnp.full(7, 8 * rows(7).sum()))
 
 
 @pytest.mark.parametrize("check_vma", [True, False])

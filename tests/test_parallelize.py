@@ -1,5 +1,6 @@
 import functools
 import inspect
+import operator
 import pickle
 
 import jax
@@ -165,7 +166,7 @@ def test_keeps_its_identity():
     assert (scaled.__name__, scaled.__doc__.splitlines()[-1].strip()) == ("scaled", "Multiply.")
     assert list(inspect.signature(scaled).parameters) == ["x", "factor"]
     assert pickle.loads(pickle.dumps(scaled)) is scaled
-    copy = pickle.loads(pickle.dumps(parallelize(jnp.negative, remainder_strategy="drop")))
+    copy = pickle.loads(pickle.dumps(parallelize(operator.neg, remainder_strategy="drop")))
     assert_same(copy(jnp.arange(5)), -jnp.arange(4))
 
 

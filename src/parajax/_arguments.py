@@ -79,7 +79,7 @@ class Leaf(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Form:
-    """What all calls with the same pytree structure and leaf types have in common."""
+    """What all calls with the same pytree structure and kinds of leaves have in common."""
 
     tree: Any
     operands: tuple[Leaf, ...]  # mapped and shared
@@ -181,7 +181,7 @@ class Sorter:
     ) -> Call:
         """Sort a call. With `method`, `args[0]` is `self`; with `lazy`, rows are left unread."""
         leaves, tree = jax.tree.flatten((args, kwargs))
-        key = (tree, method, *map(type, leaves))
+        key = (method, tree, *map(type, leaves))
         form = self._forms.get(key) or self._forms.put(key, self._form(args, kwargs, tree, method))
         operands = [
             leaves[leaf.place]
@@ -217,7 +217,9 @@ class Sorter:
         # Where all is mapped along the first axis, position and keyword already mean the same.
         plain = in_axes == 0 and not statics
         by_position = () if plain else tuple(self._by_position(in_axes, len(args), kwargs))
-        return Form(tree, tuple(operands), tuple(statics), by_position)
+        # Calls that differ only in the class of an array get the same form, and so one program.
+        key = (tree, tuple(operands), tuple(statics))
+        return self._forms.get(key) or self._forms.put(key, Form(*key, by_position))
 
     def _leaves_out_self(self, in_axes: tuple[Any, ...]) -> bool:
         short = len(in_axes) < len(self._parameters.positional)

@@ -53,7 +53,8 @@ def _anchor(mesh: Any) -> Any:
         return None
     sharding = NamedSharding(mesh, PartitionSpec())
     constrain = functools.partial(jax.lax.with_sharding_constraint, shardings=sharding)
-    return _context.trace_apart(constrain, [np.int32(0)])
+    with _context.detached():
+        return jax.make_jaxpr(constrain)(np.int32(0))
 
 
 def _inline(*operands: Any, job: Job, site: Site, **_: Any) -> list[Any]:
@@ -144,7 +145,7 @@ def _abstract_eval(*_: Any, job: Job, **__: Any) -> tuple[list[Any], set[Any]]:
         jax.core.ShapedArray(port.full_shape(job.rows), port.dtype, weak_type=port.weak)
         for port in job.outputs
     ]
-    effects = job.effects and _derive.trace_kernel(job, job.only_chunk or job.probe).effects
+    effects = job.effects and _derive.trace_kernel(job, job.only_chunk or job.probe)[0].effects
     return avals, set(effects)
 
 

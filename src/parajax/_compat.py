@@ -6,7 +6,7 @@ import jax
 import jax.extend.core
 import numpy as np
 
-JAX_VERSION: tuple[int, ...] = tuple(jax.__version_info__[:2])
+JAX_VERSION: tuple[int, ...] = tuple(jax.__version_info__[:3])
 
 # Moved from `jax.core` to `jax.extend.core` in 0.10. Ends with support for 0.9.
 _core: Any = jax.extend.core if JAX_VERSION >= (0, 10) else jax.core
@@ -16,8 +16,8 @@ get_opaque_trace_state = _core.get_opaque_trace_state
 NO_MESH: Any = None if JAX_VERSION >= (0, 10) else jax.sharding.Mesh(np.empty((), object), ())
 
 # Batched LAPACK calls hand work to XLA's CPU thread pool and wait for it. When every thread of
-# the pool is running a device, nothing is left to do that work. Ends with support for 0.11.
-BATCHED_LAPACK_CAN_HANG = (0, 9) <= JAX_VERSION < (0, 12)
+# the pool is running a device, nothing is left to do that work. Ends with support for 0.11.1.
+BATCHED_LAPACK_CAN_HANG = (0, 10) <= JAX_VERSION < (0, 11, 2)
 
 # From 0.12, XLA compiles a CPU loop over small arrays into one kernel, so the best chunk for a
 # cheap loop body is smaller. Ends with support for 0.11.

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from ._compat import NO_MESH, get_opaque_trace_state
+from ._unmesh import without_mesh
 
 # A user context, unlike a context variable, is part of the key of JAX's own caches. A jitted
 # parallel function is therefore traced apart for nested and for top-level use.
@@ -40,14 +41,17 @@ def in_manual_mesh() -> bool:
 
 def trace_apart(
     func: Callable[..., Any], types: Sequence[Any], *, keep_mesh: bool = False
-) -> Any:
-    """Trace `func` outside any mesh.
+) -> tuple[Any, list[Any]]:
+    """Trace `func` outside any mesh. Returns a jaxpr, and the constants that it takes first.
 
     Equinox, and the solvers built on it, compare abstract values, which differ inside a mesh.
     """
     mesh = jax.sharding.get_abstract_mesh() if keep_mesh else _EMPTY_MESH
     with jax.sharding.use_abstract_mesh(mesh), _nested(True):
-        return jax.make_jaxpr(func)(*types)
+        closed = jax.make_jaxpr(func)(*types)
+        jaxpr = closed.jaxpr
+        jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+        return jaxpr if keep_mesh else without_mesh(jaxpr), list(closed.consts)
 
 
 @contextlib.contextmanager

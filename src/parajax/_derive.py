@@ -93,7 +93,7 @@ def batch(job: Job, batched: Mask, size: int, name: Hashable) -> Job:
     return _derive(job, ("vmap", batched, size, name), inputs, outputs, body)
 
 
-def trace_kernel(job: Job, rows: int, kernel: Kernel | None = None) -> Any:
+def trace_kernel(job: Job, rows: int, kernel: Kernel | None = None) -> tuple[Any, list[Any]]:
     types = [jax.ShapeDtypeStruct((rows,), dtype) for dtype in (jnp.int32, jnp.float32)]
     types += [port.type(rows) for port in job.inputs]
     return _context.trace_apart(kernel or job.kernel(rows), types)
@@ -111,13 +111,13 @@ def _derive(
         return trace_kernel(job, rows, functools.partial(body, parent.kernel(rows)))
 
     def make_kernel(rows: int) -> Kernel:
-        kernel: Kernel = jax.extend.core.jaxpr_as_fun(trace(rows))
-        return kernel
+        jaxpr, consts = trace(rows)
+        return functools.partial(jax.core.eval_jaxpr, jaxpr, (), *consts)
 
     if parent.only_chunk is not None:
         facts = parent.read_facts
     else:
-        facts = lambda: read_facts(trace(parent.probe).jaxpr, parent.probe)  # noqa: E731
+        facts = lambda: read_facts(trace(parent.probe)[0], parent.probe)  # noqa: E731
     job = dataclasses.replace(
         parent,
         name=f"{key[0]}_{parent.name}",

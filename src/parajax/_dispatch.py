@@ -12,7 +12,7 @@ from ._arguments import Call
 from ._job import Job
 from ._options import Options
 from ._plan import Plan, ceil_div, kept_rows
-from ._program import Program, rows_first
+from ._program import Program, rows_first, with_keys
 from ._results import Outlet
 from ._schedule import agreed_plan, local_plan
 from ._shard import Site
@@ -30,8 +30,7 @@ def run(program: Program, call: Call) -> Any:
         return program.finish(_run_in_manual_mesh(program, operands))
     if program.closes_over_tracers:
         # They will be gone when a derivative wants the function traced for another chunk size.
-        job.only_chunk = agreed_plan(job, _devices.site_in_trace(job, operands)).chunk_size
-        job.kernel(job.only_chunk)
+        job.pin(agreed_plan(job, _devices.site_in_trace(job, operands)).chunk_size)
     mesh = _devices.users_mesh(operands)
     if mesh is not None and mesh.explicit_axes:
         return program.finish(_run_on_explicit_mesh(job, operands, mesh))
@@ -72,7 +71,7 @@ def _run_in_manual_mesh(program: Program, operands: Sequence[Any]) -> list[Any]:
         index = jnp.minimum(index, job.rows - 1)
         pairs = zip(job.inputs, operands, strict=True)
         inputs = [jnp.asarray(x)[index] if port.per_row else x for port, x in pairs]
-        values, _ = program.flat(index, program.with_keys(inputs)[:own])
+        values, _ = program.flat(index, with_keys(inputs, program.generators)[:own])
         outputs = zip(program.outlets, values, strict=True)
         return [outlet.from_chunk(outlet.rows_first(y), weight) for outlet, y in outputs]
 

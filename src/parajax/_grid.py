@@ -73,7 +73,8 @@ def map_grid(
     )
     devices = max_devices or jax.device_count()
     identity: Hashable = row
-    consts, depth = [], len(grid)
+    consts: list[Any] = []
+    depth = len(grid)
     if not jax.config.jax_disable_jit and not _context.in_manual_mesh():  # type: ignore[attr-defined]
         jaxpr, consts = _trace(row, operands, tails)
         row = functools.partial(jax.core.eval_jaxpr, jaxpr, ())
@@ -114,7 +115,6 @@ def _core(max_devices: int | None, chunk_size: ChunkSize) -> Parallelized[..., l
 def _trace(
     row: Callable[..., list[Any]], operands: Sequence[Any], tails: Sequence[Shape]
 ) -> tuple[Any, list[Any]]:
-    """Trace one row. What it closes over becomes the jaxpr's first inputs."""
     types = [
         jax.ShapeDtypeStruct(tail, x.dtype, weak_type=jax.typeof(x).weak_type)
         for x, tail in zip(operands, tails, strict=True)
@@ -124,14 +124,10 @@ def _trace(
         with jax.ensure_compile_time_eval():
             return row(*args)
 
-    closed = None
     # As under an unjitted `vmap`, Python may branch on an array that is passed through.
     with contextlib.suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-        closed = _context.trace_apart(row, types)
-    if closed is None:
-        closed = _context.trace_apart(eagerly, types)
-    jaxpr = closed.jaxpr
-    return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]), closed.consts
+        return _context.trace_apart(row, types)
+    return _context.trace_apart(eagerly, types)
 
 
 def _outer_axes(jaxpr: Any, grid: Shape, devices: int) -> int:

@@ -75,6 +75,11 @@ class Job:
     def kernel(self, chunk: int) -> Kernel:
         return self.remember(("kernel", chunk), lambda: self.make_kernel(chunk))
 
+    def pin(self, chunk: int) -> None:
+        """Trace the function for this chunk size now, and let go of it."""
+        self.only_chunk = chunk
+        self.make_kernel = {chunk: self.kernel(chunk)}.__getitem__
+
     @functools.cached_property
     def facts(self) -> Facts:
         return self.read_facts()

@@ -47,7 +47,8 @@ def execute(
             for output in outputs:
                 output.block_until_ready()
         if site.mesh is None:
-            return list(outputs)
+            # `jit` ignores where an unused input is.
+            return jax.device_put(outputs, placement.home) if placement.home else list(outputs)  # type: ignore[no-any-return]
         return [
             with_type(_join(port, y, job.rows, plan, placement), port)
             for port, y in zip(job.outputs, outputs, strict=True)

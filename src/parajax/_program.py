@@ -1,5 +1,7 @@
 """A program: one function, traced for one set of argument types, as a job for the core."""
 
+import dataclasses
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -48,20 +50,20 @@ class Program:
         self.traces = traces = Traces(self.flat, call, shard, keep_mesh=manual)
         first = traces.first
         self.outlets = list(
-            map(Outlet.of, first.result.outputs, first.closed.out_avals, traces.row_axes)
+            map(Outlet.of, first.result.outputs, first.types, traces.row_axes)
         )
         self._axes = [leaf.axis for leaf in call.form.operands] + [None] * len(traces.captured)
         captured = [(x.shape, x.dtype, jax.typeof(x).weak_type) for x in traces.captured]
         ports = list(map(_input_port, call.types() + captured, self._axes))
-        self._generators = [generator for _, generator in ports]
+        self.generators = [generator for _, generator in ports]
         self.closes_over_tracers = any(isinstance(x, jax.core.Tracer) for x in traces.captured)
 
-        facts = Facts() if traces.fixed_size else read_facts(first.closed.jaxpr, first.rows)
+        facts = Facts() if traces.fixed_size else read_facts(first.jaxpr, first.rows)
         mixes = not traces.fixed_size and self._warn_of_mixing()
-        effects = frozenset(first.closed.effects)
+        effects = frozenset(first.jaxpr.effects)
         if not traces.fixed_size and _needs_one_device(effects, facts):
             devices = 1
-        names = {eqn.primitive.name for eqn in _jaxpr.all_equations(first.closed.jaxpr)}
+        names = {eqn.primitive.name for eqn in _jaxpr.all_equations(first.jaxpr)}
         self.job = Job(
             name=re.sub(r"\W", "", getattr(func, "__name__", "")) or "function",
             inputs=tuple(port for port, _ in ports),
@@ -71,7 +73,7 @@ class Program:
             # Chunks would only add to the ways in which a mixed result can vary.
             chunk_size=None if mixes and options.chunk_size == "auto" else options.chunk_size,
             max_memory=options.max_memory,
-            make_kernel=self._make_kernel,
+            make_kernel=self._kernel,
             read_facts=lambda: facts,
             probe=first.rows,
             effects=effects,
@@ -85,7 +87,7 @@ class Program:
         for x, axis, generator, port in zip(
             call.operands + self.traces.captured,
             self._axes,
-            self._generators,
+            self.generators,
             self.job.inputs,
             strict=True,
         ):
@@ -105,53 +107,46 @@ class Program:
     def finish_arrays(self, outputs: Sequence[Any]) -> list[Any]:
         return [outlet.finish(y, self.rows) for outlet, y in zip(self.outlets, outputs, strict=True)]
 
-    def rows_kernel(self, chunk: int) -> Kernel:
-        """A kernel that returns every output row by row, with no reduction."""
-        traces = self.traces
-        if chunk == traces.first.rows and not traces.fixed_size:
-            traces.at(traces.second_probe)  # the outputs are checked by comparing two sizes
+    def rows_job(self) -> Job:
+        """The job without its reductions: every output comes row by row."""
+        outlets = [outlet._replace(wanted=0) for outlet in self.outlets]
+        return dataclasses.replace(
+            self.job,
+            outputs=tuple(outlet.port for outlet in outlets),
+            make_kernel=functools.partial(self._kernel, outlets=outlets),
+        )
+
+    def _kernel(self, chunk: int, outlets: Sequence[Outlet] | None = None) -> Kernel:
         try:
-            trace = traces.at(chunk)
+            trace = self.traces.at(chunk)
         except Exception:
             if chunk > 1:
                 raise
-            trace = traces.at(2)  # `squeeze` and its like drop the axis of a single row
+            trace = self.traces.at(2)  # `squeeze` and its like drop the axis of a single row
+        # The kernel must not refer to `self`, which may hold tracers.
+        evaluate, doubled = self.traces.evaluator(trace), trace.rows > chunk
+        inputs, generators, exits = self.job.inputs, self.generators, outlets or self.outlets
 
         def kernel(index: Any, weight: Any, *operands: Any) -> list[Any]:
-            if trace.rows > chunk:
+            if doubled:
                 index = jnp.repeat(index, 2)
-                operands = tuple(
-                    jnp.repeat(x, 2, axis=0) if port.per_row else x
-                    for port, x in zip(self.job.inputs, operands, strict=True)
-                )
-            values = traces.evaluate(trace, index, self.with_keys(operands))
-            pairs = zip(self.outlets, values, strict=True)
-            return [outlet.rows_first(jnp.asarray(y))[:chunk] for outlet, y in pairs]
-
-        return kernel
-
-    def with_keys(self, operands: Sequence[Any]) -> list[Any]:
-        return [
-            x if generator is None else jax.random.wrap_key_data(x, impl=generator)
-            for x, generator in zip(operands, self._generators, strict=True)
-        ]
-
-    def _make_kernel(self, chunk: int) -> Kernel:
-        by_row = self.rows_kernel(chunk)
-
-        def kernel(index: Any, weight: Any, *operands: Any) -> list[Any]:
-            pairs = zip(self.outlets, by_row(index, weight, *operands), strict=True)
-            return [outlet.from_chunk(rows, weight) for outlet, rows in pairs]
+                pairs = zip(inputs, operands, strict=True)
+                operands = tuple(jnp.repeat(x, 2, 0) if port.per_row else x for port, x in pairs)
+            values = evaluate(index, with_keys(operands, generators))
+            return [
+                outlet.from_chunk(outlet.rows_first(jnp.asarray(y))[:chunk], weight)
+                for outlet, y in zip(exits, values, strict=True)
+            ]
 
         return kernel
 
     def _warn_of_mixing(self) -> bool:
         traces = self.traces
-        found = find_mixing(traces.first.closed.jaxpr, traces.first.rows)
+        found = find_mixing(traces.first.jaxpr, traces.first.rows)
         if not found:
             return False
         # An axis or a constant may match the probe by chance, but not two probes.
-        again = find_mixing(traces.at(traces.second_probe).closed.jaxpr, traces.second_probe)
+        again = find_mixing(traces.at(traces.second_probe).jaxpr, traces.second_probe)
         operations = [text for place, text in found.items() if place in again]
         if operations:
             warn_at_caller(
@@ -162,6 +157,13 @@ class Program:
                 RowMixingWarning,
             )
         return bool(operations)
+
+
+def with_keys(operands: Sequence[Any], generators: Sequence[Any]) -> list[Any]:
+    return [
+        x if generator is None else jax.random.wrap_key_data(x, impl=generator)
+        for x, generator in zip(operands, generators, strict=True)
+    ]
 
 
 def rows_first(x: Any, axis: int | None) -> Any:

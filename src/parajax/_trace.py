@@ -102,8 +102,13 @@ def _not_one_per_row(name: str, problem: str) -> ValueError:
 
 class Trace(NamedTuple):
     rows: int
-    closed: Any  # a closed jaxpr from the row indices and the operands to the arrays
+    jaxpr: Any  # from the constants, the row indices and the operands to the arrays
+    consts: list[Any]
     result: Result
+
+    @property
+    def types(self) -> list[Any]:
+        return [var.aval for var in self.jaxpr.outvars]
 
 
 class Traces:
@@ -128,24 +133,32 @@ class Traces:
         self.first: Trace = first or self._trace(max(shard, 1))
         self.row_axes = [
             find_row_axis(output, aval.shape, self.first.rows)
-            for output, aval in zip(self.first.result.outputs, self.first.closed.out_avals, strict=True)
+            for output, aval in zip(self.first.result.outputs, self.first.types, strict=True)
         ]
-        self.captured = [x for x in self.first.closed.consts if _is_passed_in(x)]
+        self.captured = [x for x in self.first.consts if _is_passed_in(x)]
         self._traces = {self.first.rows: self.first}
 
     def at(self, rows: int) -> Trace:
+        if rows == self.first.rows and len(self._traces) == 1 and not self.fixed_size:
+            self.at(self.second_probe)  # it takes two sizes to check the outputs
         if rows not in self._traces:
             trace = self._trace(rows)
             self._compare(trace)
             self._traces[rows] = trace
         return self._traces[rows]
 
-    def evaluate(self, trace: Trace, index: Any, operands: Sequence[Any]) -> list[Any]:
-        """Run a trace on the call's operands, followed by the captured arrays."""
-        count = len(self._types)
-        passed = dict(zip(map(id, self.captured), operands[count:], strict=True))
-        consts = [passed.get(id(x), x) for x in trace.closed.consts]
-        return list(jax.core.eval_jaxpr(trace.closed.jaxpr, consts, index, *operands[:count]))
+    def evaluator(self, trace: Trace) -> Callable[[Any, Sequence[Any]], list[Any]]:
+        """A trace as a function of the row indices and the operands, then the captured arrays."""
+        jaxpr, count = trace.jaxpr, len(self._types)
+        places = {id(x): count + i for i, x in enumerate(self.captured)}
+        sources = [places.get(id(x)) for x in trace.consts]
+        fixed = [None if id(x) in places else x for x in trace.consts]
+
+        def evaluate(index: Any, operands: Sequence[Any]) -> list[Any]:
+            consts = [x if i is None else operands[i] for i, x in zip(sources, fixed, strict=True)]
+            return jax.core.eval_jaxpr(jaxpr, (), *consts, index, *operands[:count])
+
+        return evaluate
 
     def _trace(self, rows: int) -> Trace:
         results = []
@@ -161,11 +174,11 @@ class Traces:
                 shape = (rows, *without_axis(shape, leaf.axis))
             types.append(jax.ShapeDtypeStruct(shape, dtype, weak_type=weak))
         try:
-            closed = _context.trace_apart(func, types, keep_mesh=self._keep_mesh)
+            jaxpr, consts = _context.trace_apart(func, types, keep_mesh=self._keep_mesh)
         except TypeError as error:
             self._suggest_static(error)
             raise
-        return Trace(rows, closed, results[0])
+        return Trace(rows, jaxpr, consts, results[0])
 
     def _suggest_static(self, error: TypeError) -> None:
         numbers = [leaf for leaf in self._flat.form.operands if leaf.is_number]
@@ -181,7 +194,7 @@ class Traces:
         first = self.first
         if len(trace.result.outputs) != len(first.result.outputs):
             raise _not_one_per_row("result", "has a structure that changes with the rows")
-        avals = zip(first.closed.out_avals, trace.closed.out_avals, strict=True)
+        avals = zip(first.types, trace.types, strict=True)
         for output, axis, (a, b) in zip(first.result.outputs, self.row_axes, avals, strict=True):
             if b.shape != (*a.shape[:axis], trace.rows, *a.shape[axis + 1 :]):
                 problem = f"has shape {a.shape} for {first.rows} rows and {b.shape} for {trace.rows}"

@@ -41,6 +41,22 @@ def halvings(x):
     return jax.lax.while_loop(lambda s: s[0] > 1, lambda s: (s[0] / 2, s[1] + 1), (x, 0))[1]
 
 
+class Spy:
+    """The identity as a batched function, which shows each row to `visit` as it is computed."""
+
+    def __init__(self, visit=lambda value: None):
+        self.seen, self._visit = [], visit
+
+    def __call__(self, x):
+        return jax.pure_callback(self._look, x, x)
+
+    def _look(self, chunk):
+        for value in dict.fromkeys(np.asarray(chunk).tolist()):  # padding repeats a row
+            self.seen.append(value)
+            self._visit(value)
+        return chunk
+
+
 def child_command(code, devices):
     setup = f"jax.config.update('jax_num_cpu_devices', {devices})\n" if devices else ""
     imports = "import os, sys, time, jax, jax.numpy as jnp, numpy as np, parajax\n"

@@ -176,7 +176,9 @@ class Layer(eqx.Module):
 def test_methods():
     x, other = rows(7, 3), Plain()
     other.scale = 5.0
-    assert_same((Plain().times(x), other.times(x), other.shifted(x, 1.0)), (3 * x, 5 * x, 5 * x + 1))
+    assert_same(
+        (Plain().times(x), other.times(x), other.shifted(x, 1.0)), (3 * x, 5 * x, 5 * x + 1)
+    )
     assert other.times.plan(x).devices == 4
     assert_same(pickle.loads(pickle.dumps(other.times))(x), 5 * x)
     assert_same(Layer(rows(2, 3))(x), x @ rows(2, 3).T)
@@ -193,7 +195,9 @@ def test_out_axes_say_where_the_rows_are(out_axes):
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
 def test_reductions(dtype, transform):
     x = (jnp.arange(30).reshape(10, 3) * 4).astype(dtype)
-    func = parallelize(lambda x: (x, {"a": x, "b": x}, x), out_axes=(0, "sum", "mean"), chunk_size=2)
+    func = parallelize(
+        lambda x: (x, {"a": x, "b": x}, x), out_axes=(0, "sum", "mean"), chunk_size=2
+    )
     assert_same(transform(func)(x), (x, {"a": x.sum(0), "b": x.sum(0)}, x.mean(0)))
 
 
@@ -203,7 +207,9 @@ def test_reductions_never_count_padding():
     assert total(jnp.arange(-3.0, 4.0)) == 0
     assert total(jnp.array([1, 2, 3, 4, jnp.inf])) == jnp.inf
     assert total(jnp.zeros(0)) == 0
-    assert parallelize(lambda x: x, out_axes="mean", remainder_strategy="drop")(jnp.arange(9)) == 3.5
+    assert (
+        parallelize(lambda x: x, out_axes="mean", remainder_strategy="drop")(jnp.arange(9)) == 3.5
+    )
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])

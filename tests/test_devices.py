@@ -64,7 +64,9 @@ def test_a_result_does_not_follow_its_numpy_input():
 @pytest.mark.parametrize("chunk_size", ["auto", 2])
 def test_a_sharded_input_stays_where_it_is(kind, chunk_size, monkeypatch):
     host = 9 * rows(20)
-    func = parallelize(jax.vmap(lambda x: (halvings(x), x)), chunk_size=chunk_size, out_axes=(0, "sum"))
+    func = parallelize(
+        jax.vmap(lambda x: (halvings(x), x)), chunk_size=chunk_size, out_axes=(0, "sum")
+    )
     for sharding in (
         NamedSharding(line(kind, (2, 0, 3, 1)), P("x")),
         NamedSharding(square(kind), P(("y", "x"))),
@@ -157,7 +159,9 @@ def test_inside_shard_map(check_vma):
         y, total = func(x)
         return y + total
 
-    mapped = jax.shard_map(local, mesh=line(), in_specs=P("x"), out_specs=P("x"), check_vma=check_vma)
+    mapped = jax.shard_map(
+        local, mesh=line(), in_specs=P("x"), out_specs=P("x"), check_vma=check_vma
+    )
     x = rows(20)
     expected = jnp.sin(x) + jnp.repeat(x.reshape(4, 5).sum(1), 5)
     assert_same((mapped(x), jax.jit(mapped)(x)), (expected, expected))
@@ -172,5 +176,7 @@ def test_inside_pmap():
 def test_devices_with_their_own_memory(size, monkeypatch):
     """The path that accelerators take, run on CPU devices."""
     monkeypatch.setattr(_devices, "shares_memory", lambda platform: False)
-    func = parallelize(lambda w, x: (w * x, x), in_axes=(None, 0), out_axes=(0, "sum"), chunk_size=2)
+    func = parallelize(
+        lambda w, x: (w * x, x), in_axes=(None, 0), out_axes=(0, "sum"), chunk_size=2
+    )
     assert_same(func(3.0, rows(size)), (3 * rows(size), rows(size).sum()))

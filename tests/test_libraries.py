@@ -48,7 +48,9 @@ def test_diffrax_gradient_of_a_closed_over_value_under_jit():
     rates = jnp.linspace(0.5, 3.0, 7)
 
     def loss(start):
-        return parallelize(jax.vmap(lambda rate: solve(rate, start, diffrax.Tsit5()).ys))(rates).sum()
+        return parallelize(jax.vmap(lambda rate: solve(rate, start, diffrax.Tsit5()).ys))(
+            rates
+        ).sum()
 
     assert_same(jax.jit(jax.grad(loss))(1.0), jnp.exp(-rates).sum(), 1e-3)
 

@@ -22,7 +22,17 @@ def scaled(x, factor):
 
 def test_exports():
     assert sorted(parajax.__all__) == sorted(
-        "Plan Report RowMixingWarning Run parallelize stream tune use_cpu_devices vectorize".split()
+        [
+            "Plan",
+            "Report",
+            "RowMixingWarning",
+            "Run",
+            "parallelize",
+            "stream",
+            "tune",
+            "use_cpu_devices",
+            "vectorize",
+        ]
     )
 
 
@@ -104,7 +114,9 @@ def test_bad_calls():
     too_many = parallelize(jnp.sin, max_devices=np.int64(5))
     with pytest.raises(ValueError, match="max_devices=5"):
         too_many(rows(8))
-    with pytest.raises(ValueError, match=r"mismatched sizes for mapped axes.*`x` has 8.*`factor` has 3"):
+    with pytest.raises(
+        ValueError, match=r"mismatched sizes for mapped axes.*`x` has 8.*`factor` has 3"
+    ):
         scaled(rows(8), factor=rows(3))
     with pytest.raises(ValueError, match="no arguments to map over"):
         parallelize(lambda: 1)()

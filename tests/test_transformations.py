@@ -45,7 +45,9 @@ TRANSFORMATIONS = {
     "vmap shared": lambda f: lambda w, x: jax.vmap(f, (0, None))(jnp.stack([w, 2 * w]), x),
     "vmap mapped": lambda f: lambda w, x: jax.vmap(f, (None, 2))(w, jnp.stack([x, 2 * x], 2)),
     "grad of vmap": lambda f: jax.grad(lambda w, x: jax.vmap(f, (0, None))(x, x).sum(), 1),
-    "grad of jit of vmap": lambda f: jax.jacrev(jax.jit(lambda w, x: jax.vmap(f, (0, None))(x, x)), 1),
+    "grad of jit of vmap": lambda f: jax.jacrev(
+        jax.jit(lambda w, x: jax.vmap(f, (0, None))(x, x)), 1
+    ),
     "remat": lambda f: jax.grad(jax.checkpoint(total(f))),
     "scan": lambda f: jax.grad(looped(f), (0, 1)),
     "scan, reverse twice": lambda f: jax.jacrev(jax.grad(looped(f))),
@@ -57,7 +59,9 @@ TRANSFORMATIONS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-@pytest.mark.parametrize(("func", "outer"), [(padded, lambda f: f), (parallel, jax.jit)], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    ("func", "outer"), [(padded, lambda f: f), (parallel, jax.jit)], ids=["eager", "jit"]
+)
 def test_transformations(name, func, outer):
     transform = TRANSFORMATIONS[name]
     assert_same(outer(transform(func))(W, X), jax.jit(transform(plain))(W, X), 1e-4, 1e-5)
@@ -78,7 +82,9 @@ def test_closed_over_keys_and_large_arrays():
     table = rows(300_000)
 
     def func(key, i, decorate):
-        return decorate(jax.vmap(lambda i: jax.random.normal(jax.random.fold_in(key, i)) + table[i]))(i)
+        return decorate(
+            jax.vmap(lambda i: jax.random.normal(jax.random.fold_in(key, i)) + table[i])
+        )(i)
 
     run = functools.partial(jax.jit(func, static_argnums=2), jax.random.key(0), jnp.arange(7))
     assert_same(run(parallelize), run(jax.jit))
@@ -86,7 +92,9 @@ def test_closed_over_keys_and_large_arrays():
 
 @pytest.mark.parametrize("outer", [lambda f: f, jax.jit])
 def test_derivatives_of_reductions(outer):
-    func = parallelize(lambda w, x: (plain(w, x), x.astype(int)), in_axes=(None, 0), out_axes=("mean", 0))
+    func = parallelize(
+        lambda w, x: (plain(w, x), x.astype(int)), in_axes=(None, 0), out_axes=("mean", 0)
+    )
     for transform in (jax.grad, jax.jacfwd, jax.hessian):
         expected = transform(lambda w, x: plain(w, x).mean(), (0, 1))(W, X)
         assert_same(outer(transform(lambda w, x: func(w, x)[0], (0, 1)))(W, X), expected, 1e-4)
@@ -161,7 +169,11 @@ def test_debug_print(ordered, capsys):
 
 @pytest.mark.parametrize(
     "transform",
-    [lambda f: f, lambda f: jax.grad(lambda x: f(x).sum()), lambda f: lambda x: jax.jvp(f, (x,), (x,))],
+    [
+        lambda f: f,
+        lambda f: jax.grad(lambda x: f(x).sum()),
+        lambda f: lambda x: jax.jvp(f, (x,), (x,)),
+    ],
 )
 def test_checkify(transform):
     def row(x):
@@ -218,7 +230,9 @@ def test_nesting(inner):
     nested = parallelize(jax.vmap(inner, (0, None)), in_axes=(0, None))
     expected = jax.vmap(plain, (0, None))
     assert_same(nested(X, X), expected(X, X))
-    assert_same(jax.grad(lambda x: nested(x, x).sum())(X), jax.grad(lambda x: expected(x, x).sum())(X))
+    assert_same(
+        jax.grad(lambda x: nested(x, x).sum())(X), jax.grad(lambda x: expected(x, x).sum())(X)
+    )
 
 
 def test_threads():

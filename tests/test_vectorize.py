@@ -49,7 +49,9 @@ def test_gradients(outer):
         return outer(jax.grad(lambda *args: loss(decorate, *args), (0, 1, 2)))(matrix, vector, 0.5)
 
     expected = gradient(lambda f: jnp.vectorize(f, signature="(i,j),(j)->(i)"))
-    assert_same(gradient(vectorize(ndim=(2, 1), batch_size=8, max_devices=None)), expected, 1e-4, 1e-4)
+    assert_same(
+        gradient(vectorize(ndim=(2, 1), batch_size=8, max_devices=None)), expected, 1e-4, 1e-4
+    )
 
 
 def test_arguments_pass_through_untouched():
@@ -90,7 +92,9 @@ def test_variadic_parameters_and_plain_calls():
     assert vectorize(lambda x: float(x) + 1)(2) == 3
 
 
-@pytest.mark.parametrize(("batch_size", "max_devices", "most"), [(5, 1, 5), (8, None, 2), (2, None, 1)])
+@pytest.mark.parametrize(
+    ("batch_size", "max_devices", "most"), [(5, 1, 5), (8, None, 2), (2, None, 1)]
+)
 def test_batch_size_bounds_the_rows_at_once(batch_size, max_devices, most):
     sizes = set()
 

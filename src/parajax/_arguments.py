@@ -185,7 +185,7 @@ class Sorter:
         form = self._forms.get(key) or self._forms.put(key, self._form(args, kwargs, tree, method))
         operands = [
             leaves[leaf.place]
-            if lazy and leaf.axis is not None and _leaves.is_sliceable(leaves[leaf.place])
+            if lazy and leaf.axis is not None and _leaves.can_read_by_slices(leaves[leaf.place])
             else _leaves.as_array(leaves[leaf.place], leaf.name)
             for leaf in form.operands
         ]

@@ -103,7 +103,8 @@ def _jvp(
 ) -> tuple[list[Any], list[Any]]:
     outputs = _run_in_rule(job, primals)
     perturbed = tuple(
-        port.is_inexact and type(t) is not zero for port, t in zip(job.inputs, tangents, strict=True)
+        port.is_inexact and type(t) is not zero
+        for port, t in zip(job.inputs, tangents, strict=True)
     )
     moving = [port.is_inexact and any(perturbed) for port in job.outputs]
     nonzero = []

@@ -16,15 +16,15 @@ from ._shard import Site
 _AXIS = "parajax_rows"
 
 
-def count_devices(max_devices: int | None) -> int:
+def count_devices(max_devices: int | None, *, local: bool = False) -> int:
     """The devices that a call may use. Refuses too many, and warns if there is only one."""
-    available = jax.device_count()
+    available = jax.local_device_count() if local else jax.device_count()
     if max_devices is not None and max_devices > available:
         raise ValueError(
             f"max_devices={max_devices}, but JAX has only {available} device(s). Lower it, or on "
             f"a CPU call parajax.use_cpu_devices({max_devices}) before the first JAX computation."
         )
-    if available == 1 and max_devices != 1:
+    if jax.device_count() == 1 and max_devices != 1:
         warn_at_caller(_one_device_message(jax.default_backend()))
     return max_devices or available
 

@@ -18,12 +18,19 @@ from ._schedule import agreed_plan, local_plan
 from ._shard import Site
 from ._trace import Flat, find_row_axis
 
+_MOST_ROWS = 2_000_000_000  # row indices, with padding, are 32-bit integers
+
 
 def run(program: Program, call: Call) -> Any:
     job, operands = program.job, program.operands(call)
     if job.rows == 0:
         job.kernel(job.only_chunk or 1)  # checks the outputs
         return program.finish([jnp.zeros(p.full_shape(0), p.dtype) for p in job.outputs])
+    if job.rows > _MOST_ROWS:
+        raise ValueError(
+            f"a call takes at most {_MOST_ROWS:,} rows, but got {job.rows:,}. Use parajax.stream, "
+            "or put several items in each row."
+        )
     if _context.at_top_level():
         return program.finish(_autodiff.run(job, operands))
     if _context.in_manual_mesh():
@@ -49,7 +56,9 @@ def plan(program: Program, call: Call) -> Plan:
 
 def _run_on_explicit_mesh(job: Job, operands: Sequence[Any], mesh: Any) -> list[Any]:
     """Hide the shardings in the operands' types from the core, and put them back on the rows."""
-    specs = [jax.typeof(x).sharding.spec for p, x in zip(job.inputs, operands, strict=True) if p.per_row]
+    specs = [
+        jax.typeof(x).sharding.spec for p, x in zip(job.inputs, operands, strict=True) if p.per_row
+    ]
     rows = next((spec[0] for spec in specs if spec and spec[0] is not None), None)
     shardings = [
         NamedSharding(mesh, PartitionSpec(rows) if port.per_row else PartitionSpec())

@@ -9,18 +9,65 @@ from ._plan import Facts, Loop
 
 # Operations that XLA folds into their neighbours.
 _FREE = frozenset(
-    "broadcast_in_dim reshape squeeze expand_dims convert_element_type slice iota copy "
-    "stop_gradient random_wrap random_unwrap bitcast_convert_type split unstack".split()
+    [
+        "broadcast_in_dim",
+        "reshape",
+        "squeeze",
+        "expand_dims",
+        "convert_element_type",
+        "slice",
+        "iota",
+        "copy",
+        "stop_gradient",
+        "random_wrap",
+        "random_unwrap",
+        "bitcast_convert_type",
+        "split",
+        "unstack",
+    ]
 )
 # Rough costs for one element, in additions.
 _COSTS = {
-    **dict.fromkeys("exp exp2 expm1 log log1p tanh logistic sin cos tan erf erfc".split(), 8),
-    **dict.fromkeys("pow atan2 erf_inv lgamma digamma".split(), 16),
-    **dict.fromkeys("random_bits random_split random_fold_in threefry2x32 sort fft".split(), 32),
+    **dict.fromkeys(
+        [
+            "exp",
+            "exp2",
+            "expm1",
+            "log",
+            "log1p",
+            "tanh",
+            "logistic",
+            "sin",
+            "cos",
+            "tan",
+            "erf",
+            "erfc",
+        ],
+        8,
+    ),
+    **dict.fromkeys(["pow", "atan2", "erf_inv", "lgamma", "digamma"], 16),
+    **dict.fromkeys(
+        ["random_bits", "random_split", "random_fold_in", "threefry2x32", "sort", "fft"], 32
+    ),
 }
 _LAPACK = frozenset(
-    "cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd "
-    "triangular_solve tridiagonal tridiagonal_solve".split()
+    [
+        "cholesky",
+        "eig",
+        "eigh",
+        "geqp3",
+        "geqrf",
+        "hessenberg",
+        "householder_product",
+        "lu",
+        "ormqr",
+        "qr",
+        "schur",
+        "svd",
+        "triangular_solve",
+        "tridiagonal",
+        "tridiagonal_solve",
+    ]
 )
 # A guess at the length of a `while_loop`, only to weigh it against the rest of the program.
 _WHILE_STEPS = 100

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from . import _context, _devices, _jaxpr
+from ._cache import RecentCache
 from ._fingerprint import fingerprint
 from ._leaves import RowIndex
 from ._options import ChunkSize, Options
@@ -18,6 +19,7 @@ from ._parallelize import Parallelized
 Shape = tuple[int, ...]
 
 _MOST_SLAB_BYTES = 8 << 20
+_identities: RecentCache[object] = RecentCache()  # a cheap stand-in for each fingerprint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +80,9 @@ def map_grid(
     if not jax.config.jax_disable_jit and not _context.in_manual_mesh():  # type: ignore[attr-defined]
         jaxpr, consts = _trace(row, operands, tails)
         row = functools.partial(jax.core.eval_jaxpr, jaxpr, ())
-        identity = (top := _context.at_top_level(), fingerprint(jaxpr, with_rules=not top))
+        top_level = _context.at_top_level()  # where no derivative can be taken
+        key = top_level, fingerprint(jaxpr, with_rules=not top_level)
+        identity = _identities.get(key) or _identities.put(key, object())
         if batch_size == 0:
             depth = _outer_axes(jaxpr, grid, devices)
 

@@ -84,12 +84,13 @@ def _aligned(x: Any) -> Any:
         x.flags.c_contiguous and x.ctypes.data % _ALIGNMENT == 0
     ):
         return x
-    copy = _empty(x.shape, x.dtype)
+    copy = aligned_empty(x.shape, x.dtype)
     copy[...] = x
     return copy
 
 
-def _empty(shape: tuple[int, ...], dtype: Any) -> Any:
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Any:
+    """An array that a CPU device can use without copying it."""
     size = math.prod(shape) * dtype.itemsize
     if size < _WORTH_ALIGNING_BYTES:
         return np.empty(shape, dtype)
@@ -130,7 +131,7 @@ def _undeal_on_device(y: jax.Array, rows: int, plan: Plan) -> Any:
 def _undeal_on_host(shards: Sequence[Any], plan: Plan) -> Any:
     """Like `undeal`, with a single copy into memory that JAX can take over."""
     steps, tail = plan.rows_per_device // plan.chunk_size, shards[0].shape[1:]
-    joined = _empty((steps, plan.devices, plan.chunk_size, *tail), shards[0].dtype)
+    joined = aligned_empty((steps, plan.devices, plan.chunk_size, *tail), shards[0].dtype)
 
     def copy(device: int) -> None:
         joined[:, device] = shards[device].reshape(steps, plan.chunk_size, *tail)

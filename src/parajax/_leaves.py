@@ -29,6 +29,16 @@ def is_sliceable(leaf: object) -> bool:
     return all(hasattr(leaf, name) for name in ("shape", "dtype", "__getitem__"))
 
 
+def can_read_by_slices(leaf: Any) -> bool:
+    """Whether slicing `leaf` by position gives rows of a known NumPy dtype, as with h5py."""
+    if not is_sliceable(leaf) or hasattr(leaf, "iloc"):
+        return False
+    try:
+        return np.dtype(leaf.dtype).kind != "O"
+    except TypeError:
+        return False
+
+
 def is_number(leaf: object) -> bool:
     return isinstance(leaf, int | float | complex) and not isinstance(leaf, bool | enum.Enum)
 
@@ -61,10 +71,10 @@ def as_array(leaf: Any, name: str) -> Any:
     array = np.asarray(leaf if hasattr(leaf, "__array__") or is_number(leaf) else leaf[:])
     if array.dtype == object:
         array = np.array(array.tolist())
-    return array.astype(_jax_dtype(array.dtype, name), copy=False)
+    return array.astype(jax_dtype(array.dtype, name), copy=False)
 
 
-def _jax_dtype(dtype: np.dtype[Any], name: str) -> Any:
+def jax_dtype(dtype: np.dtype[Any], name: str) -> Any:
     if dtype.kind not in "biufc" and not jnp.issubdtype(dtype, jnp.number):
         raise TypeError(
             f"`{name}` has dtype {dtype}, which does not hold numbers. Convert it with "
@@ -98,7 +108,9 @@ def static_key(value: Any) -> Hashable:
         collect = tuple if isinstance(value, tuple) else frozenset
         return type(value), collect(map(static_key, value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = (getattr(value, field.name, None) for field in dataclasses.fields(value))
+        fields = (
+            getattr(value, field.name, None) for field in dataclasses.fields(value) if field.compare
+        )
         return type(value), value, tuple(static_key(x) for x in fields if is_hashable(x))
     return type(value), value
 

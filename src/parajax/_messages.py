@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import warnings
 
 import jax
@@ -20,6 +21,14 @@ def warn_at_caller(message: str, category: type[Warning] = UserWarning) -> None:
     while frame is not None and is_library_file(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def summarize(error: Exception) -> str:
+    """An error's message, without the traceback that XLA wraps around a callback's."""
+    text = str(error)
+    if "Traceback (most recent call last):" in text:
+        text = re.split(r'\n  File ".*(?:\n    .*)*', text)[-1]
+    return " ".join(text.strip().split("\n\n")[0].split()).lstrip("_") or type(error).__name__
 
 
 def counted(count: int, noun: str) -> str:

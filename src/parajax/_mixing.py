@@ -104,10 +104,14 @@ def _visits_each_row(jaxpr: Any, probe: int) -> bool:
     """Whether a Python loop takes the rows apart, one by one, to stack their results."""
     names = [eqn.primitive.name for eqn in jaxpr.eqns]
     stacked = any(name in ("stack", "concatenate") for name in names)
-    return stacked and len(names) > probe and any(
-        row_axes(eqn.outvars[0], probe) and not any(row_axes(x, probe) for x in eqn.invars)
-        for eqn in jaxpr.eqns
-        if eqn.primitive.name in ("stack", "concatenate")
+    return (
+        stacked
+        and len(names) > probe
+        and any(
+            row_axes(eqn.outvars[0], probe) and not any(row_axes(x, probe) for x in eqn.invars)
+            for eqn in jaxpr.eqns
+            if eqn.primitive.name in ("stack", "concatenate")
+        )
     )
 
 

@@ -3,8 +3,10 @@
 import dataclasses
 import math
 import numbers
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -74,10 +76,28 @@ def check_count(name: str, value: Any, otherwise: str = "", least: int = 1) -> i
     raise error(f"{name} must be {choices}, but got {value!r}.")
 
 
+def check_amount(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if is_real and 0 <= value < math.inf:
+        return float(value)
+    error = ValueError if is_real else TypeError
+    raise error(f"{name} must be a finite number of 0 or more, but got {value!r}.")
+
+
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"invalid {name}: {value!r}. Choose one of {listed}.")
+
+
+def check_folder(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be the path of a folder, or None, but got {value!r}.")
+    if not os.fspath(value):
+        raise ValueError(f"{name} is empty. Name a folder, or pass None.")
+    return Path(value).expanduser()
 
 
 def _check_in_axes(in_axes: Any) -> InAxes:
@@ -103,7 +123,9 @@ def _check_out_axes(out_axes: Any) -> None:
 
 
 def _check_names(names: Any) -> tuple[str, ...]:
-    listed = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+    listed = (
+        tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+    )
     if not all(isinstance(name, str) for name in listed):
         raise TypeError(f"static_argnames must be parameter names, but got {names!r}.")
     return listed

@@ -6,13 +6,13 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 
-from . import _context, _devices, _dispatch
-from ._arguments import Call, Sorter
-from ._cache import RecentCache
+from . import _devices, _dispatch
+from ._arguments import Call
 from ._lowered import Lowered
 from ._options import ChunkSize, InAxes, Options, Strategy, check_options
 from ._plan import Plan
 from ._program import Program
+from ._programs import Programs
 from ._wrapper import Wrapper
 
 P = ParamSpec("P")
@@ -26,8 +26,7 @@ class Parallelized(Wrapper, Generic[P, R]):
     def __init__(self, func: Callable[P, R], options: Options) -> None:
         super().__init__(func, options)
         self._func, self._options = func, options
-        self._sorter = Sorter(func, options)
-        self._programs: RecentCache[Program] = RecentCache()
+        self._programs = Programs(func, options)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         call = self._sort(args, kwargs)
@@ -36,7 +35,7 @@ class Parallelized(Wrapper, Generic[P, R]):
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             result = _dispatch.run_directly(self._func, call, self._options, devices)
         else:
-            result = _dispatch.run(self._program(call, devices), call)
+            result = _dispatch.run(self._programs.get(call, devices), call)
         return result
 
     def plan(self, /, *args: P.args, **kwargs: P.kwargs) -> Plan:
@@ -74,20 +73,11 @@ class Parallelized(Wrapper, Generic[P, R]):
         return self._bind(instance)
 
     def _sort(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        return self._sorter.sort(self._bound + args, kwargs, method=bool(self._bound))
+        return self._programs.sorter.sort(self._bound + args, kwargs, method=bool(self._bound))
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Call]:
         call = self._sort(args, kwargs)
-        return self._program(call, _devices.count_devices(self._options.max_devices)), call
-
-    def _program(self, call: Call, devices: int) -> Program:
-        key = call.key(), _context.settings_key()
-        program = self._programs.get(key)
-        if program is None:
-            program = Program(self._func, call, self._options, devices)
-            if not program.closes_over_tracers:
-                self._programs.put(key, program)
-        return program
+        return self._programs.get(call, _devices.count_devices(self._options.max_devices)), call
 
 
 @overload

@@ -10,9 +10,18 @@ import numpy as np
 from . import _context
 
 
+def count() -> int:
+    """Like `jax.process_count`, but starts no backend in a lone process."""
+    return jax.process_count() if jax.distributed.is_initialized() else 1
+
+
+def is_first() -> bool:
+    return count() == 1 or jax.process_index() == 0
+
+
 def gather(value: Any) -> Any:
     """Stack a NumPy value from each process. Every process must call this."""
-    if jax.process_count() == 1:
+    if count() == 1:
         return np.asarray(value)[None]
     from jax.experimental import multihost_utils
 

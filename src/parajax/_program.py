@@ -25,7 +25,6 @@ from ._trace import Flat, Traces, without_axis
 # zero would turn an infinite gradient into NaN; this one keeps it infinite, and is otherwise far
 # below rounding. A `custom_vjp` need not be linear in its cotangent, and gets zero.
 _FAINT = 2.0**-80
-_MOST_ROWS = 2_000_000_000  # row indices, with padding, are 32-bit integers
 
 
 class Program:
@@ -36,11 +35,6 @@ class Program:
     ) -> None:
         batch = call.rows()
         self.rows = kept_rows(batch, devices, options.remainder_strategy)
-        if self.rows > _MOST_ROWS:
-            raise ValueError(
-                f"a call takes at most {_MOST_ROWS:,} rows, but got {self.rows:,}. Use "
-                "parajax.stream, or put several items in each row."
-            )
         self._drops = self.rows < batch
         manual = _context.in_manual_mesh()
         devices = 1 if manual or _context.is_nested() else max(min(devices, self.rows), 1)
@@ -49,9 +43,7 @@ class Program:
         self.flat = Flat(func, call, options.out_axes)
         self.traces = traces = Traces(self.flat, call, shard, keep_mesh=manual)
         first = traces.first
-        self.outlets = list(
-            map(Outlet.of, first.result.outputs, first.types, traces.row_axes)
-        )
+        self.outlets = list(map(Outlet.of, first.result.outputs, first.types, traces.row_axes))
         self._axes = [leaf.axis for leaf in call.form.operands] + [None] * len(traces.captured)
         captured = [(x.shape, x.dtype, jax.typeof(x).weak_type) for x in traces.captured]
         ports = list(map(_input_port, call.types() + captured, self._axes))
@@ -105,14 +97,18 @@ class Program:
         return self.traces.first.result.fill(self.finish_arrays(outputs))
 
     def finish_arrays(self, outputs: Sequence[Any]) -> list[Any]:
-        return [outlet.finish(y, self.rows) for outlet, y in zip(self.outlets, outputs, strict=True)]
+        return [
+            outlet.finish(y, self.rows) for outlet, y in zip(self.outlets, outputs, strict=True)
+        ]
 
-    def rows_job(self) -> Job:
-        """The job without its reductions: every output comes row by row."""
+    def rows_job(self, rows: int) -> Job:
+        """The job for `rows` rows on one device, with no reduction: all outputs come by row."""
         outlets = [outlet._replace(wanted=0) for outlet in self.outlets]
         return dataclasses.replace(
             self.job,
             outputs=tuple(outlet.port for outlet in outlets),
+            rows=rows,
+            devices=1,
             make_kernel=functools.partial(self._kernel, outlets=outlets),
         )
 

@@ -56,14 +56,18 @@ def choose(job: Job, site: Site, shard: int) -> Choice:
     elif job.parent is not None and _root(job).facts.uneven:
         return choose(job.parent, site, shard)  # spares tracing a solver's derivative twice
     else:
-        # Processes must agree without talking, so they do not look at their own caches.
-        cache = _cpu.cache_bytes() if jax.process_count() == 1 else _cpu.TYPICAL_CACHE_BYTES
-        choice = choose_for_cpu(job.facts, shard, Machine(cache, _compat.SMALL_LOOPS_ARE_FUSED))
+        choice = choose_for_cpu(job.facts, shard, machine())
     if lapack_can_hang(site.platform) and job.facts.matrix_work and jax.local_device_count() > 1:
         most = max(Facts.MATRIX_WORK_LIMIT // job.facts.matrix_work, 1)
         if most < choice.chunk_size:
             return Choice(most, "larger batches of matrices can deadlock this version of JAX")
     return choice
+
+
+def machine() -> Machine:
+    # Processes must agree without talking, so they do not look at their own caches.
+    cache = _cpu.cache_bytes() if jax.process_count() == 1 else _cpu.TYPICAL_CACHE_BYTES
+    return Machine(cache, _compat.SMALL_LOOPS_ARE_FUSED)
 
 
 def lapack_can_hang(platform: str) -> bool:

@@ -197,7 +197,9 @@ class Traces:
         avals = zip(first.types, trace.types, strict=True)
         for output, axis, (a, b) in zip(first.result.outputs, self.row_axes, avals, strict=True):
             if b.shape != (*a.shape[:axis], trace.rows, *a.shape[axis + 1 :]):
-                problem = f"has shape {a.shape} for {first.rows} rows and {b.shape} for {trace.rows}"
+                problem = (
+                    f"has shape {a.shape} for {first.rows} rows and {b.shape} for {trace.rows}"
+                )
                 raise _not_one_per_row(output.name, problem)
         for a, b in zip(first.result.leaves, trace.result.leaves, strict=False):
             if _leaves.is_number(a) and repr(a) != repr(b):

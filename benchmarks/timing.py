@@ -1,0 +1,56 @@
+"""Timing contenders against each other on a machine whose speed drifts."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+import numpy as np
+
+Times = dict[str, list[float]]
+
+
+def seconds(run: Callable[[], object], calls: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        jax.block_until_ready(run())
+    return (time.perf_counter() - start) / calls
+
+
+def race(contenders: Mapping[str, Callable[[], object]], budget: float = 8.0) -> Times:
+    """Time warmed-up contenders in turn: 5 rounds, and up to 25 while `budget` seconds last."""
+    calls = {name: max(1, int(0.03 / seconds(run))) for name, run in contenders.items()}
+    times: Times = {name: [] for name in contenders}
+    deadline = time.perf_counter() + budget
+    for round_ in range(25):
+        if round_ >= 5 and time.perf_counter() > deadline:
+            break
+        for name in list(contenders)[:: -1 if round_ % 2 else 1]:
+            times[name].append(seconds(contenders[name], calls[name]))
+    return times
+
+
+def ratio(times: Times, numerator: str, denominator: str) -> float:
+    """The median of the ratios within each round."""
+    return statistics.median(np.divide(times[numerator], times[denominator]).tolist())
+
+
+def check_agreement(name: str, actual: object, expected: object, tolerance: float) -> None:
+    """Allow one row in 200 to differ: at a fractal's edge, rounding decides the result."""
+    actual, expected = np.asarray(actual, float), np.asarray(expected, float)
+    close = np.isclose(actual, expected, tolerance, tolerance * np.abs(expected).mean())
+    if actual.shape != expected.shape or close.mean() < 0.995:
+        raise AssertionError(f"{name} disagrees with jax.vmap on {1 - close.mean():.1%} of values")
+
+
+def milliseconds(times: Sequence[float]) -> str:
+    value = statistics.median(times) * 1e3
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    cells = [[f"{x:.2f}" if isinstance(x, float) else str(x) for x in row] for row in [header, *rows]]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    lines = ("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
+    print("", *lines, "", sep="\n", flush=True)

@@ -1,0 +1,136 @@
+"""Keeping the devices busy with blocks, and handing the blocks back in row order."""
+
+import concurrent.futures
+import queue
+import time
+from collections.abc import Callable, Generator
+from typing import Any
+
+import jax
+
+from ._block import Block
+from ._engine import Engine, row_bytes
+from ._pacing import Pacer, gaps
+from ._peers import Peers
+from ._store import Contents, Folder, Span, Store
+from ._worker import Worker
+
+_BLOCKS_PER_DEVICE = 2  # in flight: one computing, one ready to start
+_MOST_BLOCK_BYTES = 1 << 26
+_POLL_SECONDS = 0.2
+
+
+class Scheduler:
+    """One pass over a run. It starts blocks only while the caller is waiting for one."""
+
+    def __init__(
+        self, engine: Engine, store: Store, contents: Contents, block_size: int | None, skip: bool
+    ) -> None:
+        self._engine, self._store = engine, store
+        self._worker = Worker(engine, skip=skip, any_row_worked=contents.any_row_worked)
+        self._free: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        for device in engine.devices:
+            self._free.put(device)
+        kept = [outlet.row for outlet in engine.program.outlets if not outlet.is_reduced]
+        most = _MOST_BLOCK_BYTES // row_bytes(kept)
+        self._pacer = Pacer(block_size, engine.chunk, most, len(engine.devices))
+        self._finished = dict(contents.finished)  # from each start to its stop
+        self._running: dict[concurrent.futures.Future[float], Span] = {}
+        self._unread: set[int] = set()  # the starts of the blocks computed ahead of the caller
+        self._errors: dict[int, BaseException] = {}
+
+        self._peers, mine = None, [(0, engine.rows)]
+        if isinstance(store, Folder) and jax.process_count() > 1:
+            self._peers = Peers(store, engine.rows, block_size or engine.chunk)
+            mine = self._peers.stripes(jax.process_index())
+        self._pacer.add(gaps(mine, contents.finished))
+        # Rows that an earlier run skipped get another try, in every process that needs them.
+        self._retry = set() if skip else set(contents.with_failures)
+        for start, _ in self._retry:
+            del self._finished[start]
+        self._pacer.add(self._retry, whole=True)
+
+    @property
+    def finished_rows(self) -> int:
+        return sum(stop - start for start, stop in self._finished.items())
+
+    def blocks(self, advance: Callable[[int], object]) -> Generator[Block, None, None]:
+        """Yield all blocks in row order. `advance` hears of rows as soon as they are finished."""
+        pool = concurrent.futures.ThreadPoolExecutor(len(self._engine.devices), "parajax")
+        try:
+            row = 0
+            while row < self._engine.rows:
+                if row in self._errors:
+                    raise self._errors[row]
+                ready = row in self._finished
+                self._start_blocks(pool, waiting=not ready)
+                self._wait(advance, 0 if ready else _POLL_SECONDS)
+                if ready:
+                    if (block := self._load(row, advance)) is not None:
+                        row = block.stop
+                        yield block
+                elif self._peers is not None:
+                    self._hear_from_peers(self._peers, row, advance)
+        finally:
+            pool.shutdown(cancel_futures=True)  # the blocks being computed finish, and are kept
+            self._running = {f: span for f, span in self._running.items() if not f.cancelled()}
+            self._wait(advance, 0)
+
+    def _start_blocks(self, pool: concurrent.futures.Executor, waiting: bool) -> None:
+        limit = _BLOCKS_PER_DEVICE * len(self._engine.devices)
+        if not waiting:
+            limit -= len(self._unread)
+        while self._pacer and len(self._running) < limit:
+            # After an error, only the rows before it are still of use.
+            if self._errors and self._pacer.next_row() > min(self._errors):
+                return
+            span = self._pacer.take()
+            self._running[pool.submit(self._compute, *span)] = span
+
+    def _compute(self, start: int, stop: int) -> float:
+        device = self._free.get()
+        try:
+            began = time.monotonic()
+            self._store.save(self._worker.compute(device, start, stop))
+            return time.monotonic() - began
+        finally:
+            self._free.put(device)
+
+    def _wait(self, advance: Callable[[int], object], seconds: float) -> None:
+        if not self._running:
+            time.sleep(seconds)
+            return
+        done, _ = concurrent.futures.wait(self._running, seconds, "FIRST_COMPLETED")
+        for future in done:
+            start, stop = self._running.pop(future)
+            if (error := future.exception()) is not None:
+                self._errors[start] = error
+                continue
+            self._pacer.record(stop - start, future.result())
+            self._finished[start] = stop
+            self._unread.add(start)
+            advance(stop - start)
+
+    def _load(self, start: int, advance: Callable[[int], object]) -> Block | None:
+        self._unread.discard(start)
+        block = self._store.load(start, self._finished[start])
+        if block is None:  # it has been damaged or removed during this run
+            stop = self._finished.pop(start)
+            self._pacer.add([(start, stop)], whole=True)
+            advance(start - stop)
+        return block
+
+    def _hear_from_peers(self, peers: Peers, row: int, advance: Callable[[int], object]) -> None:
+        owner = peers.owner(row)
+        if peers.is_mine(row) or row in self._finished:
+            return
+        # The lock comes first: once it is free, the listing has all that its owner ever wrote.
+        left = peers.take_over(owner)
+        for start, stop in peers.stored():
+            new = start not in self._finished and (start, stop) not in self._retry
+            if new and (not peers.is_mine(start) or (left and peers.owner(start) == owner)):
+                self._finished[start] = stop
+                advance(stop - start)
+        if left:
+            known = sorted({*self._finished.items(), *self._retry})
+            self._pacer.add(gaps(peers.stripes(owner), known))

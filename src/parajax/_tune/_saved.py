@@ -1,0 +1,101 @@
+"""Tuning results on disk. docs/tuning.md describes the format."""
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from .._arguments import Call
+from .._describe import describe_build, describe_static
+from .._files import write_atomically
+from .._messages import warn_at_caller
+from ._report import Candidate
+
+FORMAT = "parajax tuning"
+VERSION = 1
+
+
+def make_key(
+    func: Callable[..., Any], call: Call, candidates: Sequence[Candidate], context: Any
+) -> dict[str, Any]:
+    """All that a winner depends on. `context` is anything else that changes the timing."""
+    arguments = {
+        leaf.name: f"{dtype}{list(shape)}"
+        for leaf, (shape, dtype, _) in zip(call.form.operands, call.types(), strict=True)
+    }
+    for leaf, value in zip(call.form.statics, call.statics, strict=True):
+        arguments[leaf.name] = describe_static(value)
+    return {
+        "function": _describe_function(func),
+        "candidates": _digest(describe_static([x.values for x in candidates])),
+        "arguments": arguments,
+        "context": describe_static(context),
+        "build": describe_build(jax.local_devices()[0]),
+        "devices": jax.device_count(),
+    }
+
+
+def _describe_function(func: Any) -> str:
+    """Its name, and a digest of its code and of the plain values that it closes over."""
+    func = inspect.unwrap(func)
+    if isinstance(func, functools.partial):
+        return f"{_describe_function(func.func)} {_digest(describe_static(func))}"
+    if not inspect.isfunction(func):
+        return describe_static(func)
+    plain = int | float | str | tuple
+    cells = [x for x in inspect.getclosurevars(func).nonlocals.values() if isinstance(x, plain)]
+    return f"{func.__qualname__} {_digest(describe_static((_describe_code(func.__code__), cells)))}"
+
+
+def _describe_code(code: Any) -> tuple[Any, ...]:
+    consts = [_describe_code(x) if inspect.iscode(x) else x for x in code.co_consts]
+    return code.co_code, code.co_names, consts
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _path(folder: Path, key: dict[str, Any]) -> Path:
+    return folder / f"v{VERSION}-{_digest(json.dumps(key, sort_keys=True))}.json"
+
+
+def save(folder: Path, key: dict[str, Any], candidates: Sequence[Candidate], note: str) -> None:
+    rows = [
+        {**vars(x), "values": {name: describe_static(value) for name, value in x.values.items()}}
+        for x in candidates
+    ]
+    entry = {"format": FORMAT, "version": VERSION, "key": key, "note": note, "rows": rows}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        content = json.dumps(entry, indent=1).encode() + b"\n"
+        write_atomically(_path(folder, key), lambda file: file.write(content))
+    except OSError as error:
+        warn_at_caller(f"the tuning result could not be saved in cache={str(folder)!r}: {error}")
+
+
+def load(
+    folder: Path, key: dict[str, Any], candidates: Sequence[Candidate]
+) -> tuple[list[Candidate], str] | None:
+    """The stored candidates and note, or None if the entry is missing or damaged."""
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        entry = json.loads(_path(folder, key).read_bytes())
+        loaded = [
+            Candidate(
+                x.values,
+                str(row["status"]),
+                list(map(float, row["times"])),
+                None if row["predicted"] is None else float(row["predicted"]),
+                str(row["error"]),
+            )
+            for x, row in zip(candidates, entry["rows"], strict=True)
+        ]
+        if entry["key"] == key and any(x.works and x.times for x in loaded):
+            return loaded, str(entry["note"])
+    return None

@@ -1,0 +1,136 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import Spy, assert_same, halvings, rows
+from jax import lax
+
+from parajax import _schedule, parallelize
+from parajax._options import check_options
+from parajax._shard import Site
+
+
+def batch(size):
+    return jax.ShapeDtypeStruct((size,), jnp.float32)
+
+
+@jax.vmap
+def wide(x):
+    """100 kB of intermediates for each row, which XLA cannot fuse away."""
+    return jnp.cumsum(jnp.sin(x * jnp.arange(25_000.0)))[::5000].sum()
+
+
+def scratch(lowered):
+    return lowered.compile().memory_analysis().temp_size_in_bytes
+
+
+def test_plan_runs_nothing_and_prints():
+    spy = Spy()
+    plan = parallelize(spy).plan(rows(10))
+    assert (plan.devices, plan.rows_per_device, plan.chunk_size, plan.padding) == (4, 3, 3, 2)
+    assert not spy.seen
+    assert "chunk size:      3\n" in str(plan)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        plan.devices = 1
+    assert parallelize(jnp.sin).plan(batch(3)).devices == 3
+    assert parallelize(jnp.sin, chunk_size=7).plan(batch(100)).chunk_size == 7
+    assert parallelize(jnp.sin).plan(batch(0)).rows_per_device == 0
+
+
+def test_auto_tells_loops_apart():
+    def chunk(row):
+        func = parallelize(jax.vmap(row, (0, None)), in_axes=(0, None))
+        return func.plan(batch(8000), 50).chunk_size
+
+    def costly(x, _):
+        step = lambda v: jnp.tanh(jnp.ones((64, 64)) @ v) / 2  # noqa: E731
+        return lax.while_loop(lambda v: v.sum() > 1, step, jnp.full(64, x))
+
+    assert chunk(lambda x, n: lax.fori_loop(0, n, lambda _, x: jnp.sin(x), x)) == 2000
+    assert chunk(lambda x, n: lax.fori_loop(0, 50, lambda _, x: jnp.sin(x), x)) == 2000
+    assert 16 <= chunk(lambda x, _: halvings(x)) <= 512
+    assert chunk(costly) == 1
+
+
+def test_auto_sees_a_flag_that_rows_set():
+    def func(x):
+        return lax.while_loop(
+            lambda s: s[1], lambda s: (x + 0 * s[0], jnp.any(s[0] > x)), (x, True)
+        )[0]
+
+    assert "longer for some rows" in parallelize(func).plan(batch(8000)).reason
+
+
+def test_scratch_follows_the_chunk():
+    func = parallelize(wide)
+    assert func.plan(batch(1_000_000)).chunk_size <= 32
+    small, large = (scratch(func.lower(batch(size))) for size in (100_001, 1_000_001))
+    assert large <= 1.01 * small < 20e6
+
+
+def test_scratch_follows_the_chunk_under_grad():
+    def loss(w, x):
+        row = jax.vmap(lambda w, x: jnp.cumsum(jnp.sin(x * w))[::5000].sum(), (None, 0))
+        return parallelize(row, in_axes=(None, 0), out_axes="mean")(w, x)
+
+    gradient = jax.jit(jax.value_and_grad(loss))
+    small, large = (
+        scratch(gradient.lower(batch(25_000), batch(size))) for size in (10_001, 100_001)
+    )
+    assert large <= 1.05 * small < 40e6
+
+
+def test_a_gradient_gets_a_chunk_of_its_own():
+    long_loop = parallelize(lambda x: lax.fori_loop(0, 5000, lambda _, x: jnp.sin(x), x))
+    assert long_loop.plan(batch(40_000)).chunk_size == 10_000
+    assert scratch(jax.jit(jax.grad(lambda x: long_loop(x).sum())).lower(batch(40_000))) < 20e6
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"chunk_size": None}, {"chunk_size": 50, "max_devices": 1}]
+)
+def test_max_memory(options):
+    func, x = parallelize(wide, max_memory="700 kB", **options), rows(101)
+    assert 0 < scratch(func.lower(x)) <= 700_000
+    assert "max_memory" in func.plan(x).reason
+    assert_same(func(x), wide(x), 1e-3, 1e-3)
+
+
+def test_max_memory_under_grad():
+    func = parallelize(
+        lambda x: lax.fori_loop(0, 5000, lambda _, x: jnp.sin(x), x), max_memory=100_000
+    )
+    assert scratch(jax.jit(jax.grad(lambda x: func(x).sum())).lower(batch(1000))) <= 100_000
+
+
+def test_one_row_that_does_not_fit():
+    spy = Spy()
+    with pytest.raises(ValueError, match=r"one row needs \d+ kB.*max_memory"):
+        parallelize(lambda x: wide(spy(x)), max_memory=1000)(rows(8))
+    assert not spy.seen
+
+
+@pytest.mark.parametrize(
+    ("given", "size"),
+    [
+        ("2GB", 2e9),
+        ("512 MiB", 2**29),
+        ("1.5kb", 1500),
+        (" 1 gIb ", 2**30),
+        ("100", 100),
+        (2e9, 2e9),
+    ],
+)
+def test_memory_sizes(given, size):
+    assert check_options(max_memory=given).max_memory == size
+
+
+@pytest.mark.parametrize(("memory", "whole"), [(10**11, True), (10**7, False)])
+def test_the_rule_for_accelerators(memory, whole, monkeypatch):
+    """Only the rule: the sizes are those of the CPU's compiler."""
+    monkeypatch.setattr(_schedule, "device_memory", lambda platform: memory)
+    program, _ = parallelize(wide, max_devices=1)._prepare((batch(1000),), {})
+    plan = _schedule.local_plan(program.job, Site(None, 1, False, "gpu"))
+    assert (plan.chunk_size == 1000) == whole
+    assert plan.chunk_size * 100_000 < memory

@@ -82,9 +82,7 @@ def read_facts(jaxpr: Any, probe: int) -> Facts:
         sizes = [_row_bytes(var, probe) for var in eqn.outvars]
         total += sum(sizes)
         widest = max([widest, *sizes])
-        if eqn.primitive.name == "dot_general":
-            operands = [*eqn.invars, *eqn.outvars]
-            shared = max([shared, *(bytes_of(x) for x in operands if not row_axes(x, probe))])
+        shared = max(shared, _shared_matrix_bytes(eqn, probe))
         if eqn.primitive.name in _LAPACK:
             work = math.ceil(_matrix_work(eqn) / probe)
             matrix_work = max(matrix_work, work)
@@ -111,6 +109,14 @@ def read_facts(jaxpr: Any, probe: int) -> Facts:
 
 def _row_bytes(atom: Any, probe: int) -> int:
     return bytes_of(atom) // probe if row_axes(atom, probe) else 0
+
+
+def _shared_matrix_bytes(eqn: Any, probe: int) -> int:
+    """The size of the matrix that a product applies to all rows, or adds them all into."""
+    if eqn.primitive.name not in ("dot_general", "conv_general_dilated"):
+        return 0
+    shared = [x for x in (*eqn.invars, *eqn.outvars) if not row_axes(x, probe)]
+    return bytes_of(shared[0]) if len(shared) == 1 and len(shape_of(shared[0])) > 1 else 0
 
 
 def _matrix_work(eqn: Any) -> int:
@@ -142,7 +148,8 @@ def _measure(
             body = [e for part in inner for e in _jaxpr.all_equations(part)]
             widest = max(_row_bytes(var, probe) for e in body for var in e.outvars)
             uneven = name == "while" and _length_depends_on_rows(eqn, probe)
-            loop = Loop(uneven, step_work / max(step_operations, 1), widest)
+            matrix = max(_shared_matrix_bytes(e, probe) for e in body)
+            loop = Loop(uneven, step_work / max(step_operations, 1), widest, matrix)
             loops.append((repeats * steps * step_work, loop))
     return operations, work
 

@@ -6,6 +6,9 @@ from typing import ClassVar, NamedTuple
 
 from ._messages import counted, format_bytes
 
+# A few values of this size fit a level-1 cache.
+_LOOP_VALUE_BYTES = 1 << 14
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -41,6 +44,7 @@ class Loop(NamedTuple):
     uneven: bool  # its length depends on the row
     work_per_operation: float  # for one row, in additions
     row_bytes: int  # of the largest value that its body makes
+    matrix_bytes: int  # of the largest shared matrix by which it multiplies the rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,23 +101,38 @@ def make_plan(rows: int, devices: int, choice: Choice) -> Plan:
 
 
 def choose_for_cpu(facts: Facts, shard: int, machine: Machine) -> Choice:
-    """The automatic chunk size on a CPU. docs/performance.md explains the rule."""
-    budget = max(machine.cache_bytes, facts.shared_bytes)
-    size = _power_of_two(budget / max(facts.row_bytes, 1))
+    """The automatic chunk size on a CPU. docs/chunks.md explains the rule."""
+    size = _power_of_two(max(machine.cache_bytes, facts.shared_bytes) / max(facts.row_bytes, 1))
     reason = f"a row's largest value takes {format_bytes(facts.row_bytes)}; a chunk fits the cache"
     loop = facts.loop
     if loop is not None and loop.uneven:
-        # A chunk runs as long as its slowest row, so it gets just the rows that it takes to
-        # outweigh the fixed cost of each operation, and each device gets several chunks.
-        worth = 64 if machine.fuses_small_loops else 256
-        rows = _power_of_two(worth / loop.work_per_operation)
-        rows = min(rows, _power_of_two(shard / 4))
-        body = "cheap" if loop.work_per_operation < 8 else "costly"
-        reason = f"a loop with a {body} body runs longer for some rows; small chunks waste less"
-        return Choice(min(size, rows), reason)
+        rows, body = _rows_for_uneven_loop(loop, machine)
+        # With several chunks each, the devices get equal shares of a sorted sweep.
+        size = min(size, rows, _power_of_two(shard / 4))
+        return Choice(size, f"a loop runs longer for some rows than for others, and {body}")
+    if loop is not None:
+        rows = _power_of_two(max(_LOOP_VALUE_BYTES, loop.matrix_bytes) / max(loop.row_bytes, 1))
+        if rows < size and 2 * rows < shard:
+            size, reason = rows, "a loop is as long for all rows; its state fits the fastest cache"
     if size >= shard:
         return Choice(shard, "the whole shard fits the cache, and all rows take the same time")
     return Choice(_even_out(size, shard), reason)
+
+
+def _rows_for_uneven_loop(loop: Loop, machine: Machine) -> tuple[int, str]:
+    """A chunk runs as long as its slowest row, so take no more rows than make it efficient."""
+    cheap = loop.work_per_operation < 16
+    if not loop.matrix_bytes:
+        worth = 48 if machine.fuses_small_loops else 512  # the fixed cost of an operation
+        body = "its cheap body needs several rows" if cheap else "its costly body needs few rows"
+        return _power_of_two(worth / loop.work_per_operation), body
+    # A matrix times one vector is compiled inline. Times several, it is a library call, whose
+    # fixed cost a few rows do not repay.
+    if cheap:
+        return 256, "its small matrix product needs many rows"
+    if loop.matrix_bytes <= _LOOP_VALUE_BYTES:
+        return 1, "its matrix product is efficient for a single row"
+    return 32, "a few rows can share the reading of its large matrix"
 
 
 def _power_of_two(limit: float) -> int:

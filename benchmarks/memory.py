@@ -1,0 +1,75 @@
+"""How time and memory grow with the batch. Each measurement has a fresh process (Linux only)."""
+
+import concurrent.futures
+import multiprocessing
+import re
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from timing import print_table, seconds
+
+import parajax
+
+
+def _megabytes(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+def _wide_rows(rows, gradient):
+    """Rows with 100 kB of intermediates each. Returns seconds and peak resident megabytes."""
+    parajax.use_cpu_devices()
+    table = jnp.linspace(0, 1, 25_000)
+    func = parajax.parallelize(jax.vmap(lambda x: jax.nn.logsumexp(x * table)))
+    run = jax.grad(lambda x: func(x).sum()) if gradient else func
+    x = jnp.linspace(0, 1, rows)
+    return min(seconds(lambda: run(x)) for _ in range(3)), _megabytes("VmHWM")
+
+
+def _reduce_a_file(path, shape):
+    """Returns seconds and peak anonymous megabytes."""
+    parajax.use_cpu_devices()
+    peak, done = [0.0], threading.Event()
+
+    def watch():
+        while not done.wait(0.005):
+            peak[0] = max(peak[0], _megabytes("RssAnon"))
+
+    threading.Thread(target=watch, daemon=True).start()
+    start = time.perf_counter()
+    data = np.memmap(path, np.float32, "r", shape=shape)
+    mean = parajax.stream(jax.vmap(jnp.square), out_axes="mean", progress=False)(data).collect()
+    done.set()
+    np.testing.assert_array_equal(mean, np.arange(shape[1]) ** 2)
+    return time.perf_counter() - start, peak[0]
+
+
+def _in_new_process(func, *args):
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(func, *args).result()
+
+
+def main():
+    if not Path("/proc/self/status").exists():
+        print("Skipped: this needs Linux's /proc.")
+        return
+    rows = []
+    for label, gradient in (("call", False), ("grad", True)):
+        small, large = (_in_new_process(_wide_rows, n, gradient) for n in (100_000, 1_000_000))
+        rows.append([label, small[0], large[0], large[0] / small[0], round(small[1]), round(large[1])])
+    header = ["100 kB a row", "s, 1e5 rows", "s, 1e6 rows", "Growth", "Peak MB, 1e5", "Peak MB, 1e6"]
+    print_table(header, rows)
+
+    shape = 4 << 20, 256
+    with tempfile.NamedTemporaryFile() as file:
+        piece = np.tile(np.arange(256, dtype=np.float32), 1 << 16).tobytes()
+        for _ in range(64):
+            file.write(piece)
+        file.flush()
+        elapsed, peak = _in_new_process(_reduce_a_file, file.name, shape)
+    print(f"stream over a 4 GiB memmap: {elapsed:.1f} s, {peak:.0f} MB anonymous (target < 1000)")

@@ -16,7 +16,9 @@ def draw(speedups, path):
     for i, (label, (values, colour)) in enumerate(series.items()):
         places = [row + 0.28 * (i - 1) for row in range(len(values))]
         bars = axes.barh(places, [x - 1 for x in values], 0.26, left=1, color=colour, label=label)
-        axes.bar_label(bars, [f"{x:.1f}" if x >= 1 else f"{x:.2f}" for x in values], padding=3, size=8)
+        axes.bar_label(
+            bars, [f"{x:.1f}" if x >= 1 else f"{x:.2f}" for x in values], padding=3, size=8
+        )
     axes.set_xscale("log")
     ticks = [1, 2, 5, 10, 20, 50, 100]
     axes.set_xticks(ticks, map(str, ticks))
@@ -28,6 +30,8 @@ def draw(speedups, path):
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel("times as fast (log scale)")
     kind = jax.default_backend().upper()
-    axes.set_title(f"@parallelize with no options: {jax.device_count()} {kind} devices, JAX {jax.__version__}")
+    axes.set_title(
+        f"@parallelize with no options: {jax.device_count()} {kind} devices, JAX {jax.__version__}"
+    )
     axes.legend(title="compared with", frameon=False, loc="upper right")
     figure.savefig(path, dpi=130)

@@ -17,7 +17,9 @@ import parajax
 
 
 def _megabytes(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+    return (
+        int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+    )
 
 
 def _wide_rows(rows, gradient):
@@ -61,8 +63,17 @@ def main():
     rows = []
     for label, gradient in (("call", False), ("grad", True)):
         small, large = (_in_new_process(_wide_rows, n, gradient) for n in (100_000, 1_000_000))
-        rows.append([label, small[0], large[0], large[0] / small[0], round(small[1]), round(large[1])])
-    header = ["100 kB a row", "s, 1e5 rows", "s, 1e6 rows", "Growth", "Peak MB, 1e5", "Peak MB, 1e6"]
+        rows.append(
+            [label, small[0], large[0], large[0] / small[0], round(small[1]), round(large[1])]
+        )
+    header = [
+        "100 kB a row",
+        "s, 1e5 rows",
+        "s, 1e6 rows",
+        "Growth",
+        "Peak MB, 1e5",
+        "Peak MB, 1e6",
+    ]
     print_table(header, rows)
 
     shape = 4 << 20, 256

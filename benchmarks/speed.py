@@ -20,7 +20,9 @@ def _first_call(workload):
     while len(times["parajax"]) < (3 if sum(times["published"]) > 3 else 7):
         for name, decorate in decorators.items():
             jax.clear_caches()
-            times[name].append(seconds(lambda d=decorate: d(jax.vmap(workload.row))(workload.batch)))
+            times[name].append(
+                seconds(lambda d=decorate: d(jax.vmap(workload.row))(workload.batch))
+            )
     return ratio(times, "parajax", "published")
 
 
@@ -45,7 +47,13 @@ def _report(results):
     names = list(next(iter(results.values()))["speedups"])
     extra = ["first call"] if "first call" in next(iter(results.values())) else []
     rows = [
-        [name, x["chunk"], x["ms"], *(x["speedups"].get(k, "-") for k in names), *(x[k] for k in extra)]
+        [
+            name,
+            x["chunk"],
+            x["ms"],
+            *(x["speedups"].get(k, "-") for k in names),
+            *(x[k] for k in extra),
+        ]
         for name, x in results.items()
     ]
     print_table(["Workload", "Chunk", "ms", *names, *extra], rows)
@@ -63,7 +71,9 @@ def _gradients():
         for contender, module in (("parajax", parajax), ("published", rivals.published())):
             func = module.parallelize(jax.vmap(row))
             runs[contender].append(functools.partial(jax.grad(lambda x, f=func: f(x).sum()), batch))
-        check_agreement(f"grad of {name}", runs["parajax"][-1](), runs["published"][-1](), tolerance)
+        check_agreement(
+            f"grad of {name}", runs["parajax"][-1](), runs["published"][-1](), tolerance
+        )
     times = race({name: lambda x=both: [run() for run in x] for name, both in runs.items()})
     return ratio(times, "published", "parajax")
 
@@ -79,12 +89,18 @@ def main(chart_path=None):
     mean_target = 2.5 if jax.__version_info__ >= (0, 11) else 2.0
     at_least = [
         ("Geometric mean of the eight workloads", _mean(eight), mean_target),
-        ("Worst workload, against its best rival", min(x["best rival"] for x in eight.values()), 0.9),
+        (
+            "Worst workload, against its best rival",
+            min(x["best rival"] for x in eight.values()),
+            0.9,
+        ),
         ("x**2 on 12,345 rows", small, 1.0),
         ("x**2 on 20,000,001 rows", large, 1.5),
         ("grad of Lorenz and gradient norms", _gradients(), 1.0),
     ]
-    rows = [[name, x, f">= {target}", "yes" if x >= target else "NO"] for name, x, target in at_least]
+    rows = [
+        [name, x, f">= {target}", "yes" if x >= target else "NO"] for name, x, target in at_least
+    ]
     first = max(x["first call"] for x in results.values())
     rows.append(["Slowest first call", first, "<= 1.5", "yes" if first <= 1.5 else "NO"])
     print_table(["Measure", "Result", "Target", "Met"], rows)

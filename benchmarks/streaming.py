@@ -29,7 +29,11 @@ def _compare(workload, rival):
             shutil.rmtree(folder)
             times["stream"].append(seconds(lambda: streamed(batch).collect()))
             times["rival"].append(seconds(lambda: func(batch)))
-    return [f"{len(batch):,}", *map(statistics.median, times.values()), ratio(times, "stream", "rival")]
+    return [
+        f"{len(batch):,}",
+        *map(statistics.median, times.values()),
+        ratio(times, "stream", "rival"),
+    ]
 
 
 def main():

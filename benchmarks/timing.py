@@ -10,7 +10,17 @@ import numpy as np
 Times = dict[str, list[float]]
 
 
+def _settle() -> None:
+    """Wait until the process is idle. JAX frees the last contender's memory in the background."""
+    for _ in range(200):
+        used = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - used < 0.001:
+            return
+
+
 def seconds(run: Callable[[], object], calls: int = 1) -> float:
+    _settle()
     start = time.perf_counter()
     for _ in range(calls):
         jax.block_until_ready(run())
@@ -49,7 +59,9 @@ def milliseconds(times: Sequence[float]) -> str:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    cells = [[f"{x:.2f}" if isinstance(x, float) else str(x) for x in row] for row in [header, *rows]]
+    cells = [
+        [f"{x:.2f}" if isinstance(x, float) else str(x) for x in row] for row in [header, *rows]
+    ]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     lines = ("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)

@@ -35,7 +35,10 @@ def _one(name, workload):
     published = rivals.published().parallelize(func)
     check_agreement(f"tune on {name}", tuned(batch), published(batch), workload.tolerance)
 
-    picks = {size: functools.partial(parajax.parallelize(func, chunk_size=size), batch) for size in HAND_PICKED}
+    picks = {
+        size: functools.partial(parajax.parallelize(func, chunk_size=size), batch)
+        for size in HAND_PICKED
+    }
     rough = {size: min(seconds(run) for _ in range(2)) for size, run in picks.items()}
     close = {size: picks[size] for size in picks if rough[size] < 2 * min(rough.values())}
     # The best is chosen in one race and judged in another, so that luck does not count for it.
@@ -59,7 +62,9 @@ def main():
     rows = [_one(name, make()) for name, make in MAIN.items()]
     header = ["Workload", "Tuned", "By hand", "Time ratio", "Over published", "Candidates"]
     print_table([*header, "tune, s", "tune-jax, s"], rows)
-    print(f"Worst time over the hand-picked size: {max(row[3] for row in rows):.2f} (target <= 1.1)")
+    print(
+        f"Worst time over the hand-picked size: {max(row[3] for row in rows):.2f} (target <= 1.1)"
+    )
     mean = statistics.geometric_mean(row[4] for row in rows)
     print(f"Geometric mean over the published package: {mean:.2f} (target >= 2.8)")
 
@@ -85,7 +90,12 @@ def model():
     """Each search times its candidates afresh. They share compiled programs, to save time."""
     inputs = [normal(seed, 1024, 32) / 4 for seed in range(3)]
     sizes = [8 << n for n in range(8)]
-    lists = {"block_q": sizes, "block_k": sizes, "unroll": [1, 2, 3, 4], "transposed": [False, True]}
+    lists = {
+        "block_q": sizes,
+        "block_k": sizes,
+        "unroll": [1, 2, 3, 4],
+        "transposed": [False, True],
+    }
     jitted = jax.jit(attention, static_argnames=list(lists))
 
     def prepare(values):
@@ -94,7 +104,9 @@ def model():
     def find(strategy, seed):
         candidates = list(map(Candidate, combinations(lists)))
         bench = Bench(prepare, Rules(max_workers=2, seed=seed))
-        search(candidates, bench.measure, strategy=strategy, batch_size=32, seed=seed, name="attention")
+        search(
+            candidates, bench.measure, strategy=strategy, batch_size=32, seed=seed, name="attention"
+        )
         return ranked(candidates)[0].values, sum(x.status != "predicted" for x in candidates)
 
     start = time.perf_counter()

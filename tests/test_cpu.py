@@ -1,5 +1,6 @@
 import os
 
+import jax
 import pytest
 from helpers import run_child
 
@@ -29,12 +30,10 @@ def test_counts_the_cores_that_it_may_use(tmp_path, monkeypatch, files, cores):
 
 
 def test_after_jax_has_started():
-    import jax
-
     jax.devices()
     use_cpu_devices()
     use_cpu_devices(4)
-    with pytest.raises(RuntimeError, match="already started with 4.*before the first"):
+    with pytest.raises(RuntimeError, match=r"already started with 4.*before the first"):
         use_cpu_devices(3)
     with pytest.raises(ValueError, match="count"):
         use_cpu_devices(0)

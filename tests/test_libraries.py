@@ -84,6 +84,13 @@ def test_optimistix_fits():
     assert_same(result[0], truth, 1e-3)
 
 
+def test_an_optimistix_solution_comes_out():
+    solver = optx.Newton(rtol=1e-5, atol=1e-5)
+    roots = eqx.filter_vmap(lambda a: optx.root_find(lambda y, _: y * y - a, solver, a))
+    solution = parallelize(roots)(rows(7))
+    assert_same((solution.value, solution.stats["max_steps"]), (jnp.sqrt(rows(7)), 256))
+
+
 def test_blackjax_chains():
     nuts = blackjax.nuts(lambda x: -jnp.sum(x**2) / 2, 0.5, jnp.ones(2))
 

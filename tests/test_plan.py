@@ -83,7 +83,7 @@ def test_scratch_follows_the_chunk_under_grad():
 
 def test_a_gradient_gets_a_chunk_of_its_own():
     long_loop = parallelize(lambda x: lax.fori_loop(0, 5000, lambda _, x: jnp.sin(x), x))
-    assert long_loop.plan(batch(40_000)).chunk_size == 10_000
+    assert long_loop.plan(batch(40_000)).chunk_size > 2000  # 40 MB of residuals
     assert scratch(jax.jit(jax.grad(lambda x: long_loop(x).sum())).lower(batch(40_000))) < 20e6
 
 

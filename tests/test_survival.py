@@ -16,9 +16,10 @@ def test_one_row_takes_far_longer():
             time.sleep(3 * (np.asarray(x) == 2).any())
             return x
 
-        func = parajax.parallelize(
-            lambda w, x: (w * jax.pure_callback(slow, x, x),) * 2, in_axes=(None, 0), out_axes=(0, "sum")
-        )
+        @parajax.parallelize(in_axes=(None, 0), out_axes=(0, "sum"))
+        def func(w, x):
+            return (w * jax.pure_callback(slow, x, x),) * 2
+
         x = jnp.arange(7.0)
         values, total = func(2.0, x)
         assert (values == 2 * x).all() and total == 42

@@ -100,6 +100,12 @@ def test_derivatives_of_reductions(outer):
         assert_same(outer(transform(lambda w, x: func(w, x)[0], (0, 1)))(W, X), expected, 1e-4)
 
 
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit])
+def test_linear_transpose(outer):
+    func = parallelize(lambda x: x @ W, chunk_size=1)
+    assert_same(outer(lambda y: jax.linear_transpose(func, X)(y))(X[:, 0]), (X[:, :1] * W,))
+
+
 def test_eval_shape():
     assert jax.eval_shape(parallel, W, X).shape == (7,)
 
@@ -195,7 +201,7 @@ def test_debug_nans():
     func = parallelize(jnp.log, chunk_size=2)
     with jax.debug_nans():
         assert_same(jax.grad(lambda x: func(x).sum())(rows(11)), 1 / rows(11))
-        with pytest.raises(FloatingPointError, match="nan"):
+        with pytest.raises(FloatingPointError, match=r"nan.* in log"):
             func(rows(11) - 1)
 
 

@@ -252,6 +252,7 @@ class Sorter:
 
 def spread(prefix: Any, tree: Any, what: str) -> list[Any]:
     """Repeat each entry of a pytree prefix once for every leaf of `tree` below it."""
+    structure: Any
     entries, structure = jax.tree.flatten(prefix, is_leaf=lambda entry: entry is None)
     try:
         subtrees = structure.flatten_up_to(tree)

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from . import _context, _derive
@@ -23,7 +24,7 @@ from ._launch import launch
 from ._schedule import agreed_plan
 from ._shard import Site, inline_program
 
-_primitive: Any = jax.extend.core.Primitive("parallelize")
+_primitive: Any = Primitive("parallelize")
 _primitive.multiple_results = True
 
 
@@ -31,8 +32,12 @@ def run(job: Job, operands: Sequence[Any]) -> list[Any]:
     """Run a job, or add it to the active trace."""
     if _context.at_top_level():
         return launch(job, operands)
-    # Written out, the program is open to `checkify` and to whatever else reads jaxprs.
-    return _write_out(job, operands) if _context.is_staging() else _bind(job, operands)
+    # Written out, the program is open to `checkify` and to whatever else reads jaxprs, but only
+    # the primitive can be transposed.
+    linear = not job.effects and any(isinstance(x, partial_eval.JaxprTracer) for x in operands)
+    return (
+        _write_out(job, operands) if _context.is_staging() and not linear else _bind(job, operands)
+    )
 
 
 def _bind(job: Job, operands: Sequence[Any]) -> list[Any]:

@@ -24,11 +24,12 @@ BATCHED_LAPACK_CAN_HANG = (0, 10) <= JAX_VERSION < (0, 11, 2)
 SMALL_LOOPS_ARE_FUSED = JAX_VERSION >= (0, 12)
 
 
-def open_jaxpr(value: Any) -> Any:
-    """Return the `Jaxpr` that `value` is or holds, or None if it is something else.
+# A wrapper around `Jaxpr` until 0.12, which merges the two. Ends with support for 0.11.
+ClosedJaxpr: Any = vars(jax.extend.core).get("ClosedJaxpr", jax.extend.core.Jaxpr)
 
-    `ClosedJaxpr` is a wrapper until 0.12, which merges the two. Ends with support for 0.11.
-    """
-    if isinstance(value, jax.extend.core.ClosedJaxpr):
+
+def open_jaxpr(value: Any) -> Any:
+    """Return the `Jaxpr` that `value` is or holds, or None if it is something else."""
+    if isinstance(value, ClosedJaxpr):
         return value.jaxpr
     return value if isinstance(value, jax.extend.core.Jaxpr) else None

@@ -54,15 +54,17 @@ def trace_apart(
         return jaxpr if keep_mesh else without_mesh(jaxpr), list(closed.consts)
 
 
+def detached() -> contextlib.AbstractContextManager[None]:
+    """A context that is at top level, with no ambient mesh."""
+    if at_top_level() and jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    return _detach()
+
+
 @contextlib.contextmanager
-def detached() -> Iterator[None]:
-    """Run the body as if at top level, with no ambient mesh."""
-    with jax.core.eval_context():
-        if jax.sharding.get_abstract_mesh().empty:
-            yield
-        else:
-            with jax.set_mesh(NO_MESH):
-                yield
+def _detach() -> Iterator[None]:
+    with jax.core.eval_context(), jax.set_mesh(NO_MESH):
+        yield
 
 
 @jax.tree_util.register_static

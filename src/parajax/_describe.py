@@ -43,7 +43,7 @@ def describe_static(value: Any, parents: tuple[int, ...] = ()) -> str:
         return str(value.__name__)  # what it does is checked by recomputing rows
     if dataclasses.is_dataclass(value):
         return kind + inner({f.name: getattr(value, f.name) for f in dataclasses.fields(value)})
-    if type(value).__repr__ is object.__repr__ and hasattr(value, "__dict__"):
+    if repr(value) == object.__repr__(value) and hasattr(value, "__dict__"):
         return kind + inner(vars(value))
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 

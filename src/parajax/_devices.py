@@ -61,17 +61,16 @@ def place_top_level(job: Job, operands: Sequence[Any]) -> Placement:
             continue
         if len(sharding.device_set) == 1:
             (home,) = sharding.device_set
-        elif port.per_row and len(sharding.device_set) == job.devices:
-            if (order := row_order(sharding, x.shape)) is not None:
-                site = Site(mesh_of(order), job.devices, True, order[0].platform)
-                if isinstance(sharding, NamedSharding):
-                    kept = NamedSharding(sharding.mesh, PartitionSpec(sharding.spec[0]))
-                    return Placement(site, None, kept)
-                return Placement(site, None, NamedSharding(site.mesh, site.rows_spec))
-    if jax.sharding.get_abstract_mesh().empty:
+        elif port.per_row and len(order := row_order(sharding, x.shape)) == job.devices:
+            site = Site(mesh_of(order), job.devices, True, order[0].platform)
+            if isinstance(sharding, NamedSharding):
+                kept = NamedSharding(sharding.mesh, PartitionSpec(sharding.spec[0]))
+                return Placement(site, None, kept)
+            return Placement(site, None, NamedSharding(site.mesh, site.rows_spec))
+    if (ambient := ambient_mesh()) is None:
         pool = jax.devices(None if home is None else home.platform)
     else:
-        pool = list(jax.sharding.get_mesh().devices.flat)
+        pool = list(ambient.devices.flat)
     devices, platform = min(job.devices, len(pool)), pool[0].platform
     if devices == 1:
         return Placement(Site(None, 1, False, platform), home)
@@ -80,6 +79,14 @@ def place_top_level(job: Job, operands: Sequence[Any]) -> Placement:
     # CPU devices share their memory, so it costs nothing to show every row to each of them.
     split = not shares_memory(platform) and devices == mesh.size and job.rows % devices == 0
     return Placement(Site(mesh, devices, split, platform), home)
+
+
+def ambient_mesh() -> Mesh | None:
+    """The mesh of `jax.set_mesh`. JAX tells it only at top level."""
+    if jax.sharding.get_abstract_mesh().empty:
+        return None
+    mesh = jax.sharding.get_mesh()
+    return None if mesh.empty else mesh
 
 
 def shares_memory(platform: str) -> bool:
@@ -94,11 +101,11 @@ def committed_sharding(x: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def row_order(sharding: Any, shape: tuple[int, ...]) -> tuple[Any, ...] | None:
-    """The devices in the order of their rows, if each holds an equal run of whole rows."""
+def row_order(sharding: Any, shape: tuple[int, ...]) -> tuple[Any, ...]:
+    """The devices in row order if each holds an equal run of whole rows, and else none."""
     count = len(sharding.device_set)
     if shape[0] % count or sharding.shard_shape(shape) != (shape[0] // count, *shape[1:]):
-        return None
+        return ()
     indices = sharding.devices_indices_map(shape)
     return tuple(sorted(indices, key=lambda device: indices[device][0].start or 0))
 

@@ -69,7 +69,7 @@ def _run_on_explicit_mesh(job: Job, operands: Sequence[Any], mesh: Any) -> list[
 
 
 def _run_in_manual_mesh(program: Program, operands: Sequence[Any]) -> list[Any]:
-    """Inside the user's `shard_map`, types say which values vary, so the function is traced anew."""
+    """In the user's `shard_map`, types say which values vary, so the function is traced anew."""
     job = program.job
     chunk = local_plan(job, Site(None, 1, False, jax.default_backend())).chunk_size
     job.kernel(chunk)  # checks the outputs

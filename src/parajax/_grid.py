@@ -77,7 +77,7 @@ def map_grid(
     identity: Hashable = row
     consts: list[Any] = []
     depth = len(grid)
-    if not jax.config.jax_disable_jit and not _context.in_manual_mesh():  # type: ignore[attr-defined]
+    if not jax.config.jax_disable_jit and not _context.in_manual_mesh():
         jaxpr, consts = _trace(row, operands, tails)
         row = functools.partial(jax.core.eval_jaxpr, jaxpr, ())
         top_level = _context.at_top_level()  # where no derivative can be taken

@@ -24,9 +24,14 @@ _WORTH_THREADS_BYTES = 1 << 23
 
 def launch(job: Job, operands: Sequence[Any]) -> list[Any]:
     """Run a job on concrete operands."""
-    placement = _devices.place_top_level(job, operands)
-    plan = agreed_plan(job, placement.site)
-    return execute(job, placement, plan, top_level_program(job, placement.site, plan), operands)
+
+    def prepare() -> tuple[Placement, Plan, Callable[..., Any]]:
+        placement = _devices.place_top_level(job, operands)
+        plan = agreed_plan(job, placement.site)
+        return placement, plan, top_level_program(job, placement.site, plan)
+
+    key = ("launch", _devices.ambient_mesh(), *map(_devices.committed_sharding, operands))
+    return execute(job, *job.remember(key, prepare), operands)
 
 
 def execute(
@@ -48,7 +53,7 @@ def execute(
                 output.block_until_ready()
         if site.mesh is None:
             # `jit` ignores where an unused input is.
-            return jax.device_put(outputs, placement.home) if placement.home else list(outputs)  # type: ignore[no-any-return]
+            return jax.device_put(outputs, placement.home) if placement.home else list(outputs)
         return [
             with_type(_join(port, y, job.rows, plan, placement), port)
             for port, y in zip(job.outputs, outputs, strict=True)
@@ -61,9 +66,9 @@ def _place(port: Port, x: Any, site: Site) -> Any:
     spread = isinstance(x, jax.Array) and len(x.sharding.device_set) > 1
     if site.mesh is None:
         return _processes.whole(x) if spread else x
-    if spread and site.split and port.per_row:
-        if _devices.row_order(x.sharding, x.shape) == tuple(site.mesh.devices.flat):
-            return _relabel(x, site.input_sharding(port))
+    order = _devices.row_order(x.sharding, x.shape) if spread and port.per_row else ()
+    if site.split and order == tuple(site.mesh.devices.flat):
+        return _relabel(x, site.input_sharding(port))
     if not _devices.shares_memory(site.platform) and not site.mesh.is_multi_process:
         return jax.device_put(x, site.input_sharding(port))
     # JAX copies one device's array to each of the others, but shares a NumPy view of it.
@@ -120,7 +125,15 @@ def _join(port: Port, y: jax.Array, rows: int, plan: Plan, placement: Placement)
     else:
         joined = _undeal_on_host(shards, plan)[:rows]
     # With no home, the result is uncommitted, and so combines with any other array.
+    if home is None and joined.nbytes < _WORTH_ALIGNING_BYTES:
+        return _to_device(joined)  # type: ignore[no-any-return]
     return jax.device_put(joined, home)  # type: ignore[no-any-return]
+
+
+@jax.jit
+def _to_device(x: Any) -> Any:
+    """Copies, unlike `jax.device_put`, but takes a fifth of its time on a small array."""
+    return x
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

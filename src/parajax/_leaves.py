@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -34,7 +33,7 @@ def can_read_by_slices(leaf: Any) -> bool:
     if not is_sliceable(leaf) or hasattr(leaf, "iloc"):
         return False
     try:
-        return np.dtype(leaf.dtype).kind != "O"
+        return bool(np.dtype(leaf.dtype).kind != "O")
     except TypeError:
         return False
 
@@ -98,7 +97,7 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-def static_key(value: Any) -> Hashable:
+def static_key(value: Any) -> Any:
     """A cache key that tells `1`, `1.0` and `True` apart, and `0.0` from `-0.0`."""
     if isinstance(value, float | complex):
         return type(value), repr(value)

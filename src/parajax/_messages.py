@@ -6,8 +6,12 @@ import re
 import warnings
 
 import jax
+from jax.extend import source_info_util
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (__file__, jax.__file__))
+
+# Makes JAX attribute operations to the user's line, not to this package's.
+source_info_util.register_exclusion(_LIBRARIES[0])
 
 
 def is_library_file(path: str) -> bool:

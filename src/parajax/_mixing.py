@@ -1,5 +1,6 @@
 """Finding operations through which one row's result depends on the rest of the batch."""
 
+import itertools
 import linecache
 import re
 from collections.abc import Iterator, Sequence
@@ -58,15 +59,24 @@ def _search(
     """Yield operations with the equation to blame. With `steering`, integers are not data."""
     live = _jaxpr.live_variables(jaxpr, used)
     data = set() if steering else _data_variables(jaxpr, live)
-    unrolled = _visits_each_row(jaxpr, probe)
+    pieces = _joined_pieces(jaxpr, probe)
     for eqn in jaxpr.eqns:
         if live.isdisjoint(eqn.outvars):
             continue
         name = eqn.primitive.name
         is_data = not data.isdisjoint(eqn.outvars)
-        if _mixes(eqn, probe, is_data) and not (unrolled and name in _UNROLLED):
+        callee = _jaxpr.called_jaxpr(eqn)
+        if name == "parallelize" or (callee and callee.debug_info.func_name == "parallelize"):
+            # A nested call has been checked already, so only its reductions can mix these rows.
+            results = (var for var in eqn.outvars if var in live)
+            if any(0 in row_axes(x, probe) for x in eqn.invars) and not all(
+                row_axes(var, probe) for var in results
+            ):
+                yield "parallelize", eqn
+            continue
+        if _mixes(eqn, probe, is_data) and not _is_put_back(eqn, probe, pieces):
             yield name, eqn
-        is_call = _jaxpr.called_jaxpr(eqn) is not None
+        is_call = callee is not None
         for inner in _jaxpr.inner_jaxprs(eqn):
             inner_used = _jaxpr.used_outputs(eqn, live) if is_call else None
             for operation, cause in _search(
@@ -97,22 +107,33 @@ def _indexes_inside(eqn: Any) -> bool:
     return any(e.primitive.name.startswith(_INDEXING) for e in inner)
 
 
-_UNROLLED = ("slice", "dynamic_slice", "split", "unstack")
+def _joined_pieces(jaxpr: Any, probe: int) -> set[tuple[int, int]]:
+    """The runs of rows, as starts and stops, from which `jaxpr` puts a whole batch together."""
+    pieces: set[tuple[int, int]] = set()
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in ("stack", "concatenate"):
+            axis = eqn.params.get("dimension", eqn.params.get("axis"))
+            if shape_of(eqn.outvars[0])[axis] != probe:
+                continue
+            stacked = eqn.primitive.name == "stack"
+            sizes = [1 if stacked else shape_of(x)[axis] for x in eqn.invars]
+            if len(sizes) > 2 and len(jaxpr.eqns) > probe:  # JAX joins long lists in stages
+                sizes = [1] * probe
+            pieces.update(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+    return pieces
 
 
-def _visits_each_row(jaxpr: Any, probe: int) -> bool:
-    """Whether a Python loop takes the rows apart, one by one, to stack their results."""
-    names = [eqn.primitive.name for eqn in jaxpr.eqns]
-    stacked = any(name in ("stack", "concatenate") for name in names)
-    return (
-        stacked
-        and len(names) > probe
-        and any(
-            row_axes(eqn.outvars[0], probe) and not any(row_axes(x, probe) for x in eqn.invars)
-            for eqn in jaxpr.eqns
-            if eqn.primitive.name in ("stack", "concatenate")
+def _is_put_back(eqn: Any, probe: int, pieces: set[tuple[int, int]]) -> bool:
+    """Whether `eqn` takes out rows that return to their place, as in `lax.map` or a Python loop."""
+    name, axes = eqn.primitive.name, row_axes(eqn.invars[0], probe) if eqn.invars else set()
+    if name == "slice":
+        spans = zip(eqn.params["start_indices"], eqn.params["limit_indices"], strict=True)
+        return all(span in pieces for axis, span in enumerate(spans) if axis in axes)
+    if name == "split":
+        return (
+            set(itertools.pairwise(itertools.accumulate(eqn.params["sizes"], initial=0))) <= pieces
         )
-    )
+    return name in ("dynamic_slice", "unstack") and len(pieces) >= probe
 
 
 def _mixes(eqn: Any, probe: int, is_data: bool) -> bool:
@@ -131,10 +152,8 @@ def _mixes(eqn: Any, probe: int, is_data: bool) -> bool:
         carries = [b for a, b in pairs if shape_of(a) == shape_of(b) and _is_inexact(b)]
         return bool(carries) and params["length"] > 0 and params["length"] % probe == 0
     axes = row_axes(eqn.invars[0], probe) if eqn.invars else set()
-    if name.startswith(("reduce_", "arg")) and axes and not _is_inexact(eqn.invars[0]):
-        # Batched loops reduce their counters and flags to know when to stop.
-        if not is_data:
-            return False
+    if name.startswith(("reduce_", "arg")) and not (is_data or _is_inexact(eqn.invars[0])):
+        return False  # batched loops reduce their counters and flags to know when to stop
     if name == "concatenate":
         axes = axes.union(*(row_axes(x, probe) for x in eqn.invars))
     return bool(axes) and not axes.isdisjoint(_touched_axes(eqn))

@@ -140,7 +140,7 @@ def _parse_bytes(value: object) -> int:
             raise ValueError(f"max_memory must be {advice}")
         number, prefix, binary = match.groups()
         power = "kmgt".index(prefix) + 1 if prefix else 0
-        size = float(number) * (1024 if binary else 1000) ** power
+        size: float = float(number) * (1024 if binary else 1000) ** power
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
         size = float(value)
     else:

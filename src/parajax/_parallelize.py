@@ -32,10 +32,15 @@ class Parallelized(Wrapper, Generic[P, R]):
         call = self._sort(args, kwargs)
         devices = _devices.count_devices(self._options.max_devices)
         result: R
-        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        if jax.config.jax_disable_jit:
             result = _dispatch.run_directly(self._func, call, self._options, devices)
-        else:
+            return result
+        try:
             result = _dispatch.run(self._programs.get(call, devices), call)
+        except FloatingPointError:
+            # Under `jax_debug_nans`, a plain run raises at the operation that is at fault.
+            _dispatch.run_directly(self._func, call, self._options, devices)
+            raise
         return result
 
     def plan(self, /, *args: P.args, **kwargs: P.kwargs) -> Plan:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import primitives
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ._job import Job, Kernel, Port, accumulator_dtype
@@ -207,5 +208,5 @@ def with_type(value: Any, port: Port) -> Any:
     """Give `value` the port's dtype. Whether that is weak decides how it promotes later."""
     if value.dtype == port.dtype and value.weak_type == port.weak:
         return value
-    convert = jax.extend.core.primitives.convert_element_type_p
+    convert = primitives.convert_element_type_p
     return convert.bind(value, new_dtype=port.dtype, weak_type=port.weak, sharding=None)

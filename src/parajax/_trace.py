@@ -62,7 +62,7 @@ def _take_apart(value: Any, out_axes: Any) -> tuple[list[Any], Result]:
     for place, (path, leaf) in enumerate(paths):
         name = "result" + jax.tree_util.keystr(path)
         # A number in a field, such as a layer's dropout rate, is a setting and not a row's value.
-        in_field = bool(path) and isinstance(path[-1], jax.tree_util.GetAttrKey)
+        in_field = any(isinstance(step, jax.tree_util.GetAttrKey) for step in path)
         is_data = _leaves.is_array(leaf) or (_leaves.is_number(leaf) and not in_field)
         result.leaves.append(None if is_data else leaf)
         if is_data:

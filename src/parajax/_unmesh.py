@@ -8,10 +8,10 @@ import functools
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Literal, Var, primitives
+from jax.extend.core import Literal, Var, primitives
 
 from . import _jaxpr
-from ._compat import open_jaxpr
+from ._compat import ClosedJaxpr, open_jaxpr
 
 _PLACEMENTS = ("sharding_constraint", "reshard")
 

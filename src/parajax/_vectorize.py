@@ -94,7 +94,8 @@ def _ranks_by_parameter(ndim: Any, parameters: Parameters) -> dict[str, int]:
     elif isinstance(ndim, Sequence) and not isinstance(ndim, str | bytes):
         if len(ndim) != len(names):
             raise ValueError(
-                f"ndim has {len(ndim)} elements, but expected {len(names)}: one for each of {names}."
+                f"ndim has {len(ndim)} elements, but expected {len(names)}: "
+                f"one for each of {names}."
             )
         ndim = dict(zip(names, ndim, strict=True))
     elif not isinstance(ndim, Mapping):
@@ -144,7 +145,8 @@ class _Call:
                 if leaf.ndim < rank:
                     raise ValueError(
                         f"argument {name!r} has rank {leaf.ndim}, but ndim={rank} asks for that "
-                        f"many axes in each row. Lower ndim for {argument.parameter!r}, or use None."
+                        f"many axes in each row. Lower ndim for {argument.parameter!r}, or use "
+                        "None."
                     )
                 if leaf.ndim > rank:
                     self._slots.append((argument.name, i))
@@ -175,7 +177,7 @@ class _Call:
             raise ValueError(
                 f"the leading axes do not broadcast: {listed}. Check ndim, or add axes of size 1."
             ) from None
-        results = []
+        results: list[tuple[Any, list[Any]]] = []
 
         def row(*rows: Any) -> list[Any]:
             leaves, tree = jax.tree.flatten(self._apply(rows))

@@ -22,7 +22,7 @@ class Wrapper:
         check_callable(func)
         # Copying `__dict__` would bring along a jitted function's own `lower` and `trace`.
         functools.update_wrapper(self, func, updated=())  # type: ignore[arg-type]
-        self._recipe = (func, *options)
+        self._recipe: tuple[Any, ...] = (func, *options)
         self._bound: tuple[Any, ...] = ()
 
     def _bind(self, instance: object) -> Self:

@@ -14,9 +14,9 @@ class Peers:
     """Stripes of rows go to the processes in turn, and each reads the others' from the folder."""
 
     def __init__(self, folder: Folder, rows: int, unit: int) -> None:
-        self._folder, self._rows, self._count = folder, rows, jax.process_count()
+        self._folder, self._rows, self._count = folder, rows, _processes.count()
         unit = int(_processes.gather(unit).max())
-        self._stripe = max(ceil_div(rows, _STRIPES_PER_PROCESS * self._count * unit), 1) * unit
+        self._stripe: int = max(ceil_div(rows, _STRIPES_PER_PROCESS * self._count * unit), 1) * unit
         self._mine = {jax.process_index()}
 
     def owner(self, row: int) -> int:

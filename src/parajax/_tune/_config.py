@@ -29,7 +29,7 @@ class Config(NamedTuple):
     save_best_k: int | None
 
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "hyperparams": {},
     "cpu_devices": None,
     "repeats": 5,

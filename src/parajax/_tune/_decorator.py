@@ -6,7 +6,17 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic, Literal, NamedTuple, ParamSpec, TypeVar, overload
+from typing import (
+    Any,
+    Concatenate,
+    Generic,
+    Literal,
+    NamedTuple,
+    ParamSpec,
+    Self,
+    TypeVar,
+    overload,
+)
 
 import jax
 
@@ -26,6 +36,7 @@ from ._search import check_hyperparams, check_search, logger, search
 from ._subject import Arguments, make_subject, values_key
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
 
 _BATCH_SIZE = 32  # the candidates that are compiled, and then race each other
@@ -43,7 +54,7 @@ class TuneOptions(NamedTuple):
 class Tuned(Wrapper, Generic[P, R]):
     """A function that `tune` has decorated."""
 
-    def __init__(self, func: Callable[..., R], options: TuneOptions) -> None:
+    def __init__(self, func: Callable[P, R], options: TuneOptions) -> None:
         super().__init__(func, options)
         if not options.lists and not isinstance(func, Parallelized):
             raise ValueError("nothing to tune: pass hyperparams, or a parallelized function.")
@@ -80,7 +91,13 @@ class Tuned(Wrapper, Generic[P, R]):
         result: R = self._subject.call(found[1], arguments, self._bound)
         return result
 
-    def __get__(self, instance: object, owner: type | None = None) -> "Tuned[..., R]":
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Tuned[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
+    ) -> "Tuned[Q, R]": ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self._bind(instance)
 
     def _tune(
@@ -264,4 +281,6 @@ def tune(
         stage=Stage(example_args, example_kws, in_shardings, out_shardings, device),
         cache=None if cache is None else check_folder("cache", cache),
     )
-    return functools.partial(Tuned, options=options) if func is None else Tuned(func, options)
+    if func is None:
+        return functools.partial(Tuned, options=options)
+    return Tuned(func, options)

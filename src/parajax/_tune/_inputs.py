@@ -49,6 +49,7 @@ def has_tracers(tree: Any) -> bool:
 
 
 def _put(tree: Any, prefix: Any) -> Any:
+    structure: Any
     leaves, structure = jax.tree.flatten(tree)
     return structure.unflatten(
         jax.device_put(as_array(x, "an argument"), place)
@@ -63,7 +64,7 @@ def _make_up(x: Any, random: np.random.Generator) -> Any:
         return x
     aval = jax.typeof(x)
     if is_key(aval.dtype):
-        value = jax.random.split(jax.random.key(0, impl=jax.random.key_impl(x)), aval.shape)  # type: ignore[arg-type]
+        value = jax.random.split(jax.random.key(0, impl=jax.random.key_impl(x)), aval.shape)
     elif jnp.issubdtype(aval.dtype, jnp.inexact):
         # Safe under logarithms, roots and division, as ones are for integers.
         value = jnp.asarray(random.uniform(0.1, 1.0, aval.shape), aval.dtype)

@@ -48,7 +48,7 @@ def _describe_function(func: Any) -> str:
         return f"{_describe_function(func.func)} {_digest(describe_static(func))}"
     if not inspect.isfunction(func):
         return describe_static(func)
-    plain = int | float | str | tuple
+    plain = (int, float, str, tuple)
     cells = [x for x in inspect.getclosurevars(func).nonlocals.values() if isinstance(x, plain)]
     return f"{func.__qualname__} {_digest(describe_static((_describe_code(func.__code__), cells)))}"
 

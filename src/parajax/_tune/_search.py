@@ -134,7 +134,7 @@ class _Model:
 
 def _column(values: list[Any]) -> list[float]:
     """Numbers stand for themselves, and other values for their place in the list."""
-    if all(isinstance(value, numbers.Real) and abs(value) < 1e30 for value in values):
+    if all(isinstance(value, numbers.Real) and abs(float(value)) < 1e30 for value in values):
         return values
     places: dict[Any, int] = {}
     return [places.setdefault(static_key(value), len(places)) for value in values]

@@ -1,7 +1,5 @@
 """How time and memory grow with the batch. Each measurement has a fresh process (Linux only)."""
 
-import concurrent.futures
-import multiprocessing
 import re
 import tempfile
 import threading
@@ -11,7 +9,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import print_table, seconds
+from timing import in_new_process, print_table, seconds
 
 import parajax
 
@@ -50,19 +48,13 @@ def _reduce_a_file(path, shape):
     return time.perf_counter() - start, peak[0]
 
 
-def _in_new_process(func, *args):
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(func, *args).result()
-
-
 def main():
     if not Path("/proc/self/status").exists():
         print("Skipped: this needs Linux's /proc.")
         return
     rows = []
     for label, gradient in (("call", False), ("grad", True)):
-        small, large = (_in_new_process(_wide_rows, n, gradient) for n in (100_000, 1_000_000))
+        small, large = (in_new_process(_wide_rows, n, gradient) for n in (100_000, 1_000_000))
         rows.append(
             [label, small[0], large[0], large[0] / small[0], round(small[1]), round(large[1])]
         )
@@ -82,5 +74,5 @@ def main():
         for _ in range(64):
             file.write(piece)
         file.flush()
-        elapsed, peak = _in_new_process(_reduce_a_file, file.name, shape)
+        elapsed, peak = in_new_process(_reduce_a_file, file.name, shape)
     print(f"stream over a 4 GiB memmap: {elapsed:.1f} s, {peak:.0f} MB anonymous (target < 1000)")

@@ -15,10 +15,10 @@ import parajax
 
 
 def _compare(workload, rival):
-    """Repeat the batch until the rival takes 12 s, and time both three times in turn."""
+    """Repeat the batch until the rival takes about 16 s, and time both three times in turn."""
     func = rival(jax.vmap(workload.row))
     func(workload.batch).block_until_ready()
-    copies = int(12 / min(seconds(lambda: func(workload.batch)) for _ in range(3))) + 1
+    copies = int(16 / min(seconds(lambda: func(workload.batch)) for _ in range(3))) + 1
     batch = jnp.concatenate([workload.batch] * copies)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / "run"

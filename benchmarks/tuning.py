@@ -1,13 +1,14 @@
 """`tune` against hand-picked chunk sizes, and its model against an exhaustive search."""
 
 import functools
+import multiprocessing
 import statistics
 import time
 
 import jax
 import jax.numpy as jnp
 import rivals
-from timing import check_agreement, print_table, race, ratio, seconds
+from timing import check_agreement, in_new_process, print_table, race, ratio, seconds
 from workloads import MAIN, normal
 
 import parajax
@@ -15,16 +16,27 @@ from parajax._tune._bench import Bench, Rules
 from parajax._tune._report import Candidate, ranked
 from parajax._tune._search import combinations, search
 
+TUNE_JAX_SECONDS = 30
 HAND_PICKED = (1, 8, 32, 128, 512, 4096, None)
 
 
-def _time_tune_jax(workload, candidates):
-    def variant(x, *, choice):
-        return parajax.parallelize(jax.vmap(workload.row), **candidates[choice])(x)
+def _time_tune_jax(name, candidates):
+    parajax.use_cpu_devices()
+    row, batch, _ = MAIN[name]()
 
-    jax.clear_caches()
+    def variant(x, *, choice):
+        return parajax.parallelize(jax.vmap(row), **candidates[choice])(x)
+
     tuned = rivals.tune_jax().tune(variant, hyperparams={"choice": list(range(len(candidates)))})
-    return seconds(lambda: tuned(workload.batch))
+    return f"{seconds(lambda: tuned(batch)):.1f}"
+
+
+def _try_tune_jax(name, candidates):
+    """It profiles every step of a loop, which on some workloads takes minutes and gigabytes."""
+    try:
+        return in_new_process(_time_tune_jax, name, candidates, timeout=TUNE_JAX_SECONDS + 5)
+    except multiprocessing.TimeoutError:
+        return f"> {TUNE_JAX_SECONDS}"
 
 
 def _one(name, workload):
@@ -54,11 +66,12 @@ def _one(name, workload):
         ratio(versus, "published", "tuned"),
         len(tuned.report.rows),
         f"{tuning:.1f}",
-        f"{_time_tune_jax(workload, [row.values for row in tuned.report.rows]):.1f}",
+        _try_tune_jax(name, [row.values for row in tuned.report.rows]),
     ]
 
 
 def main():
+    rivals.tune_jax()  # installs it
     rows = [_one(name, make()) for name, make in MAIN.items()]
     header = ["Workload", "Tuned", "By hand", "Time ratio", "Over published", "Candidates"]
     print_table([*header, "tune, s", "tune-jax, s"], rows)

@@ -123,6 +123,13 @@ def test_a_different_job_is_refused(tmp_path, change, words):
     assert_same(run().collect(), X + 1)
 
 
+def test_other_chunks_do_not_loosen_the_check_of_the_function(tmp_path):
+    stream(lambda x: 2 * x, checkpoint=tmp_path, chunk_size=8)(X).collect()
+    assert_same(stream(lambda x: 2 * x, checkpoint=tmp_path, block_size=1)(X).collect(), 2 * X)
+    with pytest.raises(ValueError, match="function gives other values"):
+        stream(lambda x: 2.001 * x, checkpoint=tmp_path, chunk_size=3)(X).collect()
+
+
 def test_a_changed_function_shows_behind_a_reduction(tmp_path):
     stream(lambda x: 2 * x, out_axes="sum", checkpoint=tmp_path)(X).collect()
     with pytest.raises(ValueError, match="function gives other values"):

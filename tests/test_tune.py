@@ -204,7 +204,7 @@ def test_a_search_keeps_to_max_memory():
 
 def test_methods_and_static_arguments():
     class Model:
-        @tune(hyperparams={"unroll": [1, 2], "chunk_size": 2}, repeats=1)
+        @tune(hyperparams={"unroll": [-1, 1, 2], "chunk_size": 2}, repeats=1)
         @parallelize(static_argnames="n")
         def grow(self, x, n, *, unroll):
             return jax.lax.scan(lambda x, _: (2 * x, None), x, length=n, unroll=unroll)[0]

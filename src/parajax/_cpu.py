@@ -55,8 +55,9 @@ def use_cpu_devices(count: int | None = None) -> None:
         if started != count:
             raise RuntimeError(
                 f"JAX has already started with {started} CPU device(s), so it cannot have {count}. "
-                "Call parajax.use_cpu_devices() before the first JAX computation or array, right "
-                "after the imports. In a notebook, restart the kernel first."
+                "Call parajax.use_cpu_devices() before the first JAX computation or array, and "
+                "before importing a library that makes one, such as blackjax. In a notebook, "
+                "restart the kernel first."
             ) from None
         return
     # A value that is not a list of flags names a file of them, which is the user's to edit.

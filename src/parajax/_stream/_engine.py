@@ -44,14 +44,14 @@ class Engine:
         self._x64: bool = jax.config.values["jax_enable_x64"]
         self._shared: dict[Any, list[Any]] = {}
         self._row_bytes = row_bytes([*program.job.inputs, *self.ports])
-        self._most_rows = max(min(self.rows, block_size or self.rows), 1)
+        self.most_rows = max(min(self.rows, block_size or self.rows), 1)
         self.use_chunk(self._plan_chunk())
 
     def _job(self, rows: int) -> Job:
         return self.program.job.remember(("rows", rows), lambda: self.program.rows_job(rows))
 
     def _plan_chunk(self) -> int:
-        job, rows = self.program.job, self._most_rows
+        job, rows = self.program.job, self.most_rows
         if job.chunk_size is None:
             rows = min(rows, ceil_div(self.rows, len(self.devices)))
         elif job.chunk_size == "auto":
@@ -63,7 +63,7 @@ class Engine:
         return local_plan(self._job(max(rows, 1)), Site(None, 1, False, self.platform)).chunk_size
 
     def use_chunk(self, chunk: int) -> None:
-        chunks = min(_PIECE_BYTES // (self._row_bytes * chunk), ceil_div(self._most_rows, chunk))
+        chunks = min(_PIECE_BYTES // (self._row_bytes * chunk), ceil_div(self.most_rows, chunk))
         self.chunk, self.capacity = chunk, max(chunks, 1) * chunk
         job = self._job(self.capacity)
         self._run = job.remember(("stream", chunk), lambda: _counted_program(job, chunk))

@@ -1,5 +1,6 @@
 """Telling whether a checkpoint belongs to this job."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from .._describe import describe_build, describe_static
 from .._messages import summarize
 from ._block import Block
 from ._engine import Engine
+
+_CHUNKS_OF = ", chunks of "
 
 
 def describe_job(engine: Engine) -> dict[str, Any]:
@@ -56,11 +59,15 @@ def _differences(what: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> I
 
 
 def describe_setting(engine: Engine) -> str:
-    return f"{describe_build(engine.devices[0])}, chunks of {engine.chunk}"
+    return f"{describe_build(engine.devices[0])}{_CHUNKS_OF}{engine.chunk}"
 
 
 def function_difference(engine: Engine, block: Block) -> str | None:
     """Recompute a block's sample rows, and say how they differ, if they do."""
+    build, _, chunk = block.setting.rpartition(_CHUNKS_OF)
+    if build == describe_build(engine.devices[0]) and engine.program.job.only_chunk is None:
+        engine = copy.copy(engine)
+        engine.use_chunk(int(chunk))  # with the same rounding, even chaos repeats itself
     same_rounding = block.setting == describe_setting(engine)
     for row, stored in block.samples.items():
         pieces = engine.read(row, row + 1)

@@ -130,7 +130,11 @@ class Folder:
         # The same chunk size gives the same rounding, whatever the device count and block size.
         same_build = manifest["build"] == describe_build(engine.devices[0])
         free = engine.program.job.chunk_size == "auto" and engine.program.job.only_chunk is None
-        if same_build and free and engine.chunk != manifest["chunk_size"] <= 16 * engine.chunk:
+        if (
+            same_build
+            and free
+            and manifest["chunk_size"] <= min(4 * engine.chunk, engine.most_rows)
+        ):
             engine.use_chunk(manifest["chunk_size"])
 
     def _scan(self) -> tuple[Contents, list[Span]]:

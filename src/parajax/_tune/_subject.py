@@ -1,5 +1,6 @@
 """What is tuned: a plain function, or a parallelized one with its own options."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping
@@ -14,6 +15,8 @@ from .._cache import RecentCache
 from .._leaves import static_key
 from .._options import Options, check_options
 from .._parallelize import Parallelized
+from .._plan import Facts, Plan, ceil_div
+from .._program import Program
 from ._search import combinations
 
 Values = dict[str, Any]
@@ -107,13 +110,12 @@ class Parallel:
     ) -> list[Values]:
         """Auto's own choice comes first, so that its output is the reference."""
         others = combinations({k: v for k, v in lists.items() if k not in _OPTIONS})
-        func, (args, kwargs) = self._variant({}, bound), self._with(others[0], arguments)
-        program, _ = func._prepare(args, kwargs)
-        plan, facts = func.plan(*args, **kwargs), program.job.facts
+        program, plan = self._first_plan(others, arguments, bound)
+        facts = program.job.facts
         free = self.options.chunk_size == "auto" and program.rows > 0
         chunks = [plan.chunk_size if free else self.options.chunk_size]
         if free and program.job.chunk_size == "auto" and program.job.only_chunk is None:
-            chunks += _chunk_sizes(plan.rows_per_device, facts, plan.chunk_size)
+            chunks += _chunk_sizes(ceil_div(program.rows, plan.devices), facts, plan.chunk_size)
         counts = [self.options.max_devices or max(plan.devices, 1)]
         if self.options.max_devices is None and self.options.remainder_strategy == "pad":
             counts += sorted({counts[0] // 2, counts[0] // 4, 1} - {0, counts[0]}, reverse=True)
@@ -145,6 +147,21 @@ class Parallel:
 
         return func.lower(*args, **kwargs).compile, run
 
+    def _first_plan(
+        self, others: list[Values], arguments: Arguments, bound: Bound
+    ) -> tuple[Program, Plan]:
+        """Auto's plan for the first of the user's combinations that can be traced."""
+        func = self._variant({}, bound)
+
+        def plan(values: Values) -> tuple[Program, Plan]:
+            args, kwargs = self._with(values, arguments)
+            return func._prepare(args, kwargs)[0], func.plan(*args, **kwargs)
+
+        for values in others[:-1]:
+            with contextlib.suppress(Exception):  # the search records it
+                return plan(values)
+        return plan(others[-1])
+
     @staticmethod
     def _with(values: Values, arguments: Arguments) -> Arguments:
         args, kwargs = arguments
@@ -160,7 +177,7 @@ class Parallel:
         return variant._bind(*bound) if bound else variant
 
 
-def _chunk_sizes(shard: int, facts: Any, auto: int) -> list[int]:
+def _chunk_sizes(shard: int, facts: Facts, auto: int) -> list[int]:
     """Powers of two, from a vector register's worth of rows to several caches' worth."""
     row_bytes = max(facts.row_bytes, 1)
     least = 1 if facts.uneven else 64 // row_bytes

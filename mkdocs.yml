@@ -1,0 +1,51 @@
+site_name: parajax
+site_description: Map a JAX function over a batch on all of a machine's devices
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer]
+
+nav:
+  - Getting started: index.md
+  - Arguments and results: arguments.md
+  - Grids: vectorize.md
+  - Chunks and memory: chunks.md
+  - Performance: performance.md
+  - Long runs: long-runs.md
+  - Tuning: tuning.md
+  - Several machines: several-machines.md
+  - Examples: examples.md
+  - Coming from other maps: migrating.md
+  - Limits and common errors: limits.md
+  - API reference: api.md
+  - Checkpoint format: checkpoint-format.md
+  - Architecture: architecture.md
+
+validation:
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - pymdownx.snippets:
+      check_paths: true
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            show_overloads: false
+            show_signature: true
+            separate_signature: true
+            docstring_section_style: list
+            filters: ["!^_"]

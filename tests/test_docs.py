@@ -1,0 +1,62 @@
+"""Every example in the README, the docs and the docstrings runs."""
+
+import inspect
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+from helpers import run_child
+
+import parajax
+from parajax._tune._config import read_config
+
+ROOT = Path(__file__).parent.parent
+
+
+def blocks(text, language="python"):
+    found = re.findall(rf"^ *```{language}\n(.*?)^ *```$", text, re.DOTALL | re.MULTILINE)
+    return [textwrap.dedent(block) for block in found if "--8<--" not in block]
+
+
+PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES.update({name: inspect.getdoc(getattr(parajax, name)) for name in parajax.__all__})
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    monkeypatch.setenv("XLA_FLAGS", "")  # so that what `use_cpu_devices` adds is undone
+
+
+@pytest.mark.filterwarnings("ignore:1 of 3 rows failed")
+@pytest.mark.parametrize("name", sorted(name for name in PAGES if blocks(PAGES[name])))
+def test_page(name):
+    namespace = {"__name__": "example"}
+    for block in blocks(PAGES[name]):
+        exec(compile(block, name, "exec"), namespace)
+
+
+def test_the_example_config(tmp_path):
+    (tmp_path / "model.py").touch()
+    (tmp_path / "config.json").write_text(blocks(PAGES["tuning.md"], "json")[0])
+    assert read_config(tmp_path / "config.json").cpu_devices == [1, 2]
+
+
+def run_script(name):
+    """In a new process, where the order of imports and set-up matters."""
+    path = str(ROOT / "examples" / f"{name}.py")
+    return run_child(f"import runpy; runpy.run_path({path!r})", devices=None).stdout
+
+
+@pytest.mark.any_jax
+@pytest.mark.parametrize("name", ["ode_sweep", "curve_fits", "mcmc_chains"])
+def test_script(name, tmp_path):
+    run_script(name)
+    assert (tmp_path / f"{name}.png").stat().st_size > 10_000
+
+
+@pytest.mark.any_jax
+def test_demo():
+    assert "speed-up" in run_script("demo")

@@ -22,7 +22,8 @@ def draw(speedups, path):
     axes.set_xscale("log")
     ticks = [1, 2, 5, 10, 20, 50, 100]
     axes.set_xticks(ticks, map(str, ticks))
-    axes.set_xlim(0.6, 1.5 * max(max(values) for values, _ in series.values()))
+    shown = [x for values, _ in series.values() for x in values]
+    axes.set_xlim(0.7 * min(1, *shown), 1.5 * max(shown))
     axes.minorticks_off()
     axes.set_yticks(range(len(speedups)), speedups)
     axes.invert_yaxis()

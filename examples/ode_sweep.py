@@ -19,11 +19,12 @@ def swing(a, b):
         diffrax.ODETerm(field),
         diffrax.Tsit5(),
         t0=0.0,
-        t1=100.0,
+        t1=200.0,
         dt0=0.01,
         y0=jnp.array([a + 0.1, b / a]),
-        saveat=diffrax.SaveAt(ts=jnp.linspace(70.0, 100.0, 300)),
+        saveat=diffrax.SaveAt(ts=jnp.linspace(70.0, 200.0, 2000)),
         stepsize_controller=diffrax.PIDController(rtol=1e-4, atol=1e-4),
+        max_steps=20_000,
     )
     return solution.ys[:, 0].std()
 

@@ -64,7 +64,7 @@ def child_command(code, devices):
 
 
 def child_environment(**variables):
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_", "PJRT_"))}
     return {**inherited, "JAX_PLATFORMS": "cpu", **variables}
 
 

@@ -52,6 +52,13 @@ def test_the_default_count(variables, count):
     assert int(run_child(code, devices=None, **variables).stdout) == count
 
 
+@pytest.mark.parametrize("variables", [{}, {"PJRT_NPROC": "7"}])
+def test_the_thread_pool_gets_a_spare_thread(variables):
+    code = "parajax.use_cpu_devices(os.cpu_count()); print(os.environ['PJRT_NPROC'])"
+    threads = int(run_child(code, devices=None, **variables).stdout)
+    assert threads == (7 if variables else os.cpu_count() + 1)
+
+
 def test_one_device_warns_at_the_callers_line():
     run_child(
         """

@@ -26,8 +26,8 @@ def use_cpu_devices(count: int | None = None) -> None:
     """Make each CPU core a JAX device. Call it before the first JAX computation.
 
     It also lifts XLA's time limit on devices that wait for each other, which would end the
-    process when long, uneven work runs under your own `jax.jit`. Time limits that you have put in
-    `XLA_FLAGS` stay as they are.
+    process when long, uneven work runs under your own `jax.jit`, and gives XLA's thread pool a
+    spare thread. What you have put in `XLA_FLAGS` or `PJRT_NPROC` stays as it is.
 
     Args:
         count: The number of devices. By default, a number that you have already set through JAX
@@ -60,6 +60,10 @@ def use_cpu_devices(count: int | None = None) -> None:
                 "restart the kernel first."
             ) from None
         return
+    # Large operations queue helper tasks in XLA's pool. If devices occupy all its threads, those
+    # tasks pile up in memory until the call ends.
+    if count >= _allowed_cores() and not {"PJRT_NPROC", "NPROC"} & os.environ.keys():
+        os.environ["PJRT_NPROC"] = str(count + 1)
     # A value that is not a list of flags names a file of them, which is the user's to edit.
     if not flags.strip() or flags.lstrip().startswith("-"):
         added = [f"{flag}={_WEEK}" for flag in _TIMEOUT_FLAGS if flag not in flags]
@@ -76,8 +80,11 @@ def _configured_count(flags: str) -> int | None:
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that this process may keep busy. `root` is where `proc` and `sys` are."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([allowed or 1, *(math.ceil(quota) for quota in _quotas(root))])
+    return min([_allowed_cores(), *(math.ceil(quota) for quota in _quotas(root))])
+
+
+def _allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _quotas(root: Path) -> Iterator[float]:

@@ -9,7 +9,8 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import in_new_process, print_table, seconds
+from isolation import in_new_process
+from timing import print_table, seconds
 
 import parajax
 

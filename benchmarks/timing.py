@@ -1,6 +1,5 @@
 """Timing contenders against each other on a machine whose speed drifts."""
 
-import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -39,11 +38,6 @@ def race(contenders: Mapping[str, Callable[[], object]], budget: float = 8.0) ->
         for name in list(contenders)[:: -1 if round_ % 2 else 1]:
             times[name].append(seconds(contenders[name], calls[name]))
     return times
-
-
-def in_new_process(func, *args, timeout=None):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply_async(func, args).get(timeout)
 
 
 def ratio(times: Times, numerator: str, denominator: str) -> float:

@@ -1,14 +1,14 @@
 """`tune` against hand-picked chunk sizes, and its model against an exhaustive search."""
 
 import functools
-import multiprocessing
 import statistics
 import time
 
 import jax
 import jax.numpy as jnp
 import rivals
-from timing import check_agreement, in_new_process, print_table, race, ratio, seconds
+from isolation import OverLimitError, in_new_process
+from timing import check_agreement, print_table, race, ratio, seconds
 from workloads import MAIN, normal
 
 import parajax
@@ -16,7 +16,6 @@ from parajax._tune._bench import Bench, Rules
 from parajax._tune._report import Candidate, ranked
 from parajax._tune._search import combinations, search
 
-TUNE_JAX_SECONDS = 30
 HAND_PICKED = (1, 8, 32, 128, 512, 4096, None)
 
 
@@ -34,9 +33,9 @@ def _time_tune_jax(name, candidates):
 def _try_tune_jax(name, candidates):
     """It profiles every step of a loop, which on some workloads takes minutes and gigabytes."""
     try:
-        return in_new_process(_time_tune_jax, name, candidates, timeout=TUNE_JAX_SECONDS + 5)
-    except multiprocessing.TimeoutError:
-        return f"> {TUNE_JAX_SECONDS}"
+        return in_new_process(_time_tune_jax, name, candidates, seconds=40)
+    except OverLimitError as error:
+        return str(error)
 
 
 def _one(name, workload):

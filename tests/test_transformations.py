@@ -9,7 +9,7 @@ from helpers import assert_same, check, rows
 from jax import lax
 from jax.experimental import checkify, io_callback
 
-from parajax import parallelize
+from parajax import parallelize, stream, tune, vectorize
 
 W, X = rows(3, seed=1), rows(7, 3)
 
@@ -246,3 +246,32 @@ def test_threads():
     inputs = [rows(9 + i % 3, seed=i) for i in range(60)]
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         assert_same(list(pool.map(func, inputs)), list(map(jnp.sin, inputs)))
+
+
+row_gradient = jax.grad(lambda pair: (pair[0] ** 2 * pair[1]).sum(), allow_int=True)
+gradients = jax.vmap(row_gradient)
+PAIR = X, jnp.arange(21).reshape(7, 3)
+
+
+@pytest.mark.parametrize(
+    "mapped",
+    [
+        parallelize(gradients),
+        jax.jit(parallelize(gradients)),
+        vectorize(row_gradient, ndim=1),
+        tune(parallelize(gradients), repeats=1),
+        lambda pair: stream(gradients)(pair).collect(),
+    ],
+)
+def test_results_may_hold_derivatives_of_integers(mapped):
+    real, integer = mapped(PAIR)
+    assert_same(real, gradients(PAIR)[0])
+    assert (integer.shape, integer.dtype) == ((7, 3), jax.dtypes.float0)
+
+
+def test_derivatives_of_integers_are_reduced_but_not_taken_in():
+    assert parallelize(gradients).eval_shape(PAIR) == jax.eval_shape(gradients, PAIR)
+    integer = parallelize(gradients, out_axes="mean")(PAIR)[1]
+    assert (integer.shape, integer.dtype) == ((3,), jax.dtypes.float0)
+    with pytest.raises(TypeError, match=r"`pair\[1\]` has dtype float0.*Pass None"):
+        parallelize(lambda pair: pair[0])(gradients(PAIR))

@@ -51,6 +51,21 @@ def is_key(dtype: Any) -> bool:
     return not isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
+def is_float0(leaf: object) -> bool:
+    """Whether `leaf` is a derivative with respect to integers, which has a shape and no data."""
+    return bool(getattr(leaf, "dtype", None) == jax.dtypes.float0)
+
+
+def as_output(leaf: Any) -> jax.Array:
+    """Flags stand in for float0, on which JAX has no operations."""
+    return jnp.zeros(leaf.shape, bool) if is_float0(leaf) else jnp.asarray(leaf)
+
+
+def float0_like(array: Any) -> Any:
+    make: Any = jax.ShapeDtypeStruct if isinstance(array, jax.ShapeDtypeStruct) else np.zeros
+    return make(array.shape, jax.dtypes.float0)
+
+
 def as_array(leaf: Any, name: str) -> Any:
     """Return a JAX array as it is, and anything else as a NumPy array that JAX accepts."""
     if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
@@ -75,6 +90,11 @@ def as_array(leaf: Any, name: str) -> Any:
 
 def jax_dtype(dtype: np.dtype[Any], name: str) -> Any:
     if dtype.kind not in "biufc" and not jnp.issubdtype(dtype, jnp.number):
+        if dtype == jax.dtypes.float0:
+            raise TypeError(
+                f"`{name}` has dtype float0, which holds no data. Pass None in its place, and "
+                "make it inside the function with `np.zeros(shape, jax.dtypes.float0)`."
+            )
         raise TypeError(
             f"`{name}` has dtype {dtype}, which does not hold numbers. Convert it with "
             "`.astype(float)`, or pass its numeric fields separately."

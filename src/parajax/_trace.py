@@ -22,6 +22,7 @@ class Output(NamedTuple):
     place: int  # among the leaves of the result
     name: str
     wanted: Any  # its entry in `out_axes`
+    is_float0: bool
 
 
 class Result(NamedTuple):
@@ -34,7 +35,7 @@ class Result(NamedTuple):
     def fill(self, arrays: Sequence[Any]) -> Any:
         leaves = list(self.leaves)
         for output, array in zip(self.outputs, arrays, strict=True):
-            leaves[output.place] = array
+            leaves[output.place] = _leaves.float0_like(array) if output.is_float0 else array
         return self.tree.unflatten(leaves)
 
 
@@ -52,10 +53,10 @@ class Flat:
             for leaf, x in zip(self.form.operands, operands, strict=True)
         ]
         args, kwargs = self.form.rebuild(moved, self._statics, index)
-        return _take_apart(self._func(*args, **kwargs), self._out_axes)
+        return take_apart(self._func(*args, **kwargs), self._out_axes)
 
 
-def _take_apart(value: Any, out_axes: Any) -> tuple[list[Any], Result]:
+def take_apart(value: Any, out_axes: Any) -> tuple[list[Any], Result]:
     paths, tree = jax.tree.flatten_with_path(value)
     wanted = spread(out_axes, value, "out_axes")
     arrays, result = [], Result(tree, [], [])
@@ -66,8 +67,8 @@ def _take_apart(value: Any, out_axes: Any) -> tuple[list[Any], Result]:
         is_data = _leaves.is_array(leaf) or (_leaves.is_number(leaf) and not in_field)
         result.leaves.append(None if is_data else leaf)
         if is_data:
-            arrays.append(jnp.asarray(leaf))
-            result.outputs.append(Output(place, name, wanted[place]))
+            arrays.append(_leaves.as_output(leaf))
+            result.outputs.append(Output(place, name, wanted[place], _leaves.is_float0(leaf)))
     return arrays, result
 
 

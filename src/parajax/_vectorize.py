@@ -12,6 +12,7 @@ from . import _leaves
 from ._arguments import Argument, Parameters
 from ._grid import map_grid
 from ._options import check_count, is_integer
+from ._trace import take_apart
 from ._wrapper import check_callable
 
 P = ParamSpec("P")
@@ -177,16 +178,20 @@ class _Call:
             raise ValueError(
                 f"the leading axes do not broadcast: {listed}. Check ndim, or add axes of size 1."
             ) from None
-        results: list[tuple[Any, list[Any]]] = []
+        results = []
 
         def row(*rows: Any) -> list[Any]:
-            leaves, tree = jax.tree.flatten(self._apply(rows))
-            results.append((tree, [None if _is_data(leaf) else leaf for leaf in leaves]))
-            return [jnp.asarray(leaf) for leaf in leaves if _is_data(leaf)]
+            arrays, result = take_apart(jax.tree.map(_with_array, self._apply(rows)), 0)
+            results.append(result)
+            return arrays
 
-        arrays = iter(map_grid(row, self._operands, self._ranks, grid, batch_size, max_devices))
-        tree, leaves = results[0]
-        return tree.unflatten([next(arrays) if leaf is None else leaf for leaf in leaves])
+        arrays = map_grid(row, self._operands, self._ranks, grid, batch_size, max_devices)
+        return results[0].fill(arrays)
+
+
+def _with_array(leaf: Any) -> Any:
+    """As under `jax.vmap`, every Python number or flag in a result is repeated for each row."""
+    return jnp.asarray(leaf) if _is_data(leaf) and not _leaves.is_array(leaf) else leaf
 
 
 def _is_data(leaf: object) -> bool:

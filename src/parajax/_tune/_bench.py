@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import _processes
-from .._leaves import is_key
+from .._leaves import is_float0, is_key
 from .._messages import summarize
 from ._report import FAILED, MEASURED, MISMATCH, STOPPED, Candidate, ranked
 
@@ -147,6 +147,8 @@ class Bench:
 
 
 def _on_host(x: Any) -> Any:
+    if is_float0(x):
+        return np.zeros(x.shape, bool)
     x = jax.random.key_data(x) if is_key(x.dtype) else x
     if isinstance(x, jax.Array) and not x.is_fully_addressable:
         return np.concatenate([np.ravel(shard.data) for shard in x.addressable_shards])

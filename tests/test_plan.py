@@ -11,8 +11,8 @@ from parajax._options import check_options
 from parajax._shard import Site
 
 
-def batch(size):
-    return jax.ShapeDtypeStruct((size,), jnp.float32)
+def batch(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 @jax.vmap
@@ -53,6 +53,15 @@ def test_auto_tells_loops_apart():
     assert chunk(costly) == 1
 
 
+def test_auto_takes_wide_rows_singly_unless_they_share_a_larger_matrix():
+    def chunk(width):
+        func = parallelize(lambda x, matrix: jnp.tanh(x @ matrix).sum(1), in_axes=(0, None))
+        return func.plan(batch(8000, width), batch(width, 20_000)).chunk_size
+
+    assert chunk(1) == 1
+    assert 32 <= chunk(64) <= 64
+
+
 def test_auto_sees_a_flag_that_rows_set():
     def func(x):
         return lax.while_loop(
@@ -91,10 +100,11 @@ def test_a_gradient_gets_a_chunk_of_its_own():
     "options", [{}, {"chunk_size": None}, {"chunk_size": 50, "max_devices": 1}]
 )
 def test_max_memory(options):
-    func, x = parallelize(wide, max_memory="700 kB", **options), rows(101)
-    assert 0 < scratch(func.lower(x)) <= 700_000
+    plain = jax.vmap(lambda x: jnp.cumsum(jnp.sin(x * jnp.arange(5000.0)))[::1000].sum())
+    func, x = parallelize(plain, max_memory="150 kB", **options), rows(101)
+    assert 0 < scratch(func.lower(x)) <= 150_000
     assert "max_memory" in func.plan(x).reason
-    assert_same(func(x), wide(x), 1e-3, 1e-3)
+    assert_same(func(x), plain(x), 1e-3, 1e-3)
 
 
 def test_max_memory_under_grad():

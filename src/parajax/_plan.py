@@ -8,6 +8,9 @@ from ._messages import counted, format_bytes
 
 # A few values of this size fit a level-1 cache.
 _LOOP_VALUE_BYTES = 1 << 14
+# A row with a value of this size repays the fixed cost of an operation alone. Given several, XLA
+# hands parts of each operation to other threads, for which the busy cores have no time.
+_WIDE_ROW_BYTES = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +106,10 @@ def make_plan(rows: int, devices: int, choice: Choice) -> Plan:
 def choose_for_cpu(facts: Facts, shard: int, machine: Machine) -> Choice:
     """The automatic chunk size on a CPU. docs/chunks.md explains the rule."""
     size = _power_of_two(max(machine.cache_bytes, facts.shared_bytes) / max(facts.row_bytes, 1))
-    reason = f"a row's largest value takes {format_bytes(facts.row_bytes)}; a chunk fits the cache"
+    reason = "a chunk fits the cache"
+    if facts.row_bytes >= max(_WIDE_ROW_BYTES, facts.shared_bytes):
+        size, reason = 1, "one row keeps a core busy"
+    reason = f"a row's largest value takes {format_bytes(facts.row_bytes)}; {reason}"
     loop = facts.loop
     if loop is not None and loop.uneven:
         rows, body = _rows_for_uneven_loop(loop, machine)

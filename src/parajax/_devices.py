@@ -24,7 +24,7 @@ def count_devices(max_devices: int | None, *, local: bool = False) -> int:
             f"max_devices={max_devices}, but JAX has only {available} device(s). Lower it, or on "
             f"a CPU call parajax.use_cpu_devices({max_devices}) before the first JAX computation."
         )
-    if jax.device_count() == 1 and max_devices != 1:
+    if available == 1 and max_devices != 1 and jax.device_count() == 1:
         warn_at_caller(_one_device_message(jax.default_backend()))
     return max_devices or available
 

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from . import _autodiff, _context, _devices
 from ._arguments import Call
 from ._job import Job
+from ._launch import launch
 from ._options import Options
 from ._plan import Plan, ceil_div, kept_rows
 from ._program import Program, rows_first, with_keys
@@ -32,7 +33,7 @@ def run(program: Program, call: Call) -> Any:
             "or put several items in each row."
         )
     if _context.at_top_level():
-        return program.finish(_autodiff.run(job, operands))
+        return program.finish(launch(job, operands))
     if _context.in_manual_mesh():
         return program.finish(_run_in_manual_mesh(program, operands))
     if program.closes_over_tracers:

@@ -120,14 +120,18 @@ def _join(port: Port, y: jax.Array, rows: int, plan: Plan, placement: Placement)
     if not port.per_row:
         with np.errstate(invalid="ignore", over="ignore"):
             joined = np.concatenate(shards).sum(0, dtype=y.dtype).astype(port.dtype)
-    elif site.split:
-        joined = np.concatenate(shards)
+    elif site.split or (plan.chunk_size == plan.rows_per_device and _is_small(shards)):
+        joined = np.concatenate(shards)[:rows]
     else:
         joined = _undeal_on_host(shards, plan)[:rows]
     # With no home, the result is uncommitted, and so combines with any other array.
     if home is None and joined.nbytes < _WORTH_ALIGNING_BYTES:
         return _to_device(joined)  # type: ignore[no-any-return]
     return jax.device_put(joined, home)  # type: ignore[no-any-return]
+
+
+def _is_small(shards: Sequence[Any]) -> bool:
+    return bool(shards[0].nbytes * len(shards) < _WORTH_ALIGNING_BYTES)
 
 
 @jax.jit

@@ -21,14 +21,25 @@ def _megabytes(field):
     )
 
 
-def _wide_rows(rows, gradient):
-    """Rows with 100 kB of intermediates each. Returns seconds and peak resident megabytes."""
+def _wide_rows(gradient):
+    """Rows with 100 kB of intermediates each: seconds, their growth, and peak resident MB."""
     parajax.use_cpu_devices()
     table = jnp.linspace(0, 1, 25_000)
     func = parajax.parallelize(jax.vmap(lambda x: jax.nn.logsumexp(x * table)))
     run = jax.grad(lambda x: func(x).sum()) if gradient else func
-    x = jnp.linspace(0, 1, rows)
-    return min(seconds(lambda: run(x)) for _ in range(3)), _megabytes("VmHWM")
+
+    def timed(rows):
+        x = jnp.linspace(0, 1, rows)
+        return seconds(lambda: run(x))
+
+    timed(100_000)
+    small, large, small_peak = [timed(100_000)], [], _megabytes("VmHWM")
+    for _ in range(3):
+        large.append(timed(1_000_000))
+        small.append(timed(100_000))
+    # Each long run is compared with the short ones on either side, since the machine drifts.
+    growth = np.median(np.divide(large, np.convolve(small, [0.5, 0.5], "valid")))
+    return np.median(small), np.median(large), growth, round(small_peak), round(_megabytes("VmHWM"))
 
 
 def _reduce_a_file(path, shape):
@@ -53,12 +64,7 @@ def main():
     if not Path("/proc/self/status").exists():
         print("Skipped: this needs Linux's /proc.")
         return
-    rows = []
-    for label, gradient in (("call", False), ("grad", True)):
-        small, large = (in_new_process(_wide_rows, n, gradient) for n in (100_000, 1_000_000))
-        rows.append(
-            [label, small[0], large[0], large[0] / small[0], round(small[1]), round(large[1])]
-        )
+    rows = [[kind, *in_new_process(_wide_rows, kind == "grad")] for kind in ("call", "grad")]
     header = [
         "100 kB a row",
         "s, 1e5 rows",

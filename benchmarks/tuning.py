@@ -2,11 +2,13 @@
 
 import functools
 import statistics
+import threading
 import time
 
 import jax
 import jax.numpy as jnp
 import rivals
+import tqdm
 from isolation import OverLimitError, in_new_process
 from timing import check_agreement, print_table, race, ratio, seconds
 from workloads import MAIN, normal
@@ -21,6 +23,7 @@ HAND_PICKED = (1, 8, 32, 128, 512, 4096, None)
 
 def _time_tune_jax(name, candidates):
     parajax.use_cpu_devices()
+    tqdm.tqdm.set_lock(threading.RLock())  # its usual lock would outlive a killed process
     row, batch, _ = MAIN[name]()
 
     def variant(x, *, choice):

@@ -47,7 +47,7 @@ def clock(monkeypatch):
 
 def test_ranks_by_median_and_stops_clear_losers(clock, caplog):
     times = {1: iter([9, 1, 1, 50, 1, 1, 1]), 2: iter([1.2] * 6), 3: iter([10] * 6)}
-    fast = tune(clock.function(lambda size: next(times[size])), {"size": [3, 2, 1]})
+    fast = tune(clock.function(lambda size: next(times[size])), {"size": [3, 2, 1]}, repeats=5)
     with pytest.raises(AttributeError, match="first call"):
         fast.report  # noqa: B018
     with caplog.at_level("INFO", "parajax"):
@@ -61,6 +61,21 @@ def test_ranks_by_median_and_stops_clear_losers(clock, caplog):
     assert clock.calls.count(3) == 2
     assert "the best is {'size': 1}" in caplog.text
     assert str(fast.report).splitlines()[1].split()[:3] == ["1", "1", "s"]
+
+
+@pytest.mark.parametrize(
+    ("unit", "repeats", "rounds", "best"),
+    [(0.01, None, 25, 1), (0.1, None, 17, 1), (0.01, 5, 5, 2), (10, None, 5, 2)],
+)
+def test_close_candidates_get_more_rounds_while_they_are_cheap(clock, unit, repeats, rounds, best):
+    def seconds(size):
+        unlucky = size == 1 and clock.calls.count(1) < 4
+        return unit * (1.4 if unlucky else {1: 1, 2: 1.35, 3: 10}[size])
+
+    fast = tune(clock.function(seconds), {"size": [1, 2, 3]}, repeats=repeats)
+    fast(X).block_until_ready()
+    assert fast.report.best == {"size": best}
+    assert [len(row.times) for row in fast.report.rows] == [rounds, rounds, 1]
 
 
 def test_tunes_once_for_each_kind_of_call(clock):

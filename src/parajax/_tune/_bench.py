@@ -22,6 +22,10 @@ clock = time.perf_counter
 # A quick call is timed in a loop of about this length.
 _SHORTEST_SAMPLE_SECONDS = 2e-3
 _MOST_CALLS_PER_SAMPLE = 100
+# A few short samples cannot rank close candidates on a busy machine. Unless `repeats` is given,
+# they get more rounds for as long as these are cheap.
+_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 25
+_CHEAP_SECONDS = 3.0
 
 # From a candidate's values to what compiles it, and what runs it once that is done.
 Prepare = Callable[[dict[str, Any]], tuple[Callable[[], object], Callable[[], Any]]]
@@ -29,7 +33,7 @@ Prepare = Callable[[dict[str, Any]], tuple[Callable[[], object], Callable[[], An
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    repeats: int = 5
+    repeats: int | None = None
     budget: float | None = None
     max_workers: int = 1
     rtol: float | None = None
@@ -37,7 +41,7 @@ class Rules:
     seed: int = 0
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Entry:
     candidate: Candidate
     run: Callable[[], Any]
@@ -66,26 +70,33 @@ class Bench:
                 continue
             racing += [entry] if entry.candidate.status != MISMATCH else []
         entries = list(racing)
-        for round_ in range(self._rules.repeats):
+        for round_ in range(self._rules.repeats or _MOST_ROUNDS):
+            racing = self._next_round(racing, round_)
             for entry in self._random.sample(racing, len(racing)):
                 if any(x.candidate.works for x in entries) and self._is_late():
                     break
                 self._attempt(entry.candidate, self._sample, entry)
-            racing = self._drop_losers(racing, round_)
         working = [x.candidate for x in entries if x.candidate.works]
         self._leader = next(
             (x for x in entries if working and x.candidate is ranked(working)[0]), None
         )
         return self._leader is None or not self._is_late()
 
-    def _drop_losers(self, racing: list[_Entry], round_: int) -> list[_Entry]:
+    def _next_round(self, racing: list[_Entry], round_: int) -> list[_Entry]:
+        """The entries to time once more, after `round_` rounds."""
+        if round_ == 0:
+            return racing
         timed = [entry for entry in racing if entry.candidate.works]
         best = min((entry.candidate.median or 0.0 for entry in timed), default=0.0)
-        if round_ + 1 < self._rules.repeats:
-            for entry in timed:
-                if min(entry.candidate.times) > best * (3 if round_ == 0 else 1.5):
-                    entry.candidate.status = STOPPED
-        return [entry for entry in timed if entry.candidate.status == MEASURED]
+        limit = best * (3 if round_ == 1 else 1.5)
+        close = [entry for entry in timed if min(entry.candidate.times) <= limit]
+        if self._rules.repeats is None and round_ >= _FEWEST_ROUNDS:
+            cost = sum(entry.calls * (entry.candidate.median or 0.0) for entry in close)
+            if len(close) < 2 or cost * (round_ + 1 - _FEWEST_ROUNDS) > _CHEAP_SECONDS:
+                return []
+        for entry in timed:
+            entry.candidate.status = MEASURED if entry in close else STOPPED
+        return close
 
     def _compile(self, batch: Sequence[Candidate]) -> list[_Entry]:
         """Trace here, where JAX's settings hold, and compile in threads."""

@@ -164,7 +164,7 @@ def tune(
     hyperparams: Mapping[str, Any] | None = None,
     *,
     search: Literal["exhaustive", "model"] = "exhaustive",
-    repeats: int = 5,
+    repeats: int | None = None,
     budget: float | None = None,
     max_workers: int | None = None,
     rtol: float | None = None,
@@ -185,7 +185,7 @@ def tune(
     hyperparams: Mapping[str, Any] | None = None,
     *,
     search: Literal["exhaustive", "model"] = "exhaustive",
-    repeats: int = 5,
+    repeats: int | None = None,
     budget: float | None = None,
     max_workers: int | None = None,
     rtol: float | None = None,
@@ -205,7 +205,7 @@ def tune(
     hyperparams: Mapping[str, Any] | None = None,
     *,
     search: Literal["exhaustive", "model"] = "exhaustive",
-    repeats: int = 5,
+    repeats: int | None = None,
     budget: float | None = None,
     max_workers: int | None = None,
     rtol: float | None = None,
@@ -230,7 +230,8 @@ def tune(
             a list of one. A call that passes one of these arguments by keyword fixes it.
         search: `"exhaustive"` measures every combination. `"model"` measures a fifth of them,
             guided by XGBoost.
-        repeats: The rounds in which each candidate is timed, unless it is a clear loser.
+        repeats: The rounds in which each candidate is timed, unless it is a clear loser. By
+            default 5, and up to 25 for close candidates, while those take under 3 seconds more.
         budget: The seconds after which nothing more is started, once one candidate has a time.
         max_workers: How many candidates compile at once. By default, one for each core.
         rtol: How far an output may differ from the first working candidate's, relative to it. By
@@ -271,7 +272,7 @@ def tune(
         static_argnames=check_options(static_argnames=static_argnames).static_argnames,
         search=search,
         rules=Rules(
-            repeats=check_count("repeats", repeats),
+            repeats=None if repeats is None else check_count("repeats", repeats, "or None"),
             budget=check_amount("budget", budget),
             max_workers=check_count("max_workers", workers, "or None"),
             rtol=check_amount("rtol", rtol),

@@ -65,7 +65,7 @@ def test_ranks_by_median_and_stops_clear_losers(clock, caplog):
 
 @pytest.mark.parametrize(
     ("unit", "repeats", "rounds", "best"),
-    [(0.01, None, 25, 1), (0.1, None, 17, 1), (0.01, 5, 5, 2), (10, None, 5, 2)],
+    [(0.01, None, 25, 1), (0.2, None, 15, 1), (0.01, 5, 5, 2), (10, None, 5, 2)],
 )
 def test_close_candidates_get_more_rounds_while_they_are_cheap(clock, unit, repeats, rounds, best):
     def seconds(size):
@@ -76,6 +76,13 @@ def test_close_candidates_get_more_rounds_while_they_are_cheap(clock, unit, repe
     fast(X).block_until_ready()
     assert fast.report.best == {"size": best}
     assert [len(row.times) for row in fast.report.rows] == [rounds, rounds, 1]
+
+
+def test_a_clear_loser_does_not_win_when_the_machine_slows(clock):
+    fast = tune(clock.function(lambda size: size * (1 if clock.now < 9 else 3)), {"size": [1, 2]})
+    fast(X).block_until_ready()
+    assert [row.median for row in fast.report.rows] == pytest.approx([3, 2])
+    assert fast.report.best == {"size": 1}
 
 
 def test_tunes_once_for_each_kind_of_call(clock):

@@ -25,7 +25,7 @@ _MOST_CALLS_PER_SAMPLE = 100
 # A few short samples cannot rank close candidates on a busy machine. Unless `repeats` is given,
 # they get more rounds for as long as these are cheap.
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 25
-_CHEAP_SECONDS = 3.0
+_CHEAP_SECONDS = 5.0
 
 # From a candidate's values to what compiles it, and what runs it once that is done.
 Prepare = Callable[[dict[str, Any]], tuple[Callable[[], object], Callable[[], Any]]]

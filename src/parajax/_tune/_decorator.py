@@ -231,7 +231,7 @@ def tune(
         search: `"exhaustive"` measures every combination. `"model"` measures a fifth of them,
             guided by XGBoost.
         repeats: The rounds in which each candidate is timed, unless it is a clear loser. By
-            default 5, and up to 25 for close candidates, while those take under 3 seconds more.
+            default 5, and up to 25 for close candidates, while those take under 5 seconds more.
         budget: The seconds after which nothing more is started, once one candidate has a time.
         max_workers: How many candidates compile at once. By default, one for each core.
         rtol: How far an output may differ from the first working candidate's, relative to it. By

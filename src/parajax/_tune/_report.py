@@ -50,7 +50,8 @@ class Candidate:
 
 def ranked(candidates: Sequence[Candidate]) -> list[Candidate]:
     def rank(candidate: Candidate) -> tuple[int, float]:
-        group = 0 if candidate.works else {PREDICTED: 2, NOT_TRIED: 3}.get(candidate.status, 1)
+        # A clear loser stays behind, even if the machine has slowed since it was last timed.
+        group = {MEASURED: 0, STOPPED: 1, PREDICTED: 3, NOT_TRIED: 4}.get(candidate.status, 2)
         return group, math.inf if candidate.median is None else candidate.median
 
     return sorted(candidates, key=rank)

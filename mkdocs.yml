@@ -6,6 +6,7 @@ theme:
   font: false
   features: [content.code.copy, navigation.footer]
 
+extra_css: [tables.css]
 nav:
   - Getting started: index.md
   - Arguments and results: arguments.md

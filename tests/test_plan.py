@@ -62,6 +62,12 @@ def test_auto_takes_wide_rows_singly_unless_they_share_a_larger_matrix():
     assert 32 <= chunk(64) <= 64
 
 
+def test_batches_of_matrices_stay_small_where_lapack_can_hang(monkeypatch):
+    monkeypatch.setattr("parajax._compat.BATCHED_LAPACK_CAN_HANG", True)
+    # Four such matrices at once hang in only one call of many, which a run would rarely show.
+    assert parallelize(jax.vmap(jnp.linalg.eigvalsh)).plan(batch(2001, 24, 24)).chunk_size == 1
+
+
 def test_auto_sees_a_flag_that_rows_set():
     def func(x):
         return lax.while_loop(

@@ -55,8 +55,8 @@ class Facts:
     """What the traced program says about one row."""
 
     # Batched LAPACK calls with less work (matrices x side^3) than this stay on their own thread.
-    # The least that was seen to leave it is 8 times as much.
-    MATRIX_WORK_LIMIT: ClassVar[int] = 1 << 16
+    # The least that was seen to leave it is 7 times as much: `eigh` of four 24 x 24 matrices.
+    MATRIX_WORK_LIMIT: ClassVar[int] = 1 << 13
 
     row_bytes: int = 0  # of the largest value
     total_row_bytes: int = 0  # of all values together

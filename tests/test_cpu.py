@@ -5,7 +5,7 @@ import pytest
 from helpers import run_child
 
 from parajax import use_cpu_devices
-from parajax._cpu import usable_cores
+from parajax._base._cpu import usable_cores
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_one_device_warns_at_the_callers_line():
     run_child(
         """
         import warnings
-        from parajax import _devices
+        from parajax._core import _devices
 
         _devices.usable_cores = lambda: 8
         x = jnp.ones(3)

@@ -8,7 +8,8 @@ from helpers import assert_same, halvings, rows
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from parajax import _devices, parallelize
+from parajax import parallelize
+from parajax._core import _devices
 
 double = parallelize(lambda x: 2 * x)
 KINDS = [AxisType.Auto, AxisType.Explicit]

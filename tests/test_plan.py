@@ -6,9 +6,10 @@ import pytest
 from helpers import Spy, assert_same, halvings, rows
 from jax import lax
 
-from parajax import _schedule, parallelize
-from parajax._options import check_options
-from parajax._shard import Site
+from parajax import parallelize
+from parajax._call._options import check_options
+from parajax._core import _planner
+from parajax._core._shard import Site
 
 
 def batch(*shape):
@@ -63,7 +64,7 @@ def test_auto_takes_wide_rows_singly_unless_they_share_a_larger_matrix():
 
 
 def test_batches_of_matrices_stay_small_where_lapack_can_hang(monkeypatch):
-    monkeypatch.setattr("parajax._compat.BATCHED_LAPACK_CAN_HANG", True)
+    monkeypatch.setattr("parajax._base._compat.BATCHED_LAPACK_CAN_HANG", True)
     # Four such matrices at once hang in only one call of many, which a run would rarely show.
     assert parallelize(jax.vmap(jnp.linalg.eigvalsh)).plan(batch(2001, 24, 24)).chunk_size == 1
 
@@ -145,8 +146,8 @@ def test_memory_sizes(given, size):
 @pytest.mark.parametrize(("memory", "whole"), [(10**11, True), (10**7, False)])
 def test_the_rule_for_accelerators(memory, whole, monkeypatch):
     """Only the rule: the sizes are those of the CPU's compiler."""
-    monkeypatch.setattr(_schedule, "device_memory", lambda platform: memory)
+    monkeypatch.setattr(_planner, "device_memory", lambda platform: memory)
     program, _ = parallelize(wide, max_devices=1)._prepare((batch(1000),), {})
-    plan = _schedule.local_plan(program.job, Site(None, 1, False, "gpu"))
+    plan = _planner.local_plan(program.job, Site(None, 1, False, "gpu"))
     assert (plan.chunk_size == 1000) == whole
     assert plan.chunk_size * 100_000 < memory

@@ -117,7 +117,7 @@ def test_parallelize():
 def test_unlike_processes_agree_on_plan_and_winner():
     first, second = check_pair(
         """
-        from parajax import _cpu
+        from parajax._base import _cpu
         from parajax._tune import _bench
 
         _cpu.cache_bytes = lambda: (256 << 10) << (3 * me)

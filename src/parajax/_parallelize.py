@@ -6,14 +6,15 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 
-from . import _devices, _dispatch
-from ._arguments import Call
-from ._lowered import Lowered
-from ._options import ChunkSize, InAxes, Options, Strategy, check_options
-from ._plan import Plan
-from ._program import Program
-from ._programs import Programs
-from ._wrapper import Wrapper
+from ._call import _dispatch
+from ._call._arguments import Call
+from ._call._lowered import Lowered
+from ._call._options import ChunkSize, InAxes, Options, Strategy, check_options
+from ._call._program import Program
+from ._call._programs import Programs
+from ._call._wrapper import Wrapper
+from ._core import _devices
+from ._core._plan import Plan
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._results import Outlet
+from .._call._results import Outlet
 from . import _totals
 
 

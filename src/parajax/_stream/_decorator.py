@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar, overload
 
-from .. import _context
-from .._options import (
+from .._base._progress import check_progress
+from .._call._options import (
     ChunkSize,
     InAxes,
     Options,
@@ -16,10 +16,10 @@ from .._options import (
     check_options,
     is_auto,
 )
-from .._programs import Programs
-from .._progress import check_progress
-from .._wrapper import Wrapper
-from ._engine import Engine
+from .._call._programs import Programs
+from .._call._wrapper import Wrapper
+from .._jaxprs import _context
+from ._computer import Engine
 from ._run import Run, RunOptions
 
 P = ParamSpec("P")

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .._files import UNFINISHED_SUFFIX, write_atomically
-from .._results import Outlet
+from .._base._files import UNFINISHED_SUFFIX, write_atomically
+from .._call._results import Outlet
 from ._block import Block
 
 FORMAT = "parajax checkpoint"

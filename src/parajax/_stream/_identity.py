@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._describe import describe_build, describe_static
-from .._messages import summarize
+from .._base._describe import describe_build, describe_static
+from .._base._messages import summarize
 from ._block import Block
-from ._engine import Engine
+from ._computer import Engine
 
 _CHUNKS_OF = ", chunks of "
 

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from .. import _leaves, _processes
-from .._arguments import Call, Leaf
-from .._program import rows_first
+from .._base import _leaves, _processes
+from .._call._arguments import Call, Leaf
+from .._call._program import rows_first
 
 _BYTES_PER_READ = 1 << 24
 

@@ -2,8 +2,8 @@
 
 import jax
 
-from .. import _processes
-from .._plan import ceil_div
+from .._base import _processes
+from .._core._plan import ceil_div
 from . import _format
 from ._store import Folder, Span
 

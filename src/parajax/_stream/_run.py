@@ -8,11 +8,11 @@ from typing import Generic, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from .._messages import counted, warn_at_caller
-from .._progress import progress_bar
+from .._base._messages import counted, warn_at_caller
+from .._base._progress import progress_bar
 from . import _totals
 from ._block import Block
-from ._engine import Engine
+from ._computer import Engine
 from ._scheduler import Scheduler
 from ._store import Folder, Memory, Store
 from ._worker import quiet_callbacks

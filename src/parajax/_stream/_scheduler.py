@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from ._block import Block
-from ._engine import Engine, row_bytes
+from ._computer import Engine, row_bytes
 from ._pacing import Pacer, gaps
 from ._peers import Peers
 from ._store import Contents, Folder, Span, Store

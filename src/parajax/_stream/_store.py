@@ -10,12 +10,12 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from .. import _processes
-from .._describe import describe_build
-from .._files import UNFINISHED_SUFFIX
+from .._base import _processes
+from .._base._describe import describe_build
+from .._base._files import UNFINISHED_SUFFIX
 from . import _format, _identity
 from ._block import Block
-from ._engine import Engine
+from ._computer import Engine
 from ._lock import try_lock
 
 Span = tuple[int, int]  # a start and a stop

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._job import Port
+from .._core._job import Port
 
 
 def zero(row: Port) -> Any:

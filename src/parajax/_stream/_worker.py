@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._messages import summarize
+from .._base._messages import summarize
 from ._block import Block
-from ._engine import Engine
+from ._computer import Engine
 
 # How many rows, from all over the batch, must fail alike for the run to count as hopeless.
 _WITNESSES = 64

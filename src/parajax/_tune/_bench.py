@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _processes
-from .._leaves import is_float0, is_key
-from .._messages import summarize
+from .._base import _processes
+from .._base._leaves import is_float0, is_key
+from .._base._messages import summarize
 from ._report import FAILED, MEASURED, MISMATCH, STOPPED, Candidate, ranked
 
 clock = time.perf_counter

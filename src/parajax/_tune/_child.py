@@ -12,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from .._files import write_atomically
+from .._base._files import write_atomically
 from ._bench import Bench, Rules
 from ._config import frozen
 from ._decorator import Tuned

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._options import check_amount, check_count, check_folder
+from .._call._options import check_amount, check_count, check_folder
 from ._search import check_hyperparams, check_search
 
 

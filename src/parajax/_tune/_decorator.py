@@ -20,14 +20,14 @@ from typing import (
 
 import jax
 
-from .. import _processes
-from .._arguments import Call
-from .._cache import RecentCache
-from .._cpu import usable_cores
-from .._devices import committed_sharding
-from .._options import check_amount, check_count, check_folder, check_options
+from .._base import _processes
+from .._base._cache import RecentCache
+from .._base._cpu import usable_cores
+from .._call._arguments import Call
+from .._call._options import check_amount, check_count, check_folder, check_options
+from .._call._wrapper import Wrapper
+from .._core._devices import committed_sharding
 from .._parallelize import Parallelized
-from .._wrapper import Wrapper
 from . import _saved
 from ._bench import Bench, Rules
 from ._inputs import Stage, has_tracers

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arguments import spread
-from .._leaves import as_array, is_array, is_key
+from .._base._leaves import as_array, is_array, is_key
+from .._call._arguments import spread
 from ._subject import Arguments
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .._files import write_atomically
+from .._base._files import write_atomically
 
 # The statuses of candidates that have worked, in the order in which they rank.
 MEASURED, STOPPED, PREDICTED = "measured", "stopped early", "predicted"

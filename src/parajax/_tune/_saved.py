@@ -11,10 +11,10 @@ from typing import Any
 
 import jax
 
-from .._arguments import Call
-from .._describe import describe_build, describe_static
-from .._files import write_atomically
-from .._messages import warn_at_caller
+from .._base._describe import describe_build, describe_static
+from .._base._files import write_atomically
+from .._base._messages import warn_at_caller
+from .._call._arguments import Call
 from ._report import Candidate
 
 FORMAT = "parajax tuning"

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import _processes
-from .._leaves import is_hashable, static_key
-from .._options import check_choice
-from .._progress import progress_bar
+from .._base import _processes
+from .._base._leaves import is_hashable, static_key
+from .._base._progress import progress_bar
+from .._call._options import check_choice
 from ._report import NOT_TRIED, PREDICTED, Candidate, format_seconds
 
 logger = logging.getLogger("parajax")

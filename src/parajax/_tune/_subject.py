@@ -9,14 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .. import _schedule
-from .._arguments import Call, Form, Parameters, Sorter
-from .._cache import RecentCache
-from .._leaves import static_key
-from .._options import Options, check_options
+from .._base._cache import RecentCache
+from .._base._leaves import static_key
+from .._call._arguments import Call, Form, Parameters, Sorter
+from .._call._options import Options, check_options
+from .._call._program import Program
+from .._core import _planner
+from .._core._plan import Facts, Plan, ceil_div
 from .._parallelize import Parallelized
-from .._plan import Facts, Plan, ceil_div
-from .._program import Program
 from ._search import combinations
 
 Values = dict[str, Any]
@@ -181,7 +181,7 @@ def _chunk_sizes(shard: int, facts: Facts, auto: int) -> list[int]:
     """Powers of two, from a vector register's worth of rows to several caches' worth."""
     row_bytes = max(facts.row_bytes, 1)
     least = 1 if facts.uneven else 64 // row_bytes
-    most = max(16 * _schedule.machine().cache_bytes // row_bytes, 2 * auto)
+    most = max(16 * _planner.machine().cache_bytes // row_bytes, 2 * auto)
     powers = [2**n for n in range(31) if n <= 10 or n % 2 == 0]
     sizes = [size for size in powers if least <= size < shard] + [shard]
     return [size for size in sizes if size <= most and size != auto]

@@ -1,0 +1,42 @@
+"""Every difference between the supported JAX versions."""
+
+from typing import Any
+
+import jax
+import jax.extend.core
+import numpy as np
+from jax.interpreters import mlir
+
+JAX_VERSION: tuple[int, ...] = tuple(jax.__version_info__[:3])
+
+# Moved from `jax.core` to `jax.extend.core` in 0.10. Ends with support for 0.9.
+_core: Any = jax.extend.core if JAX_VERSION >= (0, 10) else jax.core
+get_opaque_trace_state = _core.get_opaque_trace_state
+
+# What `jax.set_mesh` takes to mean no mesh. Ends with support for 0.9.
+NO_MESH: Any = None if JAX_VERSION >= (0, 10) else jax.sharding.Mesh(np.empty((), object), ())
+
+# Batched LAPACK calls hand work to XLA's CPU thread pool and wait for it. When every thread of
+# the pool is running a device, nothing is left to do that work. Ends with support for 0.11.1.
+BATCHED_LAPACK_CAN_HANG = (0, 10) <= JAX_VERSION < (0, 11, 2)
+
+# From 0.12, XLA compiles a CPU loop over small arrays into one kernel, so the best chunk for a
+# cheap loop body is smaller. Ends with support for 0.11.
+SMALL_LOOPS_ARE_FUSED = JAX_VERSION >= (0, 12)
+
+
+# A wrapper around `Jaxpr` until 0.12, which merges the two. Ends with support for 0.11.
+ClosedJaxpr: Any = vars(jax.extend.core).get("ClosedJaxpr", jax.extend.core.Jaxpr)
+
+
+def open_jaxpr(value: Any) -> Any:
+    """Return the `Jaxpr` that `value` is or holds, or None if it is something else."""
+    if isinstance(value, ClosedJaxpr):
+        return value.jaxpr
+    return value if isinstance(value, jax.extend.core.Jaxpr) else None
+
+
+def lower_with_constants_inside(traced: jax.stages.Traced) -> jax.stages.Lowered:
+    """Lower for the CPU. From 0.12, closed-over arrays would otherwise become extra arguments."""
+    parameters = mlir.LoweringParameters(hoist_constants_as_args=False)
+    return traced.lower(lowering_platforms=("cpu",), _private_parameters=parameters)

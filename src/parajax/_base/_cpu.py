@@ -1,0 +1,120 @@
+"""What the CPU offers, and turning its cores into JAX devices."""
+
+import contextlib
+import functools
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+
+from .._call._options import check_count
+
+TYPICAL_CACHE_BYTES = 1 << 20
+
+_WEEK = 7 * 24 * 3600
+_TIMEOUT_FLAGS = (
+    "--xla_cpu_collective_call_terminate_timeout_seconds",
+    "--xla_cpu_collective_call_warn_stuck_timeout_seconds",
+    "--xla_cpu_collective_timeout_seconds",
+)
+
+
+def use_cpu_devices(count: int | None = None) -> None:
+    """Make each CPU core a JAX device. Call it before the first JAX computation.
+
+    It also lifts XLA's time limit on devices that wait for each other, which would end the
+    process when long, uneven work runs under your own `jax.jit`, and gives XLA's thread pool a
+    spare thread. What you have put in `XLA_FLAGS` or `PJRT_NPROC` stays as it is.
+
+    Args:
+        count: The number of devices. By default, a number that you have already set through JAX
+            is kept. Otherwise it is the cores that this process may use, given its affinity and
+            its container's CPU quota.
+
+    Raises:
+        RuntimeError: If JAX has already started with another number of devices.
+
+    Example:
+        ```python
+        import parajax
+
+        parajax.use_cpu_devices()
+        ```
+    """
+    flags = os.environ.get("XLA_FLAGS", "")
+    if count is None:
+        count = _configured_count(flags) or usable_cores()
+    count = check_count("count", count, "or None for one device per core")
+    try:
+        jax.config.update("jax_num_cpu_devices", count)
+    except RuntimeError:
+        started = jax.local_device_count("cpu")
+        if started != count:
+            raise RuntimeError(
+                f"JAX has already started with {started} CPU device(s), so it cannot have {count}. "
+                "Call parajax.use_cpu_devices() before the first JAX computation or array, and "
+                "before importing a library that makes one, such as blackjax. In a notebook, "
+                "restart the kernel first."
+            ) from None
+        return
+    # Large operations queue helper tasks in XLA's pool. If devices occupy all its threads, those
+    # tasks pile up in memory until the call ends.
+    if count >= _allowed_cores() and not {"PJRT_NPROC", "NPROC"} & os.environ.keys():
+        os.environ["PJRT_NPROC"] = str(count + 1)
+    # A value that is not a list of flags names a file of them, which is the user's to edit.
+    if not flags.strip() or flags.lstrip().startswith("-"):
+        added = [f"{flag}={_WEEK}" for flag in _TIMEOUT_FLAGS if flag not in flags]
+        os.environ["XLA_FLAGS"] = " ".join([flags, *added]).strip()
+
+
+def _configured_count(flags: str) -> int | None:
+    configured: int = jax.config.values["jax_num_cpu_devices"]
+    if configured > 0:
+        return configured
+    forced = re.findall(r"--xla_force_host_platform_device_count=(\d+)", flags)
+    return int(forced[-1]) if forced else None
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may keep busy. `root` is where `proc` and `sys` are."""
+    return min([_allowed_cores(), *(math.ceil(quota) for quota in _quotas(root))])
+
+
+def _allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """The CPU quota, in cores, of this process's control group and of each one above it."""
+    groups = {Path()}
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                groups.update([group, *group.parents])
+    mount = root / "sys/fs/cgroup"
+    for group in groups:
+        version_2 = [mount / group / "cpu.max"]
+        version_1 = [mount / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
+        for files in (version_2, version_1):
+            # No limit is a missing file, "max" or -1.
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = map(int, " ".join(file.read_text() for file in files).split())
+                if quota > 0:
+                    yield quota / period
+
+
+@functools.cache
+def cache_bytes() -> int:
+    """The size of a core's level-2 cache, where the system tells it."""
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with contextlib.suppress(OSError, ValueError):
+            if int((folder / "level").read_text()) == 2:
+                size = int((folder / "size").read_text().strip().removesuffix("K")) << 10
+                # A larger one is shared between cores.
+                return min(max(size, 256 << 10), 2 << 20)
+    return TYPICAL_CACHE_BYTES

@@ -1,0 +1,49 @@
+"""Wording and warnings that several modules share."""
+
+import inspect
+import os
+import re
+import warnings
+
+import jax
+from jax.extend import source_info_util
+
+_LIBRARIES = tuple(
+    os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), jax.__file__)
+)
+
+# Makes JAX attribute operations to the user's line, not to this package's.
+source_info_util.register_exclusion(_LIBRARIES[0])
+
+
+def is_library_file(path: str) -> bool:
+    """Whether `path` belongs to JAX or to this package, and so is not the user's code."""
+    return path.startswith(_LIBRARIES)
+
+
+def warn_at_caller(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's line, however many JAX transformations lie in between."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and is_library_file(frame.f_code.co_filename):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def summarize(error: Exception) -> str:
+    """An error's message, without the traceback that XLA wraps around a callback's."""
+    text = str(error)
+    if "Traceback (most recent call last):" in text:
+        text = re.split(r'\n  File ".*(?:\n    .*)*', text)[-1]
+    return " ".join(text.strip().split("\n\n")[0].split()).lstrip("_") or type(error).__name__
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"

@@ -1,0 +1,1 @@
+"""A Python call becomes a job, and the job's arrays become its result."""

@@ -1,0 +1,1 @@
+"""Running a job. This layer knows no pytree and no signature."""

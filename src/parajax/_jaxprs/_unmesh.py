@@ -1,0 +1,68 @@
+"""Taking the mesh out of a trace.
+
+A closed-over sharded array carries its mesh in its type, and passes it on to all that is computed
+from it. On a device, that array is whole and the mesh is another one.
+"""
+
+import functools
+from typing import Any
+
+import jax
+from jax.extend.core import Literal, Var, primitives
+
+from .._base._compat import ClosedJaxpr, open_jaxpr
+from . import _walk
+
+_PLACEMENTS = ("sharding_constraint", "reshard")
+
+
+def without_mesh(jaxpr: Any) -> Any:
+    """Return `jaxpr` with plain types. Call it where no mesh is active."""
+    equations = list(_walk.all_equations(jaxpr))
+    values = [*jaxpr.invars, *(var for eqn in equations for var in eqn.outvars)]
+    if not any(map(_has_mesh, values)) or any(e.primitive.name == "shard_map" for e in equations):
+        return jaxpr
+    (plain,) = jax.make_jaxpr(lambda x: jax.lax.neg(x))(0).eqns
+    return _rewrite(jaxpr, plain.ctx)
+
+
+def _has_mesh(atom: Any) -> bool:
+    return isinstance(atom.aval, jax.core.ShapedArray) and not atom.aval.sharding.mesh.empty
+
+
+def _rewrite(jaxpr: Any, context: Any) -> Any:
+    new_variable = functools.cache(lambda var: Var(plain_type(var.aval)))
+
+    def plain_type(aval: Any) -> Any:
+        return jax.core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+    def atoms(items: Any) -> list[Any]:
+        return [
+            x
+            if not _has_mesh(x)
+            else Literal(x.val, plain_type(x.aval))
+            if isinstance(x, Literal)
+            else new_variable(x)
+            for x in items
+        ]
+
+    def parameter(value: Any) -> Any:
+        if (inner := open_jaxpr(value)) is not None:
+            new = _rewrite(inner, context)
+            return ClosedJaxpr(new, value.consts) if isinstance(value, ClosedJaxpr) else new
+        if type(value) is tuple and any(open_jaxpr(item) is not None for item in value):
+            return tuple(map(parameter, value))
+        return None if isinstance(value, jax.sharding.NamedSharding) else value
+
+    def equation(eqn: Any) -> Any:
+        eqn = eqn.replace(invars=atoms(eqn.invars), outvars=atoms(eqn.outvars), ctx=context)
+        if eqn.primitive.name in _PLACEMENTS:
+            return eqn.replace(primitive=primitives.copy_p, params={})
+        return eqn.replace(params={name: parameter(value) for name, value in eqn.params.items()})
+
+    return jaxpr.replace(
+        constvars=atoms(jaxpr.constvars),
+        invars=atoms(jaxpr.invars),
+        outvars=atoms(jaxpr.outvars),
+        eqns=list(map(equation, jaxpr.eqns)),
+    )

@@ -1,0 +1,152 @@
+"""Running a function of one row over a grid of leading axes that broadcast."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+
+from .._base._cache import RecentCache
+from .._base._leaves import RowIndex
+from .._call._options import ChunkSize, Options
+from .._core import _devices
+from .._jaxprs import _context, _walk
+from .._jaxprs._fingerprint import fingerprint
+from .._parallelize import Parallelized
+
+Shape = tuple[int, ...]
+
+_MOST_SLAB_BYTES = 8 << 20
+_identities: RecentCache[object] = RecentCache()  # a cheap stand-in for each fingerprint
+
+
+@dataclasses.dataclass(frozen=True)
+class _Slabs:
+    """A batched function whose rows are slabs: the grid's `inner` axes at a point of `outer`."""
+
+    row: Callable[..., list[Any]] = dataclasses.field(compare=False)
+    identity: Hashable  # of `row`
+    outer: Shape
+    inner: Shape
+    leading: tuple[Shape, ...]  # each operand's grid axes, with 1 where it is broadcast
+    one_at_a_time: bool
+
+    def __call__(self, consts: Any, index: Any, mapped: list[Any], shared: list[Any]) -> list[Any]:
+        """Each operand is in `mapped` if it fills the outer axes, and otherwise in `shared`."""
+        depth = len(self.outer)
+        func = functools.partial(self.row, *consts)
+        for axis, size in reversed(list(enumerate(self.inner, depth))):
+            in_axes = [None if shape[axis] == 1 else 0 for shape in self.leading]
+            func = jax.vmap(func, in_axes, axis_size=size)
+
+        def slab(index: Any, mapped: list[Any]) -> list[Any]:
+            point = [
+                index // math.prod(self.outer[axis + 1 :]) % size
+                for axis, size in enumerate(self.outer)
+            ]
+            operands = []
+            for own, whole, shape in zip(mapped, shared, self.leading, strict=True):
+                at = tuple(i for i, size in zip(point, shape, strict=False) if size != 1)
+                operands.append(whole[at] if own is None else own)
+            return func(*operands)
+
+        if not self.one_at_a_time:
+            return jax.vmap(slab)(index, mapped)
+        # With no `vmap`, a `cond` takes one branch, and any callback works.
+        rows: list[Any] = jax.lax.map(lambda row: slab(*row), (index, mapped))
+        return rows
+
+
+def map_grid(
+    row: Callable[..., list[Any]],
+    operands: Sequence[Any],
+    ranks: Sequence[int],
+    grid: Shape,
+    batch_size: int | None,
+    max_devices: int | None,
+) -> list[Any]:
+    """Map `row` over `grid`. The last `ranks[i]` axes of operand `i` belong to one row."""
+    tails = [x.shape[x.ndim - rank :] for x, rank in zip(operands, ranks, strict=True)]
+    leading = tuple(
+        (1,) * (len(grid) + rank - x.ndim) + x.shape[: x.ndim - rank]
+        for x, rank in zip(operands, ranks, strict=True)
+    )
+    devices = max_devices or jax.device_count()
+    identity: Hashable = row
+    consts: list[Any] = []
+    depth = len(grid)
+    if not jax.config.jax_disable_jit and not _context.in_manual_mesh():
+        jaxpr, consts = _trace(row, operands, tails)
+        row = functools.partial(jax.core.eval_jaxpr, jaxpr, ())
+        top_level = _context.at_top_level()  # where no derivative can be taken
+        key = top_level, fingerprint(jaxpr, with_rules=not top_level)
+        identity = _identities.get(key) or _identities.put(key, object())
+        if batch_size == 0:
+            depth = _outer_axes(jaxpr, grid, devices)
+
+    outer = grid[:depth]
+    mapped, shared = [], []
+    for x, shape, tail in zip(operands, leading, tails, strict=True):
+        fills = shape[:depth] == outer
+        kept = [size for size in shape[depth if fills else 0 :] if size != 1]
+        mapped.append(x.reshape(math.prod(outer), *kept, *tail) if fills else None)
+        shared.append(None if fills else x.reshape((*kept, *tail)))
+
+    chunk_size: ChunkSize = 1 if batch_size is None else "auto"
+    if batch_size:
+        if batch_size < devices:
+            _devices.count_devices(max_devices)
+            max_devices = devices = batch_size
+        chunk_size = batch_size // devices
+    slabs = _Slabs(row, identity, outer, grid[depth:], leading, batch_size is None)
+    outputs = _core(max_devices, chunk_size)(
+        slabs, consts, RowIndex(math.prod(outer)), mapped, shared
+    )
+    return [y.reshape(*outer, *y.shape[1:]) for y in outputs]
+
+
+@functools.lru_cache(maxsize=64)
+def _core(max_devices: int | None, chunk_size: ChunkSize) -> Parallelized[..., list[Any]]:
+    def vectorized(slabs: _Slabs, *operands: Any) -> list[Any]:
+        return slabs(*operands)
+
+    in_axes = (None, None, 0, 0, None)
+    return Parallelized(vectorized, Options(max_devices, in_axes=in_axes, chunk_size=chunk_size))
+
+
+def _trace(
+    row: Callable[..., list[Any]], operands: Sequence[Any], tails: Sequence[Shape]
+) -> tuple[Any, list[Any]]:
+    types = [
+        jax.ShapeDtypeStruct(tail, x.dtype, weak_type=jax.typeof(x).weak_type)
+        for x, tail in zip(operands, tails, strict=True)
+    ]
+
+    def eagerly(*args: Any) -> list[Any]:
+        with jax.ensure_compile_time_eval():
+            return row(*args)
+
+    # As under an unjitted `vmap`, Python may branch on an array that is passed through.
+    with contextlib.suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+        return _context.trace_apart(row, types)
+    return _context.trace_apart(eagerly, types)
+
+
+def _outer_axes(jaxpr: Any, grid: Shape, devices: int) -> int:
+    """How many of the grid's axes the core splits.
+
+    The rest stay under nested `vmap`s, where broadcasting is free and a grid of dot products is
+    one matrix product. Rows that may differ in length must be free to part.
+    """
+    equations = list(_walk.all_equations(jaxpr))
+    if any(eqn.primitive.name == "while" for eqn in equations):
+        return len(grid)
+    widest = max((_walk.bytes_of(var) for eqn in equations for var in eqn.outvars), default=0)
+    for depth in range(1, len(grid)):
+        enough = devices == 1 or math.prod(grid[:depth]) >= 8 * devices
+        if enough and widest * math.prod(grid[depth:]) <= _MOST_SLAB_BYTES:
+            return depth
+    return len(grid)

@@ -1,0 +1,11 @@
+"""The SIMD engine: StableHLO for one row becomes machine code with one row in each lane.
+
+It knows no device and no option. docs/architecture.md follows a program through it.
+"""
+
+from ._compiler import Compiler, unavailable
+from ._ffi import call
+from ._graph import UnsupportedError
+from ._kernel import Kernel
+
+__all__ = ["Compiler", "Kernel", "UnsupportedError", "call", "unavailable"]

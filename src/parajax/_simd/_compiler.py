@@ -1,0 +1,84 @@
+"""From a function of one row to kernels for this processor."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from . import _ffi, _llvm
+from ._estimates import Estimates
+from ._kernel import Kernel
+from ._lanes._builder import Lanes
+from ._program import read_program
+
+
+class Compiler:
+    """`func` takes a row's number and the inputs. Raises `UnsupportedError`.
+
+    An input that is not `mapped` is shared, and an output that is not `by_row` is summed.
+    """
+
+    def __init__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[object],
+        mapped: Sequence[bool],
+        by_row: Sequence[bool],
+    ) -> None:
+        self._processor = _llvm.host()
+        self._program = read_program(func, types, mapped, by_row)
+        self._estimates = Estimates(self._program, self._processor)
+        self._kernels: dict[Lanes, Kernel] = {}
+        self._lock = threading.Lock()
+
+    def doubt(self, rows: int) -> str | None:
+        """Why XLA is the better choice for `rows` rows on each device, if it is."""
+        return self._estimates.doubt(rows, self._estimates.lanes(rows))
+
+    def kernel(self, rows: int, most_bytes: int | None = None, *, narrow: bool = False) -> Kernel:
+        """The kernel for `rows` rows on each device.
+
+        If scratch memory is short it has fewer lanes, and with `narrow` even part of one register.
+        """
+        lanes = self._estimates.lanes(rows)
+        while True:
+            with self._lock:
+                kernel = self._kernels.get(lanes) or Kernel(self._program, self._processor, lanes)
+                self._kernels[lanes] = kernel
+            can_shrink = lanes.parts > 1 or (narrow and lanes.per_part > 2)
+            if most_bytes is None or kernel.scratch_bytes <= most_bytes or not can_shrink:
+                return kernel
+            per_part, parts = lanes
+            lanes = Lanes(per_part, parts // 2) if parts > 1 else Lanes(per_part // 2, 1)
+
+
+def unavailable(through_xla: bool) -> str | None:
+    """What keeps the engine from running here, if anything."""
+    if (problem := _llvm.missing()) is not None:
+        return problem
+    if not (_llvm.host().is_x86 or _llvm.host().is_arm):
+        return "the SIMD engine writes code for x86-64 and AArch64 only"
+    if through_xla and not _ffi_works():
+        return "the SIMD engine does not know this version of XLA's FFI; upgrade parajax"
+    return None
+
+
+@functools.cache
+def _ffi_works() -> bool:
+    version = _ffi.version()
+    return version is not None and (version[1] <= _ffi.NEWEST_KNOWN or _passes_self_test())
+
+
+def _passes_self_test() -> bool:
+    x, one = np.arange(5, dtype=np.int32), jax.ShapeDtypeStruct((1,), np.int32)
+    kernel = Compiler(lambda row, value: [row * value], [one, one], [True], [True]).kernel(len(x))
+    run = jax.jit(
+        lambda x: _ffi.call(kernel, [x], (0, 5, 5, 5, 1), [one.update(shape=x.shape)])[0][0]
+    )
+    try:
+        with jax.core.eval_context(), jax.default_device("cpu"):
+            return bool(np.array_equal(run(x), (x + 1) * x))
+    except jax.errors.JaxRuntimeError:
+        return False

@@ -1,0 +1,1 @@
+"""From a JAX function to the graph. MLIR is used here and nowhere else."""

@@ -1,0 +1,288 @@
+"""Replacing each complex array by its real and imaginary parts, so that no rule knows of them."""
+
+import functools
+from collections.abc import Callable, Container, Sequence
+
+import numpy as np
+
+from .._graph import MOVES, Block, Op, Type, UnsupportedError, Value
+from .._passes._writer import Writer
+
+Parts = tuple[Value, ...]  # one for a real array, and two for a complex one
+
+# Operations that treat both parts alike.
+_LINEAR = (
+    *MOVES,
+    *("add", "subtract", "negate", "select", "concatenate", "pad", "gather"),
+    *("dynamic_slice", "dynamic_update_slice"),
+)
+# Operations that take any number of arrays.
+_VARIADIC = ("while", "case", "fail", "reduce", "reduce_window", "scatter")
+
+
+def without_complex(graph: Block, elementwise: Container[str]) -> Block:
+    """At the graph's edge, a complex array becomes a real one with a last axis of size 2."""
+    values = (*graph.params, *(x for op in graph.walk() for x in op.outputs))
+    if not any(x.dtype.kind == "c" for x in values):
+        return graph
+    writer = Writer([_interleaved(x.type) for x in graph.params], elementwise)
+    splitter = _Splitter(writer)
+    pairs = zip(graph.params, writer.root.params, strict=True)
+    arguments = [
+        splitter.take_apart(new) if old.dtype.kind == "c" else (new,) for old, new in pairs
+    ]
+    writer.root.results = list(map(splitter.put_together, splitter.inline(graph, arguments)))
+    return writer.root
+
+
+def _part(type_: Type) -> Type:
+    return Type(type_.shape, np.empty(0, type_.dtype).real.dtype)
+
+
+def _interleaved(type_: Type) -> Type:
+    return _part(type_)._replace(shape=(*type_.shape, 2)) if type_.dtype.kind == "c" else type_
+
+
+def _split_types(types: Sequence[Type]) -> list[Type]:
+    return [_part(t) for t in types for _ in range(1 + (t.dtype.kind == "c"))]
+
+
+def _regroup(values: Sequence[Value], types: Sequence[Type]) -> list[Parts]:
+    left = iter(values)
+    return [tuple(next(left) for _ in range(1 + (t.dtype.kind == "c"))) for t in types]
+
+
+class _Real:
+    """Arithmetic on the values of a graph, so that formulas read as usual."""
+
+    def __init__(self, writer: Writer, value: Value) -> None:
+        self.writer, self.value = writer, value
+
+    def like(self, other: "_Real | float") -> "_Real":
+        if isinstance(other, _Real):
+            return other
+        return _Real(self.writer, self.writer.constant(other, self.value.dtype))
+
+    def __call__(self, name: str, *others: "_Real | float") -> "_Real":
+        values = (self.like(x).value for x in others)
+        return _Real(self.writer, self.writer.apply(name, self.value, *values))
+
+    def compare(self, direction: str, other: "_Real | float") -> "_Real":
+        return _Real(
+            self.writer, self.writer.compare(direction, self.value, self.like(other).value)
+        )
+
+    def copysign(self, sign: "_Real") -> "_Real":
+        return (sign + sign.like(1) / sign).compare("LT", 0)("select", -self, self)
+
+    __add__ = functools.partialmethod(__call__, "add")
+    __sub__ = functools.partialmethod(__call__, "subtract")
+    __mul__ = functools.partialmethod(__call__, "multiply")
+    __truediv__ = functools.partialmethod(__call__, "divide")
+    __neg__ = functools.partialmethod(__call__, "negate")
+
+
+Pair = tuple[_Real, _Real]
+
+
+def _modulus(a: _Real, b: _Real) -> _Real:
+    large, small = a("abs")("maximum", b("abs")), a("abs")("minimum", b("abs"))
+    ratio = large.compare("EQ", small)("select", a.like(1), small / large)
+    infinite = a("abs").compare("EQ", np.inf)("or", b("abs").compare("EQ", np.inf))
+    return infinite("select", a.like(np.inf), large * (ratio * ratio + 1)("sqrt"))
+
+
+def _multiply(a: _Real, b: _Real, c: _Real, d: _Real) -> Pair:
+    return a * c - b * d, a * d + b * c
+
+
+def _divide(a: _Real, b: _Real, c: _Real, d: _Real) -> Pair:
+    """Smith's method, which squares nothing."""
+    steep = c("abs").compare("LT", d("abs"))
+    large, small = steep("select", d, c), steep("select", c, d)
+    ratio = large.compare("EQ", 0)("select", a.like(0), small / large)
+    size = large + small * ratio
+    real = steep("select", a * ratio + b, b * ratio + a)
+    return real / size, steep("select", b * ratio - a, b - a * ratio) / size
+
+
+def _exp(a: _Real, b: _Real) -> Pair:
+    root = (a * 0.5)("exponential")  # which is finite where the product is
+    return root * b("cosine") * root, b.compare("EQ", 0)("select", b, root * b("sine") * root)
+
+
+def _expm1(a: _Real, b: _Real) -> Pair:
+    half = (b * 0.5)("sine")
+    return a("exponential_minus_one") * b("cosine") - half * half * 2, _exp(a, b)[1]
+
+
+def _log(a: _Real, b: _Real) -> Pair:
+    return _modulus(a, b)("log"), b("atan2", a)
+
+
+def _log1p(a: _Real, b: _Real) -> Pair:
+    real, imaginary = _log(a + 1, b)
+    near = (a * (a + 2) + b * b)("log_plus_one") * 0.5
+    return _modulus(a, b).compare("LT", 0.5)("select", near, real), imaginary
+
+
+def _sqrt(a: _Real, b: _Real) -> Pair:
+    large = (_modulus(a, b) * 0.5 + a("abs") * 0.5)("sqrt")
+    small = large.compare("EQ", 0)("select", large, b("abs") / (large * 2))
+    left = a.compare("LT", 0)
+    return left("select", small, large), left("select", large, small).copysign(b)
+
+
+def _hyperbolic(x: _Real) -> Pair:
+    up, down = x("exponential_minus_one"), (-x)("exponential_minus_one")
+    return (up + down) * 0.5 + 1, (up - down) * 0.5
+
+
+def _sin(a: _Real, b: _Real) -> Pair:
+    cosh, sinh = _hyperbolic(b)
+    return a("sine") * cosh, a("cosine") * sinh
+
+
+def _cos(a: _Real, b: _Real) -> Pair:
+    cosh, sinh = _hyperbolic(b)
+    return a("cosine") * cosh, -(a("sine") * sinh)
+
+
+def _tanh(a: _Real, b: _Real) -> Pair:
+    real, imaginary = a("tanh"), b("tan")
+    flat = _hyperbolic(a)[0]
+    size = real * real * imaginary * imaginary + 1
+    return real * (imaginary * imaginary + 1) / size, imaginary / flat / flat / size
+
+
+def _tan(a: _Real, b: _Real) -> Pair:
+    imaginary, real = _tanh(b, a)
+    return real, imaginary
+
+
+def _power(a: _Real, b: _Real, c: _Real, d: _Real) -> Pair:
+    real, imaginary = _exp(*_multiply(*_log(a, b), c, d))
+    base, exponent = (_modulus(x, y).compare("EQ", 0) for x, y in ((a, b), (c, d)))
+    plain = exponent("or", base("and", c.compare("GT", 0)("and", d.compare("EQ", 0))))
+    zero = a.like(0)
+    return plain("select", exponent("select", a.like(1), zero), real), plain(
+        "select", zero, imaginary
+    )
+
+
+def _sign(a: _Real, b: _Real) -> Pair:
+    size = _modulus(a, b)
+    size = size.compare("EQ", 0)("select", a.like(1), size)
+    return a / size, b / size
+
+
+FORMULAS: dict[str, Callable[..., tuple[_Real, ...]]] = {
+    "abs": lambda a, b: (_modulus(a, b),),
+    "complex": lambda a, b: (a, b),
+    "cosine": _cos,
+    "divide": _divide,
+    "exponential": _exp,
+    "exponential_minus_one": _expm1,
+    "imag": lambda a, b=None: (b or a.like(0),),
+    "log": _log,
+    "log_plus_one": _log1p,
+    "multiply": _multiply,
+    "power": _power,
+    "real": lambda a, b=None: (a,),
+    "rsqrt": lambda a, b: _divide(a.like(1), a.like(0), *_sqrt(a, b)),
+    "sign": _sign,
+    "sine": _sin,
+    "sqrt": _sqrt,
+    "tan": _tan,
+    "tanh": _tanh,
+}
+
+
+class _Splitter:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._parts: dict[Value, Parts] = {}
+
+    def take_apart(self, value: Value) -> Parts:
+        *shape, _ = value.shape
+        ones = (1,) * len(value.shape)
+        return tuple(
+            self._writer.add(
+                "slice",
+                [value],
+                [Type((*shape, 1), value.dtype)],
+                {"start_indices": (*(0 for _ in shape), part), "strides": ones},
+            )[0]
+            for part in range(2)
+        )
+
+    def put_together(self, parts: Parts) -> Value:
+        if len(parts) == 1:
+            return parts[0]
+        shape, dtype = parts[0].type
+        types, attributes = [Type((*shape, 2), dtype)], {"dimension": len(shape)}
+        return self._writer.add("concatenate", parts, types, attributes, (), [(*shape, 1)] * 2)[0]
+
+    def inline(self, block: Block, arguments: Sequence[Parts]) -> list[Parts]:
+        self._parts.update(zip(block.params, arguments, strict=True))
+        for op in block.ops:
+            outputs = self._operation(op, [self._parts[x] for x in op.inputs])
+            self._parts.update(zip(op.outputs, outputs, strict=True))
+        return [self._parts[x] for x in block.results]
+
+    def _copy(self, block: Block) -> Block:
+        types = [x.type for x in block.params]
+        with self._writer.block(_split_types(types)) as copy:
+            copy.results = [
+                x for parts in self.inline(block, _regroup(copy.params, types)) for x in parts
+            ]
+        return copy
+
+    def _operation(self, op: Op, inputs: list[Parts]) -> list[Parts]:
+        writer, types = self._writer, _split_types(op.types)
+        real = all(len(parts) == 1 for parts in inputs) and len(types) == len(op.types)
+        if op.name in _VARIADIC or (real and op.name not in ("real", "imag")):
+            shapes = [shape for shape, parts in zip(op.shapes, inputs, strict=True) for _ in parts]
+            values, blocks = (
+                [x for parts in inputs for x in parts],
+                list(map(self._copy, op.blocks)),
+            )
+            return _regroup(
+                writer.add(op.name, values, types, op.attributes, blocks, shapes), op.types
+            )
+
+        def on(*values: Value) -> Value:
+            return writer.add(op.name, values, types[:1], op.attributes, (), op.shapes)[0]
+
+        results: Sequence[Value]
+        if op.name == "constant":
+            results = [writer.constant(part) for part in (op["value"].real, op["value"].imag)]
+        elif op.name in _LINEAR:
+            results = [on(*(parts[side] for parts in inputs)) for side in (0, -1)]
+        elif op.name in ("convert", "iota"):
+            sides = zip(*inputs, strict=True) if inputs else [()]
+            results = [*(on(*side) for side in sides), writer.constant(0, types[0].dtype)][
+                : len(types)
+            ]
+        elif op.name == "compare" and op["direction"] in ("EQ", "NE"):
+            both = "and" if op["direction"] == "EQ" else "or"
+            results = [writer.apply(both, *(on(*side) for side in zip(*inputs, strict=True)))]
+        elif op.name in ("dot_general", "convolution") and len(inputs[0]) == len(inputs[1]) == 2:
+            (a, b), (c, d) = inputs
+            results = [
+                writer.apply("subtract", on(a, c), on(b, d)),
+                writer.apply("add", on(a, d), on(b, c)),
+            ]
+        elif op.name in FORMULAS:
+            results = [
+                x.value for x in FORMULAS[op.name](*(_Real(writer, x) for p in inputs for x in p))
+            ]
+        else:
+            what = "an FFT (`fft`)" if op.name == "fft" else f"`{op.name}` on complex numbers"
+            raise UnsupportedError(what + op.attributes.get("place", ""))
+        return [
+            tuple(
+                x if x.shape == op.outputs[0].shape else writer.broadcast(x, op.shape)
+                for x in results
+            )
+        ]

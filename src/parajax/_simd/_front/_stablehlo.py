@@ -1,0 +1,262 @@
+"""Lowering a function to StableHLO, and reading that into the graph."""
+
+import linecache
+import re
+from collections.abc import Callable, Container, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax.extend.mlir import ir, passmanager
+from jax.extend.mlir.dialects import stablehlo
+
+from ..._base._compat import lower_with_constants_inside
+from ..._base._messages import is_library_file
+from .._graph import Attributes, Block, Data, Op, Type, UnsupportedError, Value
+
+Mlir: TypeAlias = Any  # the bindings have no usable types
+
+_DTYPES = {
+    "i1": "bool",
+    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"ui{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"f{bits}": f"float{bits}" for bits in (32, 64)},
+    **{f"complex<f{bits}>": f"complex{2 * bits}" for bits in (32, 64)},
+}
+_IDENTITIES = ("optimization_barrier", "sharding_constraint", "Sharding", "LayoutConstraint")
+# The structured attributes, with the fields that are read from each.
+_FIELDS = {
+    "dot_general": (
+        "dot_dimension_numbers",
+        "DotDimensionNumbers",
+        "lhs_batching_dimensions rhs_batching_dimensions "
+        "lhs_contracting_dimensions rhs_contracting_dimensions",
+    ),
+    "gather": (
+        "dimension_numbers",
+        "GatherDimensionNumbers",
+        "offset_dims collapsed_slice_dims operand_batching_dims start_indices_batching_dims "
+        "start_index_map index_vector_dim",
+    ),
+    "scatter": (
+        "scatter_dimension_numbers",
+        "ScatterDimensionNumbers",
+        "update_window_dims inserted_window_dims input_batching_dims "
+        "scatter_indices_batching_dims scattered_dims_to_operand_dims index_vector_dim",
+    ),
+    "convolution": (
+        "dimension_numbers",
+        "ConvDimensionNumbers",
+        "input_batch_dimension input_feature_dimension input_spatial_dimensions "
+        "kernel_input_feature_dimension kernel_output_feature_dimension kernel_spatial_dimensions "
+        "output_batch_dimension output_feature_dimension output_spatial_dimensions",
+    ),
+}
+_MOST_OPERATIONS = 200_000  # with calls inlined; the largest solver in the tests has 20,000
+
+
+def read(func: Callable[..., object], types: Sequence[object], known: Container[str]) -> Block:
+    """The graph of `func`. Operations whose names are not `known` remember the user's line."""
+    traced = jax.jit(func, keep_unused=True).trace(*types)
+    module = lower_with_constants_inside(traced).compiler_ir("stablehlo")
+    with module.context:
+        try:
+            return _Reader(module, known).main()
+        except _NeedsLegalizingError:
+            _legalize(module, known)
+            return _Reader(module, known).main()
+
+
+class _NeedsLegalizingError(Exception):
+    pass
+
+
+def _legalize(module: Mlir, known: Container[str]) -> None:
+    """Expand the CHLO operations into StableHLO, apart from those that have a rule."""
+    kept = []
+
+    def visit(op: Mlir) -> Mlir:
+        if op.name.startswith("chlo.") and op.name[5:] in known and _is_real(op):
+            kept.append(op)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    for op in kept:
+        call = ir.Operation.create(
+            "stablehlo.custom_call",
+            [result.type for result in op.results],
+            list(op.operands),
+            {"call_target_name": ir.StringAttr.get(op.name[5:])},
+            loc=op.location,
+            ip=ir.InsertionPoint(op),
+        )
+        op.result.replace_all_uses_with(call.result)
+        op.erase()
+    stablehlo.register_stablehlo_passes()
+    passes = "builtin.module(func.func(chlo-legalize-to-stablehlo,canonicalize))"
+    passmanager.PassManager.parse(passes).run(module.operation)
+
+
+def _is_real(op: Mlir) -> bool:
+    return "complex" not in str(op.operands[0].type)
+
+
+class _Reader:
+    def __init__(self, module: Mlir, known: Container[str]) -> None:
+        self._known, self._count = known, 0
+        self._functions = {
+            ir.StringAttr(op.attributes["sym_name"]).value: op
+            for op in module.body.operations
+            if op.operation.name == "func.func"
+        }
+        self._types: dict[Mlir, Type] = {}
+        self._calls: list[tuple[str, Mlir]] = []  # being inlined, with their places
+        self._current: Mlir = None
+
+    def main(self) -> Block:
+        return self._block(self._functions["main"].regions[0], {})
+
+    def _block(self, region: Mlir, values: dict[Mlir, Value]) -> Block:
+        block = Block([Value(*self._type(x)) for x in region.blocks[0].arguments])
+        block.results = self._inline(region, block.params, values, block.ops)
+        return block
+
+    def _inline(
+        self, region: Mlir, arguments: list[Value], values: dict[Mlir, Value], ops: list[Op]
+    ) -> list[Value]:
+        (body,) = region.blocks
+        values.update(zip(body.arguments, arguments, strict=True))
+        *operations, last = (view.operation for view in body.operations)
+        self._count += len(operations)
+        if self._count > _MOST_OPERATIONS:
+            raise UnsupportedError(f"a program of more than {_MOST_OPERATIONS:,} operations")
+        for op in operations:
+            self._current = op
+            values.update(zip(op.results, self._operation(op, values, ops), strict=True))
+        return [values[x] for x in last.operands]
+
+    def _operation(self, op: Mlir, values: dict[Mlir, Value], ops: list[Op]) -> list[Value]:
+        dialect, _, name = op.name.partition(".")
+        if dialect == "chlo" and not (name in self._known and _is_real(op)):
+            raise _NeedsLegalizingError
+        operands = list(op.operands)
+        inputs = [values[x] for x in operands]
+        if name in ("call", "composite"):
+            callee = op.attributes["callee" if name == "call" else "decomposition"].value
+            self._calls.append((callee, op))
+            results = self._inline(self._functions[callee].regions[0], inputs, {}, ops)
+            self._calls.pop()
+            return results
+        attributes = _attributes(op, name)
+        if name == "custom_call":
+            name = re.sub(r"^(?:lapack_[sd]|cpu_)(\w+)_ffi$", r"\1", attributes["call_target_name"])
+        if attributes.get("has_side_effect"):
+            raise UnsupportedError("side effects" + self._place(op))
+        if name in _IDENTITIES:
+            return inputs
+        if "callback" in name and self._raises_for_equinox(op):
+            name, inputs, operands, attributes = "fail", [], [], {}
+        types, shapes = list(map(self._type, op.results)), [self._type(x).shape for x in operands]
+        if name == "bitcast_convert" and shapes[0] == types[0].shape:
+            name = "reinterpret"  # which, unlike a change of width, is elementwise
+        if name not in self._known or any(
+            t.dtype.kind == "c" for t in [*(x.type for x in inputs), *types]
+        ):
+            attributes["place"] = self._place(op)
+        blocks = [self._block(region, values) for region in op.regions]
+        ops.append(Op(name, inputs, types, attributes, blocks, shapes))
+        return ops[-1].outputs
+
+    def _raises_for_equinox(self, op: Mlir) -> bool:
+        """Whether a callback belongs to `equinox.error_if`, and so never returns."""
+        inside = any(name.startswith("branched_error_if") for name, _ in self._calls)
+        return inside or bool(re.search(r"equinox[/\\]+_errors\.py", str(op.location)))
+
+    def _type(self, value: Mlir) -> Type:
+        kind = value.type
+        if kind not in self._types:
+            element = str(kind.element_type) if isinstance(kind, ir.RankedTensorType) else str(kind)
+            if element not in _DTYPES:
+                what = "side effects" if "token" in element else f"values of type {element}"
+                raise UnsupportedError(what + self._place(self._current))
+            self._types[kind] = Type(tuple(kind.shape), np.dtype(_DTYPES[element]))
+        return self._types[kind]
+
+    def _place(self, op: Mlir) -> str:
+        """The user's line. A library's inner function has the line of its first caller ever."""
+        places = [
+            (file, int(line))
+            for x in ([] if op is None else [op, *(call for _, call in reversed(self._calls))])
+            for file, line in re.findall(r'"([^"]+)":(\d+):\d+', str(x.location))[:1]
+            if not is_library_file(file)
+        ]
+        if not places:
+            return ""
+        file, line = places[-1]
+        text = linecache.getline(file, line).strip()
+        return f" at {file}:{line}" + (f" ({text})" if text else "")
+
+
+def _attributes(op: Mlir, name: str) -> Attributes:
+    if name == "constant":
+        is_complex = "complex" in str(op.result.type)
+        return {"value": _complex_data(op) if is_complex else _data(op.attributes["value"])}
+    found: Attributes = {}
+    if name == "compare":
+        direction = stablehlo.ComparisonDirectionAttr(op.attributes["comparison_direction"]).value
+        total = "compare_type" in op.attributes and "TOTAL" in str(op.attributes["compare_type"])
+        return {"direction": direction, "total_order": total}
+    for i in range(len(op.attributes)):
+        entry = op.attributes[i]
+        if entry.name == "mhlo.backend_config":
+            found.update((item.name, _plain(item.attr)) for item in entry.attr)
+        elif (value := _plain(entry.attr)) is not None:
+            found[entry.name] = value
+    if name in _FIELDS:
+        attribute, kind, fields = _FIELDS[name]
+        numbers = getattr(stablehlo, kind)(op.attributes[attribute])
+        for field in fields.split():
+            value = getattr(numbers, field)
+            found[field] = value if isinstance(value, int) else tuple(value)
+    return found
+
+
+def _plain(attribute: Mlir) -> object:
+    if isinstance(attribute, ir.BoolAttr | ir.IntegerAttr | ir.StringAttr):
+        return attribute.value
+    if isinstance(attribute, ir.DenseI64ArrayAttr | ir.DenseBoolArrayAttr):
+        return tuple(attribute)
+    if isinstance(attribute, ir.DenseIntElementsAttr):
+        return tuple(_data(attribute).ravel().tolist())
+    return None
+
+
+def _data(attribute: Mlir) -> Data:
+    shape, element = tuple(attribute.type.shape), str(attribute.type.element_type)
+    if element not in _DTYPES or 0 in shape:
+        return np.zeros(shape, _DTYPES.get(element))  # an unknown type is refused by its value
+    if element == "i1":  # older bindings pack flags into bits, and offer no buffer
+        flags = attribute.get_splat_value().value if attribute.is_splat else list(attribute)
+        return np.full(shape, flags) if attribute.is_splat else np.reshape(flags, shape)
+    return np.array(attribute).astype(_DTYPES[element], copy=False).reshape(shape)
+
+
+def _complex_data(constant: Mlir) -> Data:
+    """The bindings offer no buffer for complex numbers, so they are read from their text."""
+    shape, dtype = (
+        constant.result.type.shape,
+        np.dtype(_DTYPES[str(constant.result.type.element_type)]),
+    )
+    text = constant.get_asm(use_local_scope=True).partition("dense<")[2].partition(">")[0]
+    if text.startswith('"0x'):
+        data = np.frombuffer(bytes.fromhex(text[3:-1]), dtype)
+    else:
+        real = np.finfo(dtype).dtype
+        parts = [
+            np.array(int(x, 16), f"u{real.itemsize}").view(real)
+            if x.startswith("0x")
+            else real.type(x)
+            for x in re.findall(r"[^\s(),\[\]]+", text)
+        ]
+        data = np.array(parts, real).view(dtype)
+    return np.full(shape, data[0]) if data.size == 1 else data.reshape(shape)

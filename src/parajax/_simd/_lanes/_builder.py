@@ -1,0 +1,341 @@
+"""Writing one LLVM function, as text.
+
+An instruction without side effects is written once, in the outermost loop that has its operands.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._graph import BOOL, F32, F64, I32, I64, DType
+from .._llvm import Processor
+from ._scalar import POINTER, Operand, Scalar, Scope
+
+_RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
+
+
+class Lanes(NamedTuple):
+    """How the rows that are computed together lie in registers."""
+
+    per_part: int
+    parts: int  # several independent registers hide the latency of each other's instructions
+
+    @property
+    def total(self) -> int:
+        return self.per_part * self.parts
+
+
+class Builder:
+    def __init__(self, processor: Processor, lanes: Lanes) -> None:
+        self.processor, self.lanes = processor, lanes
+        self.has_fma, self.has_mask_registers = processor.has_fma, processor.has_mask_registers
+        self.root = self.scope = Scope(None, conditional=True)
+        self.definitions: dict[str, str] = {}  # of the helper functions, by name
+        self.known: dict[Hashable, Scalar] = {}
+        self._numbers = itertools.count()
+        self._allocations: list[str] = []
+        self._types: dict[tuple[DType, bool], str] = {}
+        self.active = self.constant(True, BOOL)  # the lanes whose results matter
+
+    def name(self) -> str:
+        return f"%v{next(self._numbers)}"
+
+    def type(self, dtype: DType, varying: bool = False) -> str:
+        if (dtype, varying) not in self._types:
+            names = {F32: "float", F64: "double", BOOL: "i1", POINTER: "ptr"}
+            element = names.get(dtype, f"i{8 * dtype.itemsize}")
+            if varying and dtype == BOOL and not self.has_mask_registers:
+                # As wide as the values that it chooses between, which spares packing it.
+                element = f"i{min(8 * self.processor.vector_bytes // self.lanes.per_part, 64)}"
+            self._types[dtype, varying] = self.vector(element) if varying else element
+        return self._types[dtype, varying]
+
+    def vector(self, element: str) -> str:
+        return f"<{self.lanes.per_part} x {element}>"
+
+    def body(self) -> str:
+        return "\n".join(["entry:", *self._allocations, *self.root.lines])
+
+    def argument(self, name: str, dtype: DType) -> Scalar:
+        return Scalar(self, dtype, [name], False, self.root)
+
+    def constant(self, value: object, dtype: DType) -> Scalar:
+        number = value if type(value) is dtype.type else np.asarray(value).astype(dtype)[()]
+        assert isinstance(number, np.generic)
+        key = dtype, number.tobytes()
+        if key not in self.known:
+            text = str(number).lower()
+            if dtype == F64:
+                text = f"0x{int(number.view(np.uint64)):016X}"
+            elif dtype == F32:  # LLVM writes a float as the double of the same value
+                text = f"bitcast (i32 {number.view(np.int32)} to float)"
+            self.known[key] = self.argument(text, dtype)
+            self.known[key].const = number
+        return self.known[key]
+
+    def lane_numbers(self, step: int = 1) -> Scalar:
+        count, type_ = self.lanes.per_part, "i32"
+        parts = [
+            "<" + ", ".join(f"{type_} {(k * count + i) * step}" for i in range(count)) + ">"
+            for k in range(self.lanes.parts)
+        ]
+        return self.known.setdefault(("lanes", step), Scalar(self, I32, parts, True, self.root))
+
+    def write(
+        self,
+        dtype: DType,
+        varying: bool,
+        text: Callable[[str, int], str],
+        scope: Scope | None = None,
+    ) -> Scalar:
+        """Write `text(name, part)` for each part. Its last line is the value for `name`."""
+        scope = scope or self.scope
+        names = [self.name() for _ in range(self.lanes.parts if varying else 1)]
+        for part, name in enumerate(names):
+            steps, _, last = text(name, part).rpartition("\n")
+            scope.lines.append(f"{steps}\n{name} = {last}")
+        return Scalar(self, dtype, names, varying, scope)
+
+    def do(self, text: str) -> None:
+        self.scope.lines.append(text)
+
+    def recall(self, key: Hashable) -> Scalar | None:
+        found = self.known.get(key)
+        return found if found is not None and found.scope.is_open else None
+
+    def outermost(self, *scopes: Scope) -> Scope:
+        """The outermost place for an instruction that needs values from `scopes`."""
+        found = self.scope.floor
+        for scope in scopes:
+            while not scope.is_open and scope.parent is not None:
+                scope = scope.parent
+            found = scope if scope.depth > found.depth else found
+        return found
+
+    def pure(self, dtype: DType, template: str, *operands: Scalar) -> Scalar:
+        """An instruction in which `{0}`, `{1}`... are the operands, and `{r}` is its own name.
+
+        `{T}` is its type, `{A}` that of its first operand, and `{F}` that of LLVM's flags.
+        """
+        key = template, dtype, *operands
+        if (found := self.recall(key)) is not None:
+            return found
+        varying = any(x.varying for x in operands)
+        wide = list(map(self.spread, operands)) if varying else operands
+        types = {
+            "T": self.type(dtype, varying),
+            "A": self.type(operands[0].dtype, varying),
+            "F": self.vector("i1") if varying else "i1",
+        }
+
+        def text(name: str, part: int) -> str:
+            return template.format(*(x.parts[part] for x in wide), r=name, **types)
+
+        result = self.write(dtype, varying, text, self.outermost(*(x.scope for x in wide)))
+        self.known[key] = result
+        return result
+
+    def spread(self, x: Scalar) -> Scalar:
+        """The same value in every lane."""
+        if x.varying:
+            return x
+        if (found := self.recall(("spread", x))) is not None:
+            return found
+        type_ = self.type(x.dtype, True)
+        element, value = type_.split()[-1][:-1], x.parts[0]
+        wide_flag = x.dtype == BOOL and element != "i1"
+        if x.const is not None:
+            scope, name = self.root, f"splat ({element} {-int(x.const) if wide_flag else value})"
+        else:
+            scope, name = self.outermost(x.scope), self.name()
+            if wide_flag:
+                scope.lines.append(f"{name}.w = sext i1 {value} to {element}")
+                value = f"{name}.w"
+            scope.lines.append(
+                f"{name}.0 = insertelement {type_} poison, {element} {value}, i64 0\n"
+                f"{name} = shufflevector {type_} {name}.0, {type_} poison, "
+                f"{self.vector('i32')} zeroinitializer"
+            )
+        found = Scalar(self, x.dtype, [name] * self.lanes.parts, True, scope)
+        self.known["spread", x] = found
+        return found
+
+    def flags(self, mask: Scalar, part: int) -> str:
+        """One part of a mask as LLVM's own vector of flags."""
+        value = self.spread(mask).parts[part]
+        if self.has_mask_registers:
+            return value
+        name = self.name()
+        self.do(f"{name} = icmp slt {self.type(BOOL, True)} {value}, zeroinitializer")
+        return name
+
+    def _part_bits(self, mask: Scalar, part: int) -> Scalar:
+        flags, bits = self.flags(mask, part), f"i{self.lanes.per_part}"
+        text = (
+            f"{{0}}.b = bitcast {self.vector('i1')} {flags} to {bits}\nzext {bits} {{0}}.b to i64"
+        )
+        return self.write(I64, False, lambda name, _: text.format(name))
+
+    def bits(self, mask: Scalar) -> Scalar:
+        """A mask as an integer with a bit for each lane."""
+        result = self.constant(0, I64)
+        for part in range(self.lanes.parts):
+            result |= self._part_bits(mask, part) << part * self.lanes.per_part
+        return result
+
+    def count(self, mask: Scalar) -> Scalar:
+        counts = [self._part_bits(mask, part).call("ctpop") for part in range(self.lanes.parts)]
+        return sum(counts[1:], counts[0])
+
+    def mask(self, bits: Scalar) -> Scalar:
+        """The inverse of `bits`."""
+        count, flags = self.lanes.per_part, self.vector("i1")
+        shifted = [bits >> part * count for part in range(self.lanes.parts)]
+
+        def text(name: str, part: int) -> str:
+            widen = "bitcast" if self.has_mask_registers else "sext"
+            return (
+                f"{name}.t = trunc i64 {shifted[part].parts[0]} to i{count}\n"
+                f"{name}.f = bitcast i{count} {name}.t to {flags}\n"
+                f"{widen} {flags} {name}.f to {self.type(BOOL, True)}"
+            )
+
+        return self.write(BOOL, True, text)
+
+    def any(self, mask: Scalar) -> Scalar:
+        if not mask.varying:
+            return mask
+        value = mask.parts[0]
+        for part in mask.parts[1:]:
+            name = self.name()
+            self.do(f"{name} = or {self.type(BOOL, True)} {value}, {part}")
+            value = name
+        return self._part_bits(Scalar(self, BOOL, [value], True, self.scope), 0).ne(0)
+
+    def allocate(self, type_: str) -> Scalar:
+        """A little memory on the stack."""
+        name = self.name()
+        self._allocations.append(f"{name} = alloca {type_}, align 64")
+        return self.argument(name, POINTER)
+
+    @contextlib.contextmanager
+    def _nested(self, before: str, after: str, *, conditional: bool) -> Iterator[None]:
+        """If the body raises, nothing of it is written."""
+        outer, active = self.scope, self.active
+        self.scope = inner = Scope(outer, conditional=conditional)
+        try:
+            yield
+        finally:
+            self.scope, self.active, inner.is_open = outer, active, False
+        outer.lines += [before, *inner.lines, after]
+
+    @contextlib.contextmanager
+    def when(self, flag: Scalar, *, rarely: bool = False) -> Iterator[None]:
+        """Run the body if a uniform flag is set."""
+        yes, end = self.name(), self.name()
+        jump = f"br i1 {flag.parts[0]}, label {yes}, label {end}{_RARELY if rarely else ''}"
+        with self._nested(f"{jump}\n{yes[1:]}:", f"br label {end}\n{end[1:]}:", conditional=True):
+            yield
+
+    @contextlib.contextmanager
+    def forever(self) -> Iterator[Callable[[Scalar], None]]:
+        """Repeat the body. It gets a function that leaves the loop unless a flag is set."""
+        top, end = self.name(), self.name()
+
+        def go_on_if(flag: Scalar) -> None:
+            onward = self.name()
+            self.do(f"br i1 {flag.parts[0]}, label {onward}, label {end}\n{onward[1:]}:")
+
+        before, after = f"br label {top}\n{top[1:]}:", f"br label {top}\n{end[1:]}:"
+        with self._nested(before, after, conditional=False):
+            yield go_on_if
+
+    @contextlib.contextmanager
+    def back_in(self, scope: Scope) -> Iterator[None]:
+        """Write in an outer scope, before the loops that are open in it."""
+        inner, self.scope = self.scope, scope
+        yield
+        self.scope = inner
+
+    def leave_function(self, status: int) -> None:
+        self.do(f"ret i32 {status}\n{self.name()[1:]}:")
+
+    def library_call(self, function: str, operands: Sequence[Scalar]) -> Scalar:
+        """Call a function of the C library on doubles, lane by lane."""
+        count = len(operands)
+        self.definitions[function] = _each_lane(function, count)
+        varying = any(x.varying for x in operands)
+        type_, size = self.type(F64, varying), self.lanes.total if varying else 1
+        parts = range(self.lanes.parts if varying else 1)
+        places = []
+        for x in operands:
+            wide = self.spread(x.to(F64)) if varying else x.to(F64)
+            places.append(self.allocate(f"[{max(size, 8)} x double]").parts[0])
+            for part in parts:
+                at = self.name()
+                self.do(f"{at} = getelementptr {type_}, ptr {places[-1]}, i64 {part}")
+                self.do(f"store {type_} {wide.parts[part]}, ptr {at}")
+        self.do(f"call void @each_{function}({''.join(f'ptr {x}, ' for x in places)}i64 {size})")
+
+        def text(name: str, part: int) -> str:
+            at = f"{name}.p = getelementptr {type_}, ptr {places[0]}, i64 {part}"
+            return f"{at}\nload {type_}, ptr {name}.p"
+
+        return self.write(F64, varying, text).to(operands[0].dtype)
+
+
+def _each_lane(function: str, count: int) -> str:
+    loads = "\n".join(
+        f"%p{i} = getelementptr double, ptr %a{i}, i64 %i\n%x{i} = load double, ptr %p{i}"
+        for i in range(count)
+    )
+    return f"""
+declare double @{function}({", ".join(["double"] * count)})
+define internal void @each_{function}({"".join(f"ptr %a{i}, " for i in range(count))}i64 %n) {{
+entry:
+br label %loop
+loop:
+%i = phi i64 [0, %entry], [%next, %loop]
+{loads}
+%y = call double @{function}({", ".join(f"double %x{i}" for i in range(count))})
+store double %y, ptr %p0
+%next = add i64 %i, 1
+%more = icmp slt i64 %next, %n
+br i1 %more, label %loop, label %end
+end:
+ret void
+}}"""
+
+
+class Variable:
+    """A scalar that can change. LLVM keeps it in registers."""
+
+    def __init__(self, builder: Builder, dtype: DType, varying: bool) -> None:
+        self._builder, self.dtype, self.varying = builder, dtype, varying
+        self._type = builder.type(dtype, varying)
+        count = builder.lanes.parts if varying else 1
+        self._places = [builder.allocate(self._type).parts[0] for _ in range(count)]
+
+    @classmethod
+    def of(cls, builder: Builder, value: Scalar, varying: bool = False) -> "Variable":
+        variable = cls(builder, value.dtype, varying or value.varying)
+        variable.set(value)
+        return variable
+
+    def get(self) -> Scalar:
+        return self._builder.write(
+            self.dtype, self.varying, lambda _, k: f"load {self._type}, ptr {self._places[k]}"
+        )
+
+    def set(self, value: Operand, mask: Scalar | None = None) -> None:
+        """Assign `value`, in the lanes of `mask`."""
+        builder = self._builder
+        new = value if isinstance(value, Scalar) else builder.constant(value, self.dtype)
+        if mask is not None:
+            new = mask.select(new, self.get())
+        new = builder.spread(new) if self.varying else new
+        for part, place in zip(new.parts, self._places, strict=True):
+            builder.do(f"store {self._type} {part}, ptr {place}")

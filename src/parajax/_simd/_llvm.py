@@ -1,0 +1,111 @@
+"""The processor, and turning LLVM IR into code for it. llvmlite is used here and nowhere else."""
+
+import functools
+import importlib.util
+import threading
+from typing import Any, NamedTuple
+
+_OLDEST = (0, 45)  # the first with LLVM 20, whose IR needs no declarations of intrinsics
+# LLVM's global context is not safe for two threads.
+_lock = threading.RLock()
+
+
+class Processor(NamedTuple):
+    triple: str
+    name: str
+    features: str  # as LLVM lists them: "+avx2,-avx512f"
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def has_mask_registers(self) -> bool:
+        return all(self.has(f"avx512{part}") for part in ("f", "bw", "dq", "vl"))
+
+    @property
+    def has_fma(self) -> bool:
+        return self.is_arm or self.has("fma")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if self.has_mask_registers else 32 if self.has("avx2") else 16
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.has_mask_registers or self.is_arm else 16
+
+
+def missing() -> str | None:
+    """What keeps llvmlite from being used, if anything."""
+    remedy = "which is in the extra `simd`; run `pip install --upgrade llvmlite`"
+    if importlib.util.find_spec("llvmlite") is None:
+        return f"the SIMD engine needs llvmlite, {remedy}"
+    import llvmlite
+
+    if tuple(map(int, llvmlite.__version__.split(".")[:2])) < _OLDEST:
+        return f"the SIMD engine needs llvmlite {_OLDEST[0]}.{_OLDEST[1]} or later, {remedy}"
+    return None
+
+
+@functools.cache
+def _binding() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding
+
+
+@functools.cache
+def host() -> Processor:
+    llvm = _binding()
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # some systems tell the name alone
+        features = ""
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def _prepare(source: str, processor: Processor) -> tuple[Any, Any]:
+    llvm = _binding()
+    machine = llvm.Target.from_triple(processor.triple).create_target_machine(
+        processor.name, processor.features, opt=2, codemodel="jitdefault", jit=True
+    )
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = processor.triple, str(machine.target_data)
+    module.verify()
+    # The builder has folded, shared and hoisted already, so LLVM's costly passes are left out.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_aggressive_dce_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module, machine
+
+
+def assembly(source: str, processor: Processor) -> str:
+    """The code as text, which can be made for any processor."""
+    with _lock:
+        module, machine = _prepare(source, processor)
+        return str(machine.emit_assembly(module))
+
+
+class Library:
+    """Machine code in memory. Its addresses are valid for as long as this object lives."""
+
+    def __init__(self, source: str, processor: Processor) -> None:
+        with _lock:
+            self._engine = _binding().create_mcjit_compiler(*_prepare(source, processor))
+            self._engine.finalize_object()
+
+    def address(self, function: str) -> int:
+        return int(self._engine.get_function_address(function))

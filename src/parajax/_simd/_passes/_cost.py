@@ -1,0 +1,99 @@
+"""What operations cost, in vector instructions."""
+
+import math
+from collections.abc import Iterator
+
+from .._graph import CONTROL, MOVES, UPDATES, Block, Op, always_fails
+from ._bounds import counted_steps
+
+# A guess at the length of a loop that does not count, to weigh it against the rest.
+UNKNOWN_STEPS = 50
+_FREE = (*MOVES, "constant", "iota", "reinterpret", "fail")
+_PER_ELEMENT = {
+    **dict.fromkeys(("divide", "sqrt", "rsqrt", "sign", "next_after"), 4),
+    **dict.fromkeys(("exponential", "exp2", "exponential_minus_one", "remainder"), 16),
+    **dict.fromkeys(("log", "log2", "log_plus_one", "logistic", "tanh", "sine", "cosine"), 24),
+    **dict.fromkeys(("tan", "atan", "atan2", "erf"), 36),
+    **dict.fromkeys(("power", "cbrt", "lgamma", "digamma"), 100),
+}
+# Reading or writing where each lane has an index of its own.
+_SCATTERED = 24
+# Operations for each element and each column.
+LAPACK = {
+    **dict.fromkeys(("potrf", "trsm"), 0.5),
+    **dict.fromkeys(("getrf", "geqrf", "orgqr", "ormqr"), 3),
+    **dict.fromkeys(("syevd", "gesdd"), 100),
+}
+
+
+def per_element(name: str) -> int:
+    return 0 if name in _FREE else _PER_ELEMENT.get(name, 1)
+
+
+def block_cost(block: Block) -> float:
+    return sum(map(op_cost, block.ops))
+
+
+def op_cost(op: Op) -> float:
+    """The instructions for one run of the operation, with the loops in it."""
+    if op.name in CONTROL:
+        return sum(times * op_cost(inner) for inner, times in runs(Block([], [op])))
+    name, size = op.name, op.outputs[0].size
+    inner = max(block_cost(op.blocks[0]), 1) if op.blocks else 1
+    if name in ("gather", "dynamic_slice", *UPDATES):
+        indices = op.inputs[2:] if name == "dynamic_update_slice" else op.inputs[1:]
+        if name in UPDATES:
+            size = op.inputs[-1 if name == "scatter" else 1].size
+            indices = [op.inputs[len(op.outputs)]] if name == "scatter" else indices
+        scattered = any(x.varying for x in indices)
+        return (
+            size * inner * (min(_SCATTERED, op.inputs[0].size / max(size, 1)) if scattered else 1)
+        )
+    if name == "reduce" or (name == "reduce_window" and running_axis(op) is not None):
+        return op.inputs[0].size * inner
+    if name == "reduce_window":
+        return size * math.prod(op["window_dimensions"]) * inner
+    if name == "dot_general":
+        return (
+            size * max(math.prod(op.shapes[0][i] for i in op["lhs_contracting_dimensions"]), 1) / 2
+        )
+    if name == "convolution":
+        return size * op.inputs[1].size / int(op.shapes[1][op["kernel_output_feature_dimension"]])
+    if name == "sort":
+        length = op.shape[op["dimension"]]
+        return size * math.log2(length + 1) ** 2 * (inner + 2 * len(op.inputs)) / 2
+    if name in LAPACK:
+        return LAPACK[name] * max(size, op.inputs[0].size) * min(op.shapes[0][-2:])
+    return size * per_element(name)
+
+
+def steps_of(loop: Op) -> float:
+    counted = counted_steps(loop)
+    return UNKNOWN_STEPS if counted is None else counted
+
+
+def runs(block: Block, times: float = 1) -> Iterator[tuple[Op, float]]:
+    """Each operation other than loops and branches, with how often it is expected to run."""
+    for op in block.ops:
+        if op.name not in CONTROL:
+            yield op, times
+            continue
+        for inner in op.blocks:
+            if not always_fails(inner):
+                yield from runs(inner, times * steps_of(op) if op.name == "while" else times)
+
+
+def running_axis(op: Op) -> tuple[int, bool] | None:
+    """If a `reduce_window` is a cumulative operation, its axis and whether it runs backwards."""
+    window, shape = op["window_dimensions"], op.shapes[0]
+    axes = [axis for axis, size in enumerate(window) if size > 1]
+    others = ("window_strides", "base_dilations", "window_dilations")
+    if len(axes) != 1 or any(x != 1 for name in others for x in op.attributes.get(name, ())):
+        return None
+    (axis,) = axes
+    for backwards in (False, True):
+        padding = [0] * (2 * len(shape))
+        padding[2 * axis + backwards] = shape[axis] - 1
+        if window[axis] == shape[axis] and list(op.attributes.get("padding", ())) == padding:
+            return axis, backwards
+    return None

@@ -1,0 +1,134 @@
+"""Reductions, windows and cumulative operations."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from .._emitter import Emitter
+from .._graph import F32, F64, Op, Shape, simple_reducer
+from .._lanes import _arrays, _folds, _index
+from .._lanes._arrays import Array, Lazy
+from .._lanes._folds import Merge, State
+from .._lanes._index import Index, Position
+from .._lanes._scalar import Scalar
+from .._passes._cost import block_cost, running_axis
+from ._elementwise import PLAIN
+from ._shapes import padded
+
+_LONG_RUN = 128  # beyond it, a running sum of floats is kept in double precision
+
+
+def _merge(op: Op, start: State) -> Merge | None:
+    name = simple_reducer(op.blocks[0])
+    if name is None or name == "xor":
+        return None
+    neutral = {"add": 0, "multiply": 1}.get(name)
+    rounds = name == "add" and start[0].dtype.kind == "f"
+    return Merge(start if neutral is None else [start[0].like(neutral)], PLAIN[name], rounds)
+
+
+def _folded(
+    emitter: Emitter,
+    op: Op,
+    inputs: list[Array],
+    window: Shape,
+    elements: Callable[[Position, Position], Sequence[Scalar]],
+) -> list[Array]:
+    """For each position of the outputs, reduce the `elements` at each position of `window`."""
+    count, varying = len(op.outputs), op.outputs[0].varying
+    start = [x.at(()) for x in inputs[count:]]
+    cost = _arrays.joint_cost(inputs) + max(block_cost(op.blocks[0]), 1)
+    merge = _merge(op, start)
+
+    def reduce_at(position: Position) -> State:
+        def step(offset: Position, state: State) -> State:
+            if merge is not None:
+                return merge(state, list(elements(position, offset)))
+            return emitter.apply(op.blocks[0], *state, *elements(position, offset))
+
+        return _folds.fold(emitter.builder, window, start, step, cost, varying, merge)
+
+    total = cost * (math.prod(window) if _arrays.unrolls(math.prod(window), cost) else 16)
+    if count == 1:
+        result = emitter.lazy(op, lambda position: reduce_at(position)[0], inputs, total)
+        if isinstance(result, Lazy):  # its inputs' steps are within its own
+            result.pending = {reduce_at: total}
+        return [result]
+    if not op.outputs[0].shape:
+        values = reduce_at((0,) * len(op.shape))
+        return [emitter.registers(x, [value]) for x, value in zip(op.outputs, values, strict=True)]
+    results = [emitter.stored(x, op.shape) for x in op.outputs]
+
+    def store(position: Position) -> None:
+        for result, value in zip(results, reduce_at(position), strict=True):
+            result.set(position, value)
+
+    _index.for_each(emitter.builder, op.shape, store)
+    return list(results)
+
+
+def reduce(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+    shape, sources = inputs[0].shape, inputs[: len(op.outputs)]
+    axes = [axis for axis in sorted(op["dimensions"]) if shape[axis] != 1]
+    kept = [axis for axis in range(len(shape)) if axis not in op["dimensions"]]
+
+    def elements(position: Position, offset: Position) -> list[Scalar]:
+        indices = dict(zip([*kept, *axes], [*position, *offset], strict=True))
+        return [x.at(tuple(indices.get(axis, 0) for axis in range(len(shape)))) for x in sources]
+
+    return _folded(emitter, op, inputs, tuple(shape[axis] for axis in axes), elements)
+
+
+def window_attribute(op: Op, name: str, rank: int) -> tuple[int, ...]:
+    return tuple(op.attributes.get(name) or ((0,) * 2 * rank if name == "padding" else (1,) * rank))
+
+
+def reduce_window(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+    count, rank = len(op.outputs), len(op.shape)
+    if count == 1 and (running := running_axis(op)) is not None:
+        return [_cumulative(emitter, op, inputs, *running)]
+    inputs = [emitter.reusable(x) for x in inputs]
+    names = "window_strides", "window_dilations", "base_dilations", "padding"
+    strides, dilations, spacing, padding = (window_attribute(op, name, rank) for name in names)
+
+    def elements(position: Position, offset: Position) -> list[Scalar]:
+        axes = zip(position, strides, offset, dilations, padding[::2], strict=True)
+        source = tuple(i * stride + j * dilation - low for i, stride, j, dilation, low in axes)
+        pairs = zip(inputs[:count], inputs[count:], strict=True)
+        return [padded(x, start.at(()), source, spacing) for x, start in pairs]
+
+    return _folded(emitter, op, inputs, op["window_dimensions"], elements)
+
+
+def _cumulative(emitter: Emitter, op: Op, inputs: list[Array], axis: int, backwards: bool) -> Array:
+    (x, start), output, length = inputs, op.outputs[0], op.shape[axis]
+    unroll = _arrays.unrolls(x.size, x.cost + block_cost(op.blocks[0]))
+    name = simple_reducer(op.blocks[0])
+    dtype = F64 if name == "add" and x.dtype == F32 and length > _LONG_RUN else np.dtype(x.dtype)
+    result = emitter.stored(output, op.shape) if not unroll else None
+    values: dict[Position, Scalar] = {}
+
+    def line(others: Position) -> None:
+        def step(index: Index, state: State) -> State:
+            at = (*others[:axis], length - 1 - index if backwards else index, *others[axis:])
+            value = x.at(at).to(dtype)
+            state = (
+                [PLAIN[name](state[0], value)]
+                if name
+                else emitter.apply(op.blocks[0], *state, value)
+            )
+            if result is None:
+                values[at] = state[0]
+            else:
+                result.set(at, state[0].to(x.dtype))
+            return state
+
+        state = [start.at(()).to(dtype)]
+        if not unroll:
+            _folds.carry(emitter.builder, 0, length, state, step, output.varying)
+        for index in range(length if unroll else 0):
+            state = step(index, state)
+
+    _index.for_each(emitter.builder, op.shape[:axis] + op.shape[axis + 1 :], line, unroll=unroll)
+    return result or emitter.registers(output, [values[at] for at in _arrays.positions(op.shape)])

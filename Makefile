@@ -5,11 +5,11 @@ VENV ?= .venv
 JAX ?= jax
 BIN := $(VENV)/bin
 
-EXTRAS_demo := demo
-EXTRAS_test := test,progress,tune
+EXTRAS_demo := demo,simd
+EXTRAS_test := test,simd,progress,tune
 EXTRAS_check := check
 EXTRAS_docs := docs
-EXTRAS_bench := bench,progress,tune
+EXTRAS_bench := bench,simd,progress,tune
 
 .PHONY: demo test check docs bench pictures
 
@@ -23,6 +23,7 @@ check: $(VENV)/has-check
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 docs: $(VENV)/has-docs
 	$(BIN)/mkdocs build --strict

@@ -11,12 +11,15 @@ nav:
   - Getting started: index.md
   - Arguments and results: arguments.md
   - Grids: vectorize.md
+  - The SIMD engine: simd.md
+  - What it compiles: operations.md
   - Chunks and memory: chunks.md
   - Performance: performance.md
   - Long runs: long-runs.md
   - Tuning: tuning.md
   - Several machines: several-machines.md
   - Examples: examples.md
+  - Other libraries: recipes.md
   - Coming from other maps: migrating.md
   - Limits and common errors: limits.md
   - API reference: api.md

@@ -60,6 +60,21 @@ def _reduce_a_file(path, shape):
     return time.perf_counter() - start, peak[0]
 
 
+def _compile_seconds(size):
+    """The first call on a few rows, each with a matrix of this side and a long vector."""
+    parajax.use_cpu_devices()
+
+    def row(matrix, vector):
+        factor = jnp.linalg.cholesky(matrix @ matrix.T + jnp.eye(len(matrix)))
+        return jnp.log(jnp.diag(factor)).sum() + jnp.sort(jnp.tanh(vector)).cumsum().var()
+
+    args = np.ones((32, size, size), "f4"), np.ones((32, 100 * size), "f4")
+    parajax.vmap(jnp.sin, engine="simd")(args[1][:, 0])
+    return min(
+        seconds(lambda: parajax.vmap(lambda *xs: row(*xs), engine="simd")(*args)) for _ in range(3)
+    )
+
+
 def main():
     if not Path("/proc/self/status").exists():
         print("Skipped: this needs Linux's /proc.")
@@ -75,6 +90,9 @@ def main():
     ]
     print_table(header, rows)
 
+    small, large = (in_new_process(_compile_seconds, size) for size in (10, 100))
+    print(f"First call on the SIMD engine, sides of 10 and 100: {small:.2f} s and {large:.2f} s\n")
+
     shape = 4 << 20, 256
     with tempfile.NamedTemporaryFile() as file:
         piece = np.tile(np.arange(256, dtype=np.float32), 1 << 16).tobytes()
@@ -82,4 +100,4 @@ def main():
             file.write(piece)
         file.flush()
         elapsed, peak = in_new_process(_reduce_a_file, file.name, shape)
-    print(f"stream over a 4 GiB memmap: {elapsed:.1f} s, {peak:.0f} MB anonymous (target < 1000)")
+    print(f"stream over a 4 GiB memmap: {elapsed:.1f} s, {peak:.0f} MB anonymous")

@@ -54,6 +54,7 @@ def pad_and_shard_map(func):
 
 
 def all_rivals(row):
+    """Other ways to map a function of one argument."""
     return {
         "published": published().parallelize(jax.vmap(row)),
         "jit(vmap)": jax.jit(jax.vmap(row)),

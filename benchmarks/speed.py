@@ -5,116 +5,173 @@ import statistics
 
 import chart
 import jax
+import jax.numpy as jnp
 import rivals
-from held_out import HELD_OUT
-from timing import check_agreement, milliseconds, print_table, race, ratio, seconds
-from workloads import MAIN, OVERHEAD
+from fields import FIFTEEN
+from solvers import SOLVERS
+from timing import (
+    check_agreement,
+    check_distribution,
+    milliseconds,
+    print_table,
+    race,
+    ratio,
+    seconds,
+)
+from unseen import UNSEEN
+from workloads import OVERHEAD
 
 import parajax
 
+OURS, ON_XLA, ONE_ROW = "parajax", 'engine="xla"', "parajax.vmap"
+# With a device on every core, these rivals hang on batched LAPACK in some versions of JAX.
+HANGING = ("published", "shard_map") if (0, 10) <= jax.__version_info__ < (0, 11, 2) else ()
+
+
+def _ours(workload, **options):
+    """A function of the batch, and its plan."""
+    row, weights = workload.row, workload.weights
+    if weights is None:
+        func = parajax.parallelize(jax.vmap(row), **options)
+        return func, func.plan
+    loss = parajax.parallelize(
+        jax.vmap(row, (None, 0)), in_axes=(None, 0), out_axes="mean", **options
+    )
+    return functools.partial(jax.jit(jax.grad(loss)), weights), functools.partial(
+        loss.plan, weights
+    )
+
+
+def _rivals(workload, names):
+    row, weights = workload.row, workload.weights
+
+    def gradient(name):
+        def loss(weights, batch):
+            return rivals.all_rivals(functools.partial(row, weights))[name](batch).mean()
+
+        return functools.partial(jax.jit(jax.grad(loss)), weights)
+
+    found = rivals.all_rivals(row)
+    return {name: found[name] if weights is None else gradient(name) for name in names}
+
 
 def _first_call(workload):
-    """Our time for a first call, over the published package's, with nothing cached."""
-    decorators = {"parajax": parajax.parallelize, "published": rivals.published().parallelize}
-    times = {name: [] for name in decorators}
-    while len(times["parajax"]) < (3 if sum(times["published"]) > 3 else 7):
-        for name, decorate in decorators.items():
+    """Our time for a first call, over that with `engine="xla"`, with nothing cached."""
+    times = {"auto": [], "xla": []}
+    while len(times["auto"]) < (2 if sum(times["xla"]) > 3 else 5):
+        for engine, taken in times.items():
             jax.clear_caches()
-            times[name].append(
-                seconds(lambda d=decorate: d(jax.vmap(workload.row))(workload.batch))
+            taken.append(
+                seconds(lambda engine=engine: _ours(workload, engine=engine)[0](workload.batch))
             )
-    return ratio(times, "parajax", "published")
+    return ratio(times, "auto", "xla")
 
 
-def _measure(name, workload, skipped=()):
-    ours = parajax.parallelize(jax.vmap(workload.row))
-    others = {k: f for k, f in rivals.all_rivals(workload.row).items() if k not in skipped}
-    runs = {k: functools.partial(f, workload.batch) for k, f in {"parajax": ours, **others}.items()}
-    expected = runs["jit(vmap)"]()
-    for contender, run in runs.items():
-        check_agreement(f"{contender} on {name}", run(), expected, workload.tolerance)
-    times = race(runs)
-    speedups = {rival: ratio(times, rival, "parajax") for rival in others}
-    return {
-        "chunk": ours.plan(workload.batch).chunk_size,
-        "ms": milliseconds(times["parajax"]),
-        "speedups": speedups,
-        "best rival": min(speedups.values()),
-    }
-
-
-def _report(results):
-    names = list(next(iter(results.values()))["speedups"])
-    extra = ["first call"] if "first call" in next(iter(results.values())) else []
-    rows = [
-        [
-            name,
-            x["chunk"],
-            x["ms"],
-            *(x["speedups"].get(k, "-") for k in names),
-            *(x[k] for k in extra),
-        ]
-        for name, x in results.items()
-    ]
-    print_table(["Workload", "Chunk", "ms", *names, *extra], rows)
-
-
-def _mean(results):
-    return statistics.geometric_mean(x["speedups"]["published"] for x in results.values())
-
-
-def _gradients():
-    """The published package's time over ours, for the two gradients together."""
-    runs = {"parajax": [], "published": []}
-    for name in ("Lorenz", "gradient norms"):
-        row, batch, tolerance = MAIN[name]()
-        for contender, module in (("parajax", parajax), ("published", rivals.published())):
-            func = module.parallelize(jax.vmap(row))
-            runs[contender].append(functools.partial(jax.grad(lambda x, f=func: f(x).sum()), batch))
-        check_agreement(
-            f"grad of {name}", runs["parajax"][-1](), runs["published"][-1](), tolerance
+def _measure(name, workload, names, *, first_call=True, one_row=False):
+    with jax.enable_x64(workload.x64):
+        ours, plan = _ours(workload)
+        funcs = {OURS: ours, ON_XLA: _ours(workload, engine="xla")[0]}
+        funcs.update({ONE_ROW: parajax.vmap(workload.row)} if one_row else {})
+        funcs.update(
+            _rivals(workload, [x for x in names if name != "Gaussian process" or x not in HANGING])
         )
-    times = race({name: lambda x=both: [run() for run in x] for name, both in runs.items()})
-    return ratio(times, "published", "parajax")
+        expected, runs = jax.block_until_ready(funcs["jit(vmap)"](workload.batch)), {}
+        for contender, func in funcs.items():
+            try:
+                result = jax.block_until_ready(func(workload.batch))
+            except Exception as error:
+                if contender in (OURS, ON_XLA, ONE_ROW):
+                    raise
+                print(f"{contender} fails on {name}: {type(error).__name__}")
+                continue
+            if workload.chaotic:
+                check_distribution(f"{contender} on {name}", result, expected)
+            else:
+                check_agreement(f"{contender} on {name}", result, expected, workload.tolerance)
+            runs[contender] = functools.partial(func, workload.batch)
+        times = race(runs, budget=3)
+        result = {"Engine": plan(workload.batch).engine, "ms": milliseconds(times[OURS])}
+        result.update({rival: ratio(times, rival, OURS) for rival in runs if rival != OURS})
+        result["best rival"] = min(result[rival] for rival in names if rival in result)
+        return {**result, "first call": _first_call(workload)} if first_call else result
+
+
+def _table(workloads, names, **options):
+    results = {name: _measure(name, make(), names, **options) for name, make in workloads.items()}
+    shown = "published", "jit(vmap)", "best rival", ON_XLA, ONE_ROW, "first call"
+    columns = ["Engine", "ms", *(x for x in shown if any(x in row for row in results.values()))]
+    rows = [[name, *(row.get(x, "-") for x in columns)] for name, row in results.items()]
+    means = [
+        statistics.geometric_mean(row[x] for row in results.values() if x in row)
+        for x in columns[2:]
+    ]
+    print("Times as fast as each rival. The first call is our time over that of XLA.")
+    print_table(["Workload", *columns], [*rows, ["Geometric mean", "", "", *means]])
+    return results
+
+
+ALL_RIVALS = ("published", "jit(vmap)", "lax.map 32", "lax.map 1024", "shard_map")
 
 
 def main(chart_path=None):
-    results = {}
-    for name, make in {**MAIN, **OVERHEAD}.items():
-        results[name] = {**_measure(name, make()), "first call": _first_call(make())}
-    print("Times as fast as each rival; first call is our time over the published package's.")
-    _report(results)
-    eight = {name: results[name] for name in MAIN}
-    small, large = (results[name]["speedups"]["published"] for name in OVERHEAD)
-    mean_target = 2.5 if jax.__version_info__ >= (0, 11) else 2.0
-    at_least = [
-        ("Geometric mean of the eight workloads", _mean(eight), mean_target),
-        (
-            "Worst workload, against its best rival",
-            min(x["best rival"] for x in eight.values()),
-            0.9,
-        ),
-        ("x**2 on 12,345 rows", small, 1.0),
-        ("x**2 on 20,000,001 rows", large, 1.5),
-        ("grad of Lorenz and gradient norms", _gradients(), 1.0),
-    ]
-    rows = [
-        [name, x, f">= {target}", "yes" if x >= target else "NO"] for name, x, target in at_least
-    ]
-    first = max(x["first call"] for x in results.values())
-    rows.append(["Slowest first call", first, "<= 1.5", "yes" if first <= 1.5 else "NO"])
-    print_table(["Measure", "Result", "Target", "Met"], rows)
+    print(f"The published parajax is {rivals.published_version()}.")
+    fifteen = _table(FIFTEEN, ALL_RIVALS, one_row=True)
+    solvers = _table(SOLVERS, ALL_RIVALS[1:])
     if chart_path:
-        chart.draw({name: x["speedups"] for name, x in eight.items()}, chart_path)
+        chart.draw({**fifteen, **solvers}, chart_path)
 
 
-def held_out():
-    # With a device on every core, these rivals hang on batched LAPACK in some versions of JAX.
-    hanging = ("published", "shard_map") if (0, 10) <= jax.__version_info__ < (0, 11, 2) else ()
-    results = {
-        name: _measure(name, make(), hanging if name == "Gaussian process" else ())
-        for name, make in HELD_OUT.items()
-    }
-    _report(results)
-    compared = {name: x for name, x in results.items() if "published" in x["speedups"]}
-    print(f"Geometric mean over the published package: {_mean(compared):.2f}")
+def cheap():
+    _table(OVERHEAD, ALL_RIVALS, first_call=False)
+
+
+def unseen():
+    _table(UNSEEN, ALL_RIVALS[1:])
+
+
+def float64():
+    def widened(make):
+        with jax.enable_x64():
+            workload = make()
+            inexact = jnp.issubdtype(workload.batch.dtype, jnp.floating)
+            return workload._replace(
+                batch=workload.batch.astype(float) if inexact else workload.batch, x64=True
+            )
+
+    workloads = {name: functools.partial(widened, make) for name, make in FIFTEEN.items()}
+    _table(workloads, ALL_RIVALS[:2], first_call=False)
+
+
+def branches():
+    """A costly branch that one row in 500 takes."""
+
+    def costly(x):
+        return jax.lax.fori_loop(0, 2000, lambda _, v: jnp.cos(v) + x, x)
+
+    def alone(x):
+        return jax.lax.cond(x > 0.998, costly, jnp.sin, x)
+
+    def in_scan(x):
+        return jax.lax.scan(
+            lambda total, k: (total + alone((x + 0.618 * k) % 1), None), x, jnp.arange(20)
+        )[0]
+
+    rows = []
+    for name, row, count in [("alone", alone, 100_001), ("inside a scan", in_scan, 10_001)]:
+        batch = jax.random.uniform(jax.random.key(0), count)
+        funcs = {engine: parajax.vmap(row, engine=engine) for engine in ("auto", "xla")}
+        funcs.update(
+            {
+                "jit(vmap)": jax.jit(jax.vmap(row)),
+                "lax.map": jax.jit(functools.partial(jax.lax.map, row)),
+            }
+        )
+        for contender, func in funcs.items():
+            check_agreement(contender, func(batch), funcs["lax.map"](batch), 1e-3)
+        times = race({k: functools.partial(f, batch) for k, f in funcs.items()}, budget=3)
+        for engine in ("auto", "xla"):
+            speedups = [ratio(times, rival, engine) for rival in ("jit(vmap)", "lax.map")]
+            rows.append(
+                [name, funcs[engine].plan(batch).engine, milliseconds(times[engine]), *speedups]
+            )
+    print_table(["Branch", "Engine", "ms", "jit(vmap)", "lax.map"], rows)

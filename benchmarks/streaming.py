@@ -15,10 +15,10 @@ import parajax
 
 
 def _compare(workload, rival):
-    """Repeat the batch until the rival takes about 16 s, and time both three times in turn."""
+    """Repeat the batch until the rival takes about 8 s, and time both three times in turn."""
     func = rival(jax.vmap(workload.row))
     func(workload.batch).block_until_ready()
-    copies = int(16 / min(seconds(lambda: func(workload.batch)) for _ in range(3))) + 1
+    copies = int(8 / min(seconds(lambda: func(workload.batch)) for _ in range(3))) + 1
     batch = jnp.concatenate([workload.batch] * copies)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch) / "run"
@@ -40,9 +40,9 @@ def main():
     even = _compare(kernel_density(), parajax.parallelize)
     uneven = _compare(heavy_tail(), rivals.published().parallelize)
     print_table(
-        ["Workload", "Rival", "Rows", "stream, s", "Rival, s", "Time ratio", "Target"],
+        ["Workload", "Rival", "Rows", "stream, s", "Rival, s", "Time ratio"],
         [
-            ["kernel density", "parallelize", *even, "<= 1.15"],
-            ["heavy tail", "published", *uneven[:3], f"{uneven[3]:.3f}", "<= 0.5"],
+            ["kernel density", "parallelize", *even],
+            ["heavy tail", "published", *uneven[:3], f"{uneven[3]:.3f}"],
         ],
     )

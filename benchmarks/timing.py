@@ -47,10 +47,21 @@ def ratio(times: Times, numerator: str, denominator: str) -> float:
 
 def check_agreement(name: str, actual: object, expected: object, tolerance: float) -> None:
     """Allow one row in 200 to differ: at a fractal's edge, rounding decides the result."""
-    actual, expected = np.asarray(actual, float), np.asarray(expected, float)
+    actual, expected = (
+        np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)]).astype(float)
+        for tree in (actual, expected)
+    )
     close = np.isclose(actual, expected, tolerance, tolerance * np.abs(expected).mean())
     if actual.shape != expected.shape or close.mean() < 0.995:
         raise AssertionError(f"{name} disagrees with jax.vmap on {1 - close.mean():.1%} of values")
+
+
+def check_distribution(name: str, actual: object, expected: object) -> None:
+    """For chains, in which one difference in rounding changes all that follows."""
+    levels = [0.1, 0.3, 0.5, 0.7, 0.9]
+    gap = np.abs(np.quantile(actual, levels) - np.quantile(expected, levels)).max()
+    if gap > 0.1 * np.std(np.asarray(expected)):
+        raise AssertionError(f"{name} has another distribution than under jax.vmap")
 
 
 def milliseconds(times: Sequence[float]) -> str:

@@ -24,7 +24,7 @@ HAND_PICKED = (1, 8, 32, 128, 512, 4096, None)
 def _time_tune_jax(name, candidates):
     parajax.use_cpu_devices()
     tqdm.tqdm.set_lock(threading.RLock())  # its usual lock would outlive a killed process
-    row, batch, _ = MAIN[name]()
+    row, batch, *_ = MAIN[name]()
 
     def variant(x, *, choice):
         return parajax.parallelize(jax.vmap(row), **candidates[choice])(x)

@@ -13,14 +13,18 @@ from jax import lax
 class Workload(NamedTuple):
     """A function of one row, and the batch to map it over."""
 
-    row: Callable[[Any], Any]
+    row: Callable[..., Any]
     batch: jax.Array
     # Adaptive solvers and chaotic maps amplify rounding, which varies with the chunk size.
     tolerance: float = 1e-3
+    x64: bool = False
+    chaotic: bool = False  # rounding changes whole rows, so only their distribution can agree
+    # If given, `row` takes them first, and what is timed is the gradient of its mean.
+    weights: Any = None
 
 
 def normal(seed: int, *shape: int) -> jax.Array:
-    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape), jnp.float32)
+    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape), float)
 
 
 def fixed_loop() -> Workload:

@@ -1,7 +1,5 @@
 """Fit a decay to each of many noisy curves on a shared grid."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import optimistix as optx
@@ -17,8 +15,6 @@ def decay(parameters, times):
     return height * jnp.exp(-rate * times)
 
 
-@parajax.parallelize(in_axes={"curve": 0})
-@functools.partial(jax.vmap, in_axes=(0, None))
 def fit(curve, times):
     solver = optx.LevenbergMarquardt(rtol=1e-3, atol=1e-3)
     return optx.least_squares(lambda p, _: decay(p, times) - curve, solver, jnp.ones(2)).value
@@ -29,7 +25,7 @@ truth = jax.random.uniform(jax.random.key(0), (2000, 2), minval=0.5, maxval=2.0)
 curves = jax.vmap(decay, (0, None))(truth, times)
 curves += 0.04 * jax.random.normal(jax.random.key(1), curves.shape)
 
-fitted = fit(curves, times)
+fitted = parajax.vmap(fit, in_axes=(0, None))(curves, times)
 assert jnp.abs(fitted - truth).mean() < 0.05
 
 figure = Figure(figsize=(7.5, 3.4), layout="constrained")

@@ -1,4 +1,4 @@
-"""Solve 1,001 Van der Pol oscillators with `jax.vmap`, and again with `@parallelize` on top."""
+"""Solve 1,001 Van der Pol oscillators with `jax.vmap`, and with `parajax.vmap` on each engine."""
 
 import statistics
 import timeit
@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from parajax import parallelize, use_cpu_devices
+import parajax
 
-use_cpu_devices()
+parajax.use_cpu_devices()
 
 
 def field(t, y, mu):
@@ -32,12 +32,6 @@ def solve(mu):
     return solution.ys[0]
 
 
-@parallelize
-@jax.vmap
-def sweep(mu):
-    return solve(mu)
-
-
 def median_seconds(func):
     return statistics.median(
         timeit.repeat(lambda: func(mus).block_until_ready(), number=1, repeat=11)
@@ -45,16 +39,20 @@ def median_seconds(func):
 
 
 mus = jnp.geomspace(0.1, 100.0, 1001)
-plain = jax.jit(jax.vmap(solve))
+ways = {
+    "jit(vmap)": jax.jit(jax.vmap(solve)),
+    "XLA in chunks": parajax.vmap(solve, engine="xla"),
+    "SIMD engine": parajax.vmap(solve),
+}
+print(ways["SIMD engine"].plan(mus), end="\n\n")
+assert ways["SIMD engine"].plan(mus).engine == "simd"
 
-result, expected = sweep(mus), plain(mus)
-# An adaptive solver turns a difference in rounding into other steps.
-np.testing.assert_allclose(result, expected, rtol=1e-2, atol=1e-2)
-print(
-    f"{len(mus)} solves match jax.vmap (largest difference {abs(result - expected).max():.1e}).\n"
-)
-print(sweep.plan(mus))
+expected = ways["jit(vmap)"](mus)
+for func in ways.values():
+    # An adaptive solver turns a difference in rounding into other steps.
+    np.testing.assert_allclose(func(mus), expected, rtol=1e-2, atol=1e-2)
+print(f"All {len(mus):,} solves match jax.vmap.\n")
 
-slow, fast = median_seconds(plain), median_seconds(sweep)
-print(f"\njit(vmap):   {slow * 1e3:6.1f} ms\nparallelize: {fast * 1e3:6.1f} ms")
-print(f"speed-up:    {slow / fast:6.1f}x")
+times = {name: median_seconds(func) for name, func in ways.items()}
+for name, seconds in times.items():
+    print(f"{name:14}{seconds * 1e3:7.1f} ms   speed-up {times['jit(vmap)'] / seconds:5.1f}x")

@@ -16,8 +16,7 @@ def log_density(point):
     return -(x**2) / 2 - 2 * (y - x**2 / 2) ** 2
 
 
-@parajax.parallelize
-@jax.vmap
+@parajax.vmap
 def chain(key):
     nuts = blackjax.nuts(log_density, step_size=0.2, inverse_mass_matrix=jnp.ones(2))
 

@@ -23,7 +23,7 @@ def swing(a, b):
         dt0=0.01,
         y0=jnp.array([a + 0.1, b / a]),
         saveat=diffrax.SaveAt(ts=jnp.linspace(70.0, 200.0, 2000)),
-        stepsize_controller=diffrax.PIDController(rtol=1e-4, atol=1e-4),
+        stepsize_controller=diffrax.PIDController(rtol=1e-4, atol=1e-4, dtmax=0.2),
         max_steps=20_000,
     )
     return solution.ys[:, 0].std()

@@ -1,6 +1,31 @@
 import jax
 
+from parajax._simd import _llvm
+
 # Tests check values, not speed, so compile with little optimisation.
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
+
+NARROWER = {
+    "sse4.2": ("nehalem", "+sse4.2"),
+    "avx2": ("haswell", "+avx2,+fma"),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--processor", choices=NARROWER, help="make SIMD code for this x86 processor")
+    parser.addoption("--programs", type=int, default=60, help="random programs for the SIMD engine")
+    parser.addoption("--kills", type=int, default=2, help="sweeps to kill three times at random")
+
+
+def pytest_configure(config):
+    if name := config.getoption("--processor"):
+        processor = _llvm.Processor(_llvm.host().triple, *NARROWER[name])
+        _llvm.host = lambda: processor
+
+
+def pytest_generate_tests(metafunc):
+    for argument, option in (("program_seed", "--programs"), ("kill_seed", "--kills")):
+        if argument in metafunc.fixturenames:
+            metafunc.parametrize(argument, range(metafunc.config.getoption(option)))

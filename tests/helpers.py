@@ -1,13 +1,18 @@
+import contextlib
+import importlib
 import os
 import subprocess
 import sys
 import textwrap
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from parajax import parallelize
+from parajax._simd import _llvm
 
 
 def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
@@ -64,7 +69,11 @@ def child_command(code, devices):
 
 
 def child_environment(**variables):
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_", "PJRT_"))}
+    inherited = {
+        k: v
+        for k, v in os.environ.items()
+        if not k.startswith(("JAX_", "XLA_", "PJRT_", "PARAJAX_"))
+    }
     return {**inherited, "JAX_PLATFORMS": "cpu", **variables}
 
 
@@ -80,3 +89,46 @@ def run_child(code, devices=4, **variables):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return done
+
+
+def on_simd(row, *args, in_axes=0, **options):
+    """This engine raises an error where it cannot compile, so no test passes by falling back."""
+    return parallelize(jax.vmap(row, in_axes), in_axes=in_axes, engine="simd", **options)(*args)
+
+
+def check_simd(row, *args, in_axes=0, rtol=1e-5, atol=1e-6):
+    expected = jax.jit(jax.vmap(row, in_axes))(*args)
+    assert_same(on_simd(row, *args, in_axes=in_axes), expected, rtol, atol)
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+@contextlib.contextmanager
+def compiles():
+    """Yields a list that gets an entry for each program that XLA or the SIMD engine compiles."""
+    parallelize(abs).eval_shape(np.ones(1))  # the first call of a process compiles a small helper
+    seen, build = [], _llvm.Library.__init__
+
+    def listen(event, seconds, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append("xla")
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        with mock.patch.object(
+            _llvm.Library, "__init__", lambda *x: seen.append("simd") or build(*x)
+        ):
+            yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def needs(library):
+    """Import a library that may lag behind the newest JAX, or have dropped the oldest."""
+    try:
+        importlib.import_module(library + ".nnx" * (library == "flax"))
+    except (ImportError, AttributeError) as error:
+        pytest.skip(f"{library} does not import on this JAX: {error}")
+    return sys.modules[library]

@@ -121,3 +121,21 @@ def test_a_bad_config_is_one_line_and_a_failure(tmp_path):
     _, errors = process.communicate()
     assert process.returncode == 2
     assert errors == f"{tmp_path / 'missing.json'}: No such file or directory\n"
+
+
+def test_whole_numbers_may_have_a_point(tmp_path):
+    sizes = {"chunk_size": [8.0], "scale": [2.0]}
+    config = read_config(write(tmp_path, repeats=5.0, cpu_devices=[2.0], hyperparams=sizes))
+    assert repr((config.repeats, config.cpu_devices, config.hyperparams)) == repr(
+        (5, [2], {"chunk_size": [8], "scale": [2.0]})
+    )
+    with pytest.raises(ConfigError, match="repeats must be an integer"):
+        read_config(write(tmp_path, repeats=5.5))
+
+
+@pytest.mark.parametrize("depth", [100, 100_000])
+def test_limits(tmp_path, depth):
+    with pytest.raises(ConfigError, match="limit of 32"):
+        read_config(write(tmp_path, '{"hyperparams": ' + "[" * depth + "]" * depth + "}"))
+    with pytest.raises(ConfigError, match="limit of 1,000,000"):
+        read_config(write(tmp_path, hyperparams=dict.fromkeys("abcd", tuple(range(1000)))))

@@ -1,11 +1,15 @@
 import os
+import platform
+import subprocess
+import sys
 
 import jax
 import pytest
-from helpers import run_child
+from helpers import child_environment, run_child
 
 from parajax import use_cpu_devices
 from parajax._base._cpu import usable_cores
+from parajax._base._describe import _processor, earlier_build
 
 
 @pytest.mark.parametrize(
@@ -41,11 +45,13 @@ def test_after_jax_has_started():
 
 @pytest.mark.parametrize(
     ("variables", "count"),
-    [({}, usable_cores()), ({"XLA_FLAGS": "--xla_force_host_platform_device_count=5"}, 5)],
+    [({}, 6), ({"XLA_FLAGS": "--xla_force_host_platform_device_count=5"}, 5)],
 )
 def test_the_default_count(variables, count):
     code = """
         assert os.environ.get("XLA_FLAGS", "").count("--") <= 1  # importing sets nothing
+        os.sched_getaffinity = lambda _: set(range(7))  # which no default has
+        parajax._base._cpu._quotas = lambda root: iter([5.5])
         parajax.use_cpu_devices()
         print(jax.device_count())
     """
@@ -57,6 +63,36 @@ def test_the_thread_pool_gets_a_spare_thread(variables):
     code = "parajax.use_cpu_devices(os.cpu_count()); print(os.environ['PJRT_NPROC'])"
     threads = int(run_child(code, devices=None, **variables).stdout)
     assert threads == (7 if variables else os.cpu_count() + 1)
+
+
+def test_importing_sets_nothing():
+    code = """import os, jax
+before = dict(os.environ)
+import parajax
+assert os.environ == before
+jax.config.update("jax_num_cpu_devices", 3)  # which fails once a backend has started
+"""
+    subprocess.run([sys.executable, "-c", code], env=child_environment(), check=True)
+
+
+def test_a_child_process_chooses_for_itself():
+    flag = "--xla_cpu_enable_fast_min_max=false"
+    code = """
+        import subprocess
+
+        parajax.use_cpu_devices(os.cpu_count())
+        child = "import os, parajax; print(os.environ['XLA_FLAGS'], 'PJRT_NPROC' in os.environ);"
+        child += "parajax.use_cpu_devices(999); print(os.environ['PJRT_NPROC'])"
+        subprocess.run([sys.executable, "-c", child], check=True)
+    """
+    assert run_child(code, devices=None, XLA_FLAGS=flag).stdout.split() == [flag, "False", "1000"]
+
+
+def test_arm_processors_are_told_apart(tmp_path):
+    for part in ("0xd0c", "0xd40"):
+        (tmp_path / part).write_text(f"CPU implementer\t: 0x41\nCPU part\t: {part}\n" * 2)
+    assert _processor(tmp_path / "0xd0c") != _processor(tmp_path / "0xd40")
+    assert earlier_build(_processor(tmp_path / "0xd0c")) == platform.machine()
 
 
 def test_one_device_warns_at_the_callers_line():

@@ -181,3 +181,13 @@ def test_devices_with_their_own_memory(size, monkeypatch):
         lambda w, x: (w * x, x), in_axes=(None, 0), out_axes=(0, "sum"), chunk_size=2
     )
     assert_same(func(3.0, rows(size)), (3 * rows(size), rows(size).sum()))
+
+
+@pytest.mark.parametrize("options", [{}, {"chunk_size": 2}, {"engine": "simd"}])
+@pytest.mark.parametrize("shared", [True, False], ids=["cpu", "as on accelerators"])
+def test_results_go_where_jit_puts_them(options, shared, monkeypatch):
+    monkeypatch.setattr(_devices, "shares_memory", lambda platform: shared)
+    func, x = parallelize(lambda x: (2 * x, x), out_axes=(0, "sum"), **options), np.ones(9, "f4")
+    for device in jax.devices()[0], jax.devices()[2]:
+        with jax.default_device(device):
+            assert [(y.devices(), y.committed) for y in func(x)] == [({device}, False)] * 2

@@ -5,8 +5,9 @@ import re
 import textwrap
 from pathlib import Path
 
+import jax
 import pytest
-from helpers import run_child
+from helpers import needs, run_child
 
 import parajax
 from parajax._tune._config import read_config
@@ -35,7 +36,21 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def test_page(name):
     namespace = {"__name__": "example"}
     for block in blocks(PAGES[name]):
+        if library := re.search(r"^(?:from|import) (flax|numpyro)", block, re.MULTILINE):
+            needs(library[1])
         exec(compile(block, name, "exec"), namespace)
+
+
+def test_the_slurm_recipe(monkeypatch):
+    (script,), calls = blocks(PAGES["several-machines.md"]), []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    with pytest.raises(SystemExit, match="srun"):
+        exec(script, {})
+    monkeypatch.setenv("SLURM_STEP_NODELIST", "node[1-4]")
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "3")
+    exec(script, {})
+    assert calls == [{"local_device_ids": [0, 1, 2]}]
 
 
 def test_the_example_config(tmp_path):
@@ -47,7 +62,16 @@ def test_the_example_config(tmp_path):
 def run_script(name):
     """In a new process, where the order of imports and set-up matters."""
     path = str(ROOT / "examples" / f"{name}.py")
-    return run_child(f"import runpy; runpy.run_path({path!r})", devices=None).stdout
+    code = f"""
+        import runpy
+        from unittest import mock
+        from parajax._core import _pieces
+
+        with mock.patch.object(_pieces, "run_engine", wraps=_pieces.run_engine) as engine:
+            runpy.run_path({path!r})
+        assert engine.called
+    """
+    return run_child(code, devices=None).stdout
 
 
 @pytest.mark.any_jax

@@ -27,11 +27,15 @@ def test_exports():
             "Report",
             "RowMixingWarning",
             "Run",
+            "Saved",
+            "load",
             "parallelize",
             "stream",
             "tune",
+            "tune_jax",
             "use_cpu_devices",
             "vectorize",
+            "vmap",
         ]
     )
 

@@ -6,10 +6,11 @@ import pytest
 from helpers import Spy, assert_same, halvings, rows
 from jax import lax
 
-from parajax import parallelize
+from parajax import RowMixingWarning, parallelize
 from parajax._call._options import check_options
-from parajax._core import _planner
-from parajax._core._shard import Site
+from parajax._core import _derive, _planner
+from parajax._core._devices import Layout
+from parajax._parallelize import prepare
 
 
 def batch(*shape):
@@ -75,7 +76,9 @@ def test_auto_sees_a_flag_that_rows_set():
             lambda s: s[1], lambda s: (x + 0 * s[0], jnp.any(s[0] > x)), (x, True)
         )[0]
 
-    assert "longer for some rows" in parallelize(func).plan(batch(8000)).reason
+    assert prepare(parallelize(func), (batch(8000),), {})[1].job.cost.uneven
+    with pytest.warns(RowMixingWarning, match="reduce_or"):  # one row keeps all others stepping
+        assert parallelize(func).plan(batch(8000)).chunk_size == 8000
 
 
 def test_scratch_follows_the_chunk():
@@ -147,7 +150,22 @@ def test_memory_sizes(given, size):
 def test_the_rule_for_accelerators(memory, whole, monkeypatch):
     """Only the rule: the sizes are those of the CPU's compiler."""
     monkeypatch.setattr(_planner, "device_memory", lambda platform: memory)
-    program, _ = parallelize(wide, max_devices=1)._prepare((batch(1000),), {})
-    plan = _planner.local_plan(program.job, Site(None, 1, False, "gpu"))
+    _, task, _ = prepare(parallelize(wide, max_devices=1), (batch(1000),), {})
+    plan = _planner.local_plan(task.job, 1000, Layout(None, 1, False, "gpu"))
     assert (plan.chunk_size == 1000) == whole
     assert plan.chunk_size * 100_000 < memory
+
+
+def test_the_derivative_of_an_uneven_job_stays_clear_of_the_deadlock(monkeypatch):
+    monkeypatch.setattr("parajax._base._compat.BATCHED_LAPACK_CAN_HANG", True)
+
+    def row(x):
+        solve = lambda s: (jnp.linalg.solve(s[0] + jnp.eye(8), x), s[1] / 2)  # noqa: E731
+        return lax.while_loop(lambda s: s[1] > 1, solve, (x, x[0, 0]))[0]
+
+    job = prepare(parallelize(jax.vmap(row), chunk_size=100), (batch(4000, 8, 8),), {})[1].job
+    chunks = [
+        _planner.local_plan(x, 4000, Layout(None, 1, False, "cpu")).chunk_size
+        for x in (job, _derive.batch(_derive.tangent(job, (True,)), (False, True), 4, None))
+    ]
+    assert chunks == [16, 4]

@@ -38,17 +38,17 @@ jax.distributed.initialize(
 """
 
 
-def run_pair(code, *arguments):
+def run_pair(code, *arguments, devices=(2, 2)):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = child_command(JOIN + textwrap.dedent(code), 2)
+    commands = [child_command(JOIN + textwrap.dedent(code), count) for count in devices]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     children = [
         subprocess.Popen(
             [*command, address, str(i), *map(str, arguments)], env=child_environment(), **pipes
         )
-        for i in range(2)
+        for i, command in enumerate(commands)
     ]
     try:
         outputs = [child.communicate(timeout=150)[0] for child in children]
@@ -58,8 +58,8 @@ def run_pair(code, *arguments):
     return [child.returncode for child in children], outputs
 
 
-def check_pair(code, *arguments):
-    statuses, outputs = run_pair(code, *arguments)
+def check_pair(code, *arguments, **options):
+    statuses, outputs = run_pair(code, *arguments, **options)
     assert statuses == [0, 0], "\n".join(output[-3000:] for output in outputs)
     return [[line for line in output.splitlines() if line.startswith("said")] for output in outputs]
 
@@ -133,6 +133,38 @@ def test_unlike_processes_agree_on_plan_and_winner():
     )
     assert len(first) == 2
     assert first == second
+
+
+def test_the_simd_engine_on_processes_with_different_device_counts(tmp_path):
+    check_pair(
+        """
+        row = lambda x: (jax.lax.while_loop(lambda v: v > 1, lambda v: v / 2, x), x)
+        x, axes = np.arange(1.0, 202, dtype="f4"), (0, "sum")
+        for engine in ("xla", "simd"):
+            func = parajax.vmap(row, out_axes=axes, engine=engine)
+            assert (func.plan(x).devices, func.plan(x).engine) == (4, engine)
+            streamed = parajax.stream(func, checkpoint=sys.argv[3] + "/" + engine)
+            for values, total in (func(x), jax.jit(func)(x), streamed(x).collect()):
+                assert (np.asarray(values) == x / 2 ** np.ceil(np.log2(x))).all()
+                assert total == x.sum()
+        """,
+        tmp_path,
+        devices=(1, 3),
+    )
+
+
+def test_stream_where_no_process_sees_anothers_lock(tmp_path):
+    check_pair(
+        """
+        import fcntl
+
+        fcntl.flock = lambda *_: None
+        slow = lambda x: time.sleep(0.002 * (1 + 2 * me)) or x
+        x, func = np.arange(3000.0, dtype="f4"), lambda x: jax.pure_callback(slow, x, x)
+        assert (parajax.stream(func, checkpoint=sys.argv[3], chunk_size=5)(x).collect() == x).all()
+        """,
+        tmp_path,
+    )
 
 
 STREAM = """

@@ -81,7 +81,7 @@ def test_a_slow_block_holds_up_no_other_device():
 
 
 def test_block_sizes_cost_no_compile(caplog):
-    run = stream(lambda x: jnp.sin(x) + 7, max_devices=1, chunk_size=4)(np.ones(5001, "f4"))
+    run = stream(lambda x: jnp.sin(x) + 7, chunk_size=4)(np.ones(5001, "f4"))
     with caplog.at_level("DEBUG", "jax"):
         sizes = {span.stop - span.start for span, _ in run}
     assert len(sizes) > 3

@@ -68,16 +68,20 @@ def test_many_calls_in_a_row():
 
 
 def test_batched_lapack_with_a_device_on_every_core():
+    """The deadlock is rare, and in some versions of JAX only, so the plans are checked too."""
     run_child(
         """
         jax.config.update("jax_num_cpu_devices", max(os.cpu_count(), 2))
+        parajax._base._compat.BATCHED_LAPACK_CAN_HANG = True
         for func, shape, options in [
             (jnp.linalg.eigvalsh, (2001, 24, 24), {}),
             (jnp.linalg.cholesky, (2001, 64, 64), {"chunk_size": None}),
             (jnp.linalg.cholesky, (31, 64, 64, 64), {}),
         ]:
             x = jnp.broadcast_to(jnp.eye(shape[-1]), shape)
-            parallel = parajax.parallelize(jax.vmap(func), **options)
+            parallel = parajax.parallelize(jax.vmap(func), engine="xla", **options)
+            plan = parallel.plan(x)
+            assert plan.devices == 1 if x.ndim == 4 else plan.chunk_size == 1, plan
             for _ in range(3):
                 assert parallel(x).sum() == x.sum()
         """,

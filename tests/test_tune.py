@@ -12,6 +12,7 @@ from helpers import assert_same, halvings, rows
 from jax.experimental import pallas as pl
 
 from parajax import parallelize, tune
+from parajax._base import _describe
 from parajax._tune import _bench, _saved
 from parajax._tune._report import Candidate, Report
 from parajax._tune._search import combinations, search
@@ -243,6 +244,8 @@ def test_methods_and_static_arguments():
         ({"hyperparams": {"n": []}}, ValueError, "no value"),
         ({"hyperparams": {"n": [[1]]}}, TypeError, "hashable"),
         ({"hyperparams": [1]}, TypeError, "hyperparams"),
+        ({"hyperparams": dict.fromkeys("abcd", range(1000))}, ValueError, "limit of 1,000,000"),
+        ({"hyperparams": {"n": range(10**12)}}, ValueError, "limit of 1,000,000"),
         ({"search": "random"}, ValueError, "search"),
         ({"repeats": 0}, ValueError, "repeats"),
         ({"budget": -1}, ValueError, "budget"),
@@ -319,7 +322,14 @@ def test_the_cache(clock, tmp_path):
 def test_opens_the_frozen_version_1_sample(tmp_path, monkeypatch):
     folder = shutil.copytree(Path(__file__).parent / "samples" / "tuning-v1", tmp_path / "copy")
     # These two differ between machines and Python versions.
-    monkeypatch.setattr(_saved, "describe_build", lambda device: "jax 0.12.1, a processor")
+    monkeypatch.setattr(jax, "__version__", "0.12.1")
+    monkeypatch.setattr(_describe, "_processor", lambda: "a processor")
+    code = (lambda: [np.pi, lambda: "text"]).__code__
+    (inner,) = (x for x in code.co_consts if isinstance(x, type(code)))
+    consts = [
+        (inner.co_code, (), list(inner.co_consts)) if x is inner else x for x in code.co_consts
+    ]
+    assert _saved._describe_code(code) == (code.co_code, ("np", "pi"), consts)
     monkeypatch.setattr(_saved, "_describe_code", lambda code: ())
     fast = tune(lambda x, mode, *, block: x / (8 // block), {"block": [8, 5, 16]}, cache=folder)
     assert_same(fast(X, "plain"), X)

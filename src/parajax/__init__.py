@@ -1,28 +1,34 @@
 """Map a JAX function over a batch on all of a machine's devices."""
 
+from . import tune_jax
 from ._base import _moved
 from ._base._cpu import use_cpu_devices
-from ._call._options import Options as _Options
+from ._base._messages import RowMixingWarning
+from ._call import _options as _call_options
 from ._core._plan import Plan
-from ._jaxprs._rows import RowMixingWarning
 from ._parallelize import parallelize
-from ._stream import Run, stream
+from ._stream import Run, Saved, load, stream
 from ._tune import Report, tune
 from ._vectorize import vectorize
+from ._vmap import vmap
 
 __all__ = [
     "Plan",
     "Report",
     "RowMixingWarning",
     "Run",
+    "Saved",
+    "load",
     "parallelize",
     "stream",
     "tune",
+    "tune_jax",
     "use_cpu_devices",
     "vectorize",
+    "vmap",
 ]
 
 _moved.keep_importable("_cpu", use_cpu_devices=use_cpu_devices)
 _moved.keep_importable("_mixing", RowMixingWarning=RowMixingWarning)
-_moved.keep_importable("_options", Options=_Options)
+_moved.keep_importable("_options", Options=_call_options.Options)
 _moved.keep_importable("_plan", Plan=Plan)

@@ -2,18 +2,19 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
 import jax
 
+from ._base._arrays import PyTree
 from ._call import _dispatch
 from ._call._arguments import Call
 from ._call._lowered import Lowered
-from ._call._options import ChunkSize, InAxes, Options, Strategy, check_options
-from ._call._program import Program
-from ._call._programs import Programs
+from ._call._options import InAxes, Options, Strategy, check_options
+from ._call._traced import TracedCall, TracedCalls
 from ._call._wrapper import Wrapper
 from ._core import _devices
+from ._core._job import ChunkSize, Engine, Task
 from ._core._plan import Plan
 
 P = ParamSpec("P")
@@ -26,48 +27,36 @@ class Parallelized(Wrapper, Generic[P, R]):
 
     def __init__(self, func: Callable[P, R], options: Options) -> None:
         super().__init__(func, options)
-        self._func, self._options = func, options
-        self._programs = Programs(func, options)
+        self._calls = TracedCalls(func, options)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        call = self._sort(args, kwargs)
-        devices = _devices.count_devices(self._options.max_devices)
-        result: R
-        if jax.config.jax_disable_jit:
-            result = _dispatch.run_directly(self._func, call, self._options, devices)
-            return result
-        try:
-            result = _dispatch.run(self._programs.get(call, devices), call)
-        except FloatingPointError:
-            # Under `jax_debug_nans`, a plain run raises at the operation that is at fault.
-            _dispatch.run_directly(self._func, call, self._options, devices)
-            raise
+        result: R = _dispatch.run(self._calls, self._sort(args, kwargs), self._devices())
         return result
 
     def plan(self, /, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """Say how a call would run, without running it."""
-        return _dispatch.plan(*self._prepare(args, kwargs))
+        return _dispatch.plan(*prepare(self, args, kwargs))
 
-    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+    def lower(self, /, *args: PyTree, **kwargs: PyTree) -> Any:
         """Lower the program that the devices would run, like a jitted function's `lower`."""
-        program, call = self._prepare(args, kwargs)
-        if program.rows == 0:
+        traced, task, call = prepare(self, args, kwargs)
+        if task.rows == 0:
             return self.trace(*args, **kwargs).lower()
-        return Lowered(program, call, self._sort)
+        traced.warn_of_mixing()
+        return Lowered(traced, task, call, self._sort)
 
-    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+    def trace(self, /, *args: PyTree, **kwargs: PyTree) -> Any:
         """Trace the call as `jax.jit` around it would."""
         return jax.jit(self).trace(*args, **kwargs)
 
-    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+    def eval_shape(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """The shapes and dtypes of the result, without running the call."""
-        program, _ = self._prepare(args, kwargs)
-        types = [port.type(program.rows) for port in program.job.outputs]
-        return program.traces.first.result.fill(jax.eval_shape(program.finish_arrays, types))
+        traced, task, _ = prepare(self, args, kwargs)
+        return traced.result_types(task.rows)
 
     def clear_cache(self) -> None:
         """Forget the traced and compiled programs."""
-        self._programs.clear()
+        self._calls.clear()
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -78,12 +67,31 @@ class Parallelized(Wrapper, Generic[P, R]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self._bind(instance)
 
-    def _sort(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        return self._programs.sorter.sort(self._bound + args, kwargs, method=bool(self._bound))
+    def _sort(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> Call:
+        return self._calls.sort(self._bound, args, kwargs)
 
-    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Call]:
-        call = self._sort(args, kwargs)
-        return self._programs.get(call, _devices.count_devices(self._options.max_devices)), call
+    def _devices(self) -> int:
+        return _devices.count_devices(self._calls.options.max_devices)
+
+
+class Recipe(NamedTuple):
+    """What a parallelized function is made of, for the features that build on one."""
+
+    func: Callable[..., PyTree]
+    options: Options
+    bound: tuple[object, ...]  # a method's `self`, or nothing
+
+    @classmethod
+    def of(cls, parallel: Parallelized[..., PyTree]) -> "Recipe":
+        return cls(parallel._calls.func, parallel._calls.options, parallel._bound)
+
+
+def prepare(
+    parallel: Parallelized[..., PyTree], args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+) -> tuple[TracedCall, Task, Call]:
+    """Sort and trace a call, without running it."""
+    call = parallel._sort(args, kwargs)
+    return *parallel._calls.get(call, parallel._devices()), call
 
 
 @overload
@@ -94,10 +102,11 @@ def parallelize(
     max_devices: int | None = None,
     remainder_strategy: Strategy = "pad",
     in_axes: InAxes = 0,
-    out_axes: Any = 0,
+    out_axes: PyTree = 0,
     static_argnames: str | Iterable[str] = (),
     chunk_size: ChunkSize = "auto",
     max_memory: float | str | None = None,
+    engine: Engine = "auto",
 ) -> Parallelized[P, R]: ...
 @overload
 def parallelize(
@@ -107,10 +116,11 @@ def parallelize(
     max_devices: int | None = None,
     remainder_strategy: Strategy = "pad",
     in_axes: InAxes = 0,
-    out_axes: Any = 0,
+    out_axes: PyTree = 0,
     static_argnames: str | Iterable[str] = (),
     chunk_size: ChunkSize = "auto",
     max_memory: float | str | None = None,
+    engine: Engine = "auto",
 ) -> Callable[[Callable[P, R]], Parallelized[P, R]]: ...
 def parallelize(
     func: Callable[P, R] | None = None,
@@ -119,17 +129,20 @@ def parallelize(
     max_devices: int | None = None,
     remainder_strategy: Strategy = "pad",
     in_axes: InAxes = 0,
-    out_axes: Any = 0,
+    out_axes: PyTree = 0,
     static_argnames: str | Iterable[str] = (),
     chunk_size: ChunkSize = "auto",
     max_memory: float | str | None = None,
+    engine: Engine = "auto",
 ) -> Parallelized[P, R] | Callable[[Callable[P, R]], Parallelized[P, R]]:
     """Run a batched function on all devices, a chunk of rows at a time.
 
-    If `func` treats the rows of its batch independently, as any function under `jax.vmap` does,
-    the result is `func`'s own. It is computed like this, compiled and in parallel:
+    The result is `func`'s own. If `func` is shown to treat the rows of its batch independently, as
+    functions under `jax.vmap` do, it is computed like this, compiled and in parallel:
 
         jnp.concatenate([func(x[i : i + chunk_size]) for i in range(0, len(x), chunk_size)])
+
+    Any other function runs whole, on one device, with a `RowMixingWarning`.
 
     Args:
         func: Takes and returns pytrees of arrays with an axis of rows.
@@ -140,13 +153,15 @@ def parallelize(
         in_axes: Each argument's axis of rows, or `None` to share it whole. One value for all
             arguments, a tuple of pytree prefixes by position, or a dict of them by parameter
             name, in which parameters that are left out are shared.
-        out_axes: Each output's axis of rows, or `"sum"` or `"mean"` to reduce over the rows. One
-            value for all outputs, or a pytree prefix of the result.
+        out_axes: Each output's axis of rows, `"sum"` or `"mean"` to reduce over the rows, or
+            `None` if it has no rows. One value for all outputs, or a pytree prefix of the result.
         static_argnames: Hashable parameters that reach `func` as they are. Each new value
             compiles again. Strings, bools, enums, dtypes and functions are always static.
         chunk_size: The most rows that a device computes at once. `None` is its whole shard, and
             `"auto"` chooses from the traced program.
         max_memory: The most scratch memory for each device, in bytes or as text such as `"2GB"`.
+        engine: `"xla"`, or `"simd"` for parajax's own compiler for CPUs, which raises `ValueError`
+            if it cannot compile `func`. `"auto"` takes the one that it expects to be faster.
 
     Returns:
         The compiled function. Its `plan` method says how a call would run; `lower`, `trace`,
@@ -173,6 +188,7 @@ def parallelize(
         static_argnames=static_argnames,
         chunk_size=chunk_size,
         max_memory=max_memory,
+        engine=engine,
     )
     if func is None:
         return functools.partial(Parallelized, options=options)

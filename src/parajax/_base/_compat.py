@@ -1,5 +1,7 @@
 """Every difference between the supported JAX versions."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -14,7 +16,7 @@ _core: Any = jax.extend.core if JAX_VERSION >= (0, 10) else jax.core
 get_opaque_trace_state = _core.get_opaque_trace_state
 
 # What `jax.set_mesh` takes to mean no mesh. Ends with support for 0.9.
-NO_MESH: Any = None if JAX_VERSION >= (0, 10) else jax.sharding.Mesh(np.empty((), object), ())
+_NO_MESH: Any = None if JAX_VERSION >= (0, 10) else jax.sharding.Mesh(np.empty((), object), ())
 
 # Batched LAPACK calls hand work to XLA's CPU thread pool and wait for it. When every thread of
 # the pool is running a device, nothing is left to do that work. Ends with support for 0.11.1.
@@ -36,7 +38,20 @@ def open_jaxpr(value: Any) -> Any:
     return value if isinstance(value, jax.extend.core.Jaxpr) else None
 
 
-def lower_with_constants_inside(traced: jax.stages.Traced) -> jax.stages.Lowered:
+def lower_with_constants_inside(traced: jax.stages.Traced) -> Any:
     """Lower for the CPU. From 0.12, closed-over arrays would otherwise become extra arguments."""
     parameters = mlir.LoweringParameters(hoist_constants_as_args=False)
     return traced.lower(lowering_platforms=("cpu",), _private_parameters=parameters)
+
+
+def retyped(x: jax.Array, *, weak: bool, committed: bool) -> jax.Array:
+    """The same buffer on one device. JAX's own ways there compile anew for each shape."""
+    make: Any = type(x)
+    array: jax.Array = make(jax.typeof(x).update(weak_type=weak), x.sharding, [x], committed)
+    return array
+
+
+@contextlib.contextmanager
+def without_trace_or_mesh() -> Iterator[None]:
+    with jax.core.eval_context(), jax.set_mesh(_NO_MESH):
+        yield

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import math
 import os
 import re
@@ -10,10 +11,11 @@ from pathlib import Path
 
 import jax
 
-from .._call._options import check_count
+from ._checks import check_count
 
 TYPICAL_CACHE_BYTES = 1 << 20
 
+_NOTE = "PARAJAX_HAS_SET_"
 _WEEK = 7 * 24 * 3600
 _TIMEOUT_FLAGS = (
     "--xla_cpu_collective_call_terminate_timeout_seconds",
@@ -27,7 +29,8 @@ def use_cpu_devices(count: int | None = None) -> None:
 
     It also lifts XLA's time limit on devices that wait for each other, which would end the
     process when long, uneven work runs under your own `jax.jit`, and gives XLA's thread pool a
-    spare thread. What you have put in `XLA_FLAGS` or `PJRT_NPROC` stays as it is.
+    spare thread. What you have put in `XLA_FLAGS` or `PJRT_NPROC` stays as it is. A child process
+    that imports parajax drops what this function added, and chooses for itself.
 
     Args:
         count: The number of devices. By default, a number that you have already set through JAX
@@ -63,11 +66,29 @@ def use_cpu_devices(count: int | None = None) -> None:
     # Large operations queue helper tasks in XLA's pool. If devices occupy all its threads, those
     # tasks pile up in memory until the call ends.
     if count >= _allowed_cores() and not {"PJRT_NPROC", "NPROC"} & os.environ.keys():
-        os.environ["PJRT_NPROC"] = str(count + 1)
+        _set_variable("PJRT_NPROC", str(count + 1))
     # A value that is not a list of flags names a file of them, which is the user's to edit.
     if not flags.strip() or flags.lstrip().startswith("-"):
         added = [f"{flag}={_WEEK}" for flag in _TIMEOUT_FLAGS if flag not in flags]
-        os.environ["XLA_FLAGS"] = " ".join([flags, *added]).strip()
+        _set_variable("XLA_FLAGS", " ".join([flags, *added]).strip())
+
+
+def _set_variable(name: str, value: str) -> None:
+    """XLA reads these from the environment alone. A note lets a child process tell them as ours."""
+    note = _NOTE + name
+    before = json.loads(os.environ[note])[1] if note in os.environ else os.environ.get(name)
+    os.environ.update({name: value, note: json.dumps([value, before])})
+
+
+def _forget_inherited() -> None:
+    for name in ("PJRT_NPROC", "XLA_FLAGS"):
+        value, before = json.loads(os.environ.pop(_NOTE + name, "[null, null]"))
+        if value is not None and os.environ.get(name) == value:
+            del os.environ[name]
+            os.environ.update({} if before is None else {name: before})
+
+
+_forget_inherited()
 
 
 def _configured_count(flags: str) -> int | None:

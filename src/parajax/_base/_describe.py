@@ -9,6 +9,8 @@ import functools
 import hashlib
 import platform
 import re
+import subprocess
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,8 @@ import jax
 import numpy as np
 
 from ._leaves import is_key
+
+_DETAIL = " / "
 
 
 def describe_static(value: Any, parents: tuple[int, ...] = ()) -> str:
@@ -55,8 +59,19 @@ def describe_build(device: Any) -> str:
     )
 
 
+def earlier_build(build: str) -> str:
+    """How the first release described this machine: on ARM and macOS, by its architecture alone."""
+    return build.partition(_DETAIL)[0]
+
+
 @functools.cache
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return model[1] if model else platform.machine()
+def _processor(cpuinfo: Path = Path("/proc/cpuinfo")) -> str:
+    text = cpuinfo.read_text() if cpuinfo.exists() else ""
+    if model := re.search(r"model name\s*: (.*)", text):
+        return model[1]
+    details = sorted(set(re.findall(r"CPU (implementer|part|variant)\s*: (\S+)", text)))
+    detail = " ".join(map(" ".join, details))
+    if sys.platform == "darwin":
+        command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        detail = subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+    return platform.machine() + (_DETAIL + detail if detail else "")

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ._arrays import Array, DType
+
 
 @dataclasses.dataclass(frozen=True)
 class RowIndex:
@@ -28,7 +30,7 @@ def is_sliceable(leaf: object) -> bool:
     return all(hasattr(leaf, name) for name in ("shape", "dtype", "__getitem__"))
 
 
-def can_read_by_slices(leaf: Any) -> bool:
+def can_read_by_slices(leaf: Array) -> bool:
     """Whether slicing `leaf` by position gives rows of a known NumPy dtype, as with h5py."""
     if not is_sliceable(leaf) or hasattr(leaf, "iloc"):
         return False
@@ -42,12 +44,22 @@ def is_number(leaf: object) -> bool:
     return isinstance(leaf, int | float | complex) and not isinstance(leaf, bool | enum.Enum)
 
 
+def is_count(leaf: object) -> bool:
+    """Whether `leaf` is a number, or a symbol for the number of rows."""
+    return is_number(leaf) or jax.export.is_symbolic_dim(leaf)  # type: ignore[arg-type]
+
+
+def is_data(leaf: object) -> bool:
+    """Whether `jax.vmap` would take `leaf` for an array."""
+    return isinstance(leaf, bool) or is_number(leaf) or is_array(leaf)
+
+
 def is_static(leaf: object) -> bool:
     """Whether `leaf` is of a kind that is static wherever it is."""
     return isinstance(leaf, str | bytes | bool | enum.Enum | np.dtype) or callable(leaf)
 
 
-def is_key(dtype: Any) -> bool:
+def is_key(dtype: DType) -> bool:
     return not isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
@@ -56,19 +68,19 @@ def is_float0(leaf: object) -> bool:
     return bool(getattr(leaf, "dtype", None) == jax.dtypes.float0)
 
 
-def as_output(leaf: Any) -> jax.Array:
+def as_output(leaf: Array) -> jax.Array:
     """Flags stand in for float0, on which JAX has no operations."""
     return jnp.zeros(leaf.shape, bool) if is_float0(leaf) else jnp.asarray(leaf)
 
 
-def float0_like(array: Any) -> Any:
+def float0_like(array: Array) -> Array:
     make: Any = jax.ShapeDtypeStruct if isinstance(array, jax.ShapeDtypeStruct) else np.zeros
     return make(array.shape, jax.dtypes.float0)
 
 
-def as_array(leaf: Any, name: str) -> Any:
+def as_array(leaf: Array, name: str) -> Array:
     """Return a JAX array as it is, and anything else as a NumPy array that JAX accepts."""
-    if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
+    if isinstance(leaf, (jax.Array, jax.ShapeDtypeStruct)):
         return leaf
     if hasattr(leaf, "__jax_array__"):
         return leaf.__jax_array__()
@@ -88,7 +100,7 @@ def as_array(leaf: Any, name: str) -> Any:
     return array.astype(jax_dtype(array.dtype, name), copy=False)
 
 
-def jax_dtype(dtype: np.dtype[Any], name: str) -> Any:
+def jax_dtype(dtype: DType, name: str) -> DType:
     if dtype.kind not in "biufc" and not jnp.issubdtype(dtype, jnp.number):
         if dtype == jax.dtypes.float0:
             raise TypeError(
@@ -117,7 +129,7 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-def static_key(value: Any) -> Any:
+def static_key(value: object) -> tuple[object, ...] | _Identity:
     """A cache key that tells `1`, `1.0` and `True` apart, and `0.0` from `-0.0`."""
     if isinstance(value, float | complex):
         return type(value), repr(value)

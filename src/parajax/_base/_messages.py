@@ -16,6 +16,14 @@ _LIBRARIES = tuple(
 source_info_util.register_exclusion(_LIBRARIES[0])
 
 
+class RowMixingWarning(UserWarning):
+    """A function is not shown to treat its rows independently, so it cannot safely be split.
+
+    `x - x.mean(0)` is such a function: each chunk would subtract its own mean. By default it runs
+    whole, on one device. Compute the mean outside, and pass it as a shared argument.
+    """
+
+
 def is_library_file(path: str) -> bool:
     """Whether `path` belongs to JAX or to this package, and so is not the user's code."""
     return path.startswith(_LIBRARIES)

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import ArrayLike
 
-from .._jaxprs import _context
+from ._arrays import HostArray
+from ._compat import without_trace_or_mesh
 
 
 def count() -> int:
@@ -19,25 +21,36 @@ def is_first() -> bool:
     return count() == 1 or jax.process_index() == 0
 
 
-def gather(value: Any) -> Any:
+def gather(value: ArrayLike) -> HostArray:
     """Stack a NumPy value from each process. Every process must call this."""
-    if count() == 1:
-        return np.asarray(value)[None]
-    from jax.experimental import multihost_utils
-
     value = np.asarray(value)
-    with _context.detached():  # as bytes, which JAX does not narrow to 32 bits
-        gathered = multihost_utils.process_allgather(np.frombuffer(value.tobytes(), np.uint8))
+    if count() == 1:
+        return value[None]
+    # One device speaks for each process, however many it has. JAX does not narrow bytes to 32 bits.
+    speakers = {device.process_index: device for device in reversed(jax.devices())}
+    mesh = Mesh(np.array([speakers[i] for i in sorted(speakers)]), ("processes",))
+    own = np.frombuffer(value.tobytes(), np.uint8)[None]
+    with without_trace_or_mesh():
+        sharding = NamedSharding(mesh, PartitionSpec("processes"))
+        gathered = whole(
+            jax.make_array_from_callback((mesh.size, own.size), sharding, lambda _: own)
+        )
     return np.ascontiguousarray(gathered).view(value.dtype).reshape(-1, *value.shape)
 
 
-def whole(array: jax.Array) -> Any:
+def whole(array: jax.Array) -> HostArray:
     """All of an array whose shards lie in several processes, in NumPy."""
-    if array.is_fully_addressable or array.is_fully_replicated:
-        return np.asarray(array)
-    from jax.experimental import multihost_utils
+    if not array.is_fully_addressable and not array.is_fully_replicated:
+        assert isinstance(array.sharding, NamedSharding)
+        with without_trace_or_mesh():
+            array = jax.jit(
+                _same, out_shardings=NamedSharding(array.sharding.mesh, PartitionSpec())
+            )(array)
+    return np.asarray(array)
 
-    return multihost_utils.process_allgather(array, tiled=True)
+
+def _same(array: jax.Array) -> jax.Array:
+    return array
 
 
 @contextlib.contextmanager
@@ -53,7 +66,7 @@ def fail_together() -> Iterator[None]:
         raise RuntimeError(f"the call failed in process {failed[0]}; its output has the cause.")
 
 
-def check_same(value: Any, what: str) -> None:
+def check_same(value: ArrayLike, what: str) -> None:
     values = gather(value)
     if (values != values[0]).any():
         raise ValueError(

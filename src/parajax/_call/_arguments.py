@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import jax
 
 from .._base import _leaves
+from .._base._arrays import Array, DType, PyTree, Shape, without_axis
 from .._base._cache import RecentCache
 from .._base._leaves import RowIndex
-from ._options import Options
+from ._options import InAxes, Options
 
 _Parameter = inspect.Parameter
 _POSITIONAL = (_Parameter.POSITIONAL_ONLY, _Parameter.POSITIONAL_OR_KEYWORD)
@@ -22,13 +23,13 @@ class Argument(NamedTuple):
     name: str
     parameter: str  # differs from `name` for the items of `*args` and `**kwargs`
     position: int | None  # where it would go if it were passed by position
-    value: Any
+    value: PyTree
 
 
 class Parameters:
     """A function's parameters. One with no signature counts as taking anything."""
 
-    def __init__(self, func: Callable[..., Any]) -> None:
+    def __init__(self, func: Callable[..., PyTree]) -> None:
         try:
             self.all = dict(inspect.signature(func).parameters)
         except (TypeError, ValueError):
@@ -41,7 +42,7 @@ class Parameters:
         self.more_positional = by_kind.get(_Parameter.VAR_POSITIONAL)
         self.more_keywords = by_kind.get(_Parameter.VAR_KEYWORD)
 
-    def check_names(self, option: str, names: Iterable[Any], *, exact: bool = False) -> None:
+    def check_names(self, option: str, names: Iterable[str], *, exact: bool = False) -> None:
         """Refuse names that are not parameters. Unless `exact`, `**kwargs` takes any name."""
         unknown = [name for name in names if name not in self.all]
         if unknown and (exact or self.more_keywords is None):
@@ -49,7 +50,7 @@ class Parameters:
                 f"unknown parameter(s) in {option}: {unknown}. The function has {list(self.all)}."
             )
 
-    def match(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Argument]:
+    def match(self, args: Sequence[PyTree], kwargs: Mapping[str, PyTree]) -> Iterator[Argument]:
         """The arguments, in the order in which JAX flattens `(args, kwargs)`."""
         named = len(self.positional)
         for i, value in enumerate(args):
@@ -75,23 +76,25 @@ class Leaf(NamedTuple):
     parameter: str
     axis: int | None = None  # of the rows, if it is mapped
     is_number: bool = False
+    is_table: bool = False
+    named_static: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Form:
     """What all calls with the same pytree structure and kinds of leaves have in common."""
 
-    tree: Any
+    tree: PyTree
     operands: tuple[Leaf, ...]  # mapped and shared
     statics: tuple[Leaf, ...]
     # The parameters that follow the positional arguments and are passed by position too, each
     # with its default. `jax.vmap` would map a keyword argument whatever its `in_axes` say.
-    by_position: tuple[tuple[str, Any], ...]
+    by_position: tuple[tuple[str, PyTree], ...]
 
     def rebuild(
-        self, operands: Sequence[Any], statics: Sequence[Any], index: Any
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        leaves = [None] * self.tree.num_leaves
+        self, operands: Sequence[Array], statics: Sequence[object], index: Array
+    ) -> tuple[tuple[PyTree, ...], dict[str, PyTree]]:
+        leaves: list[object] = [None] * self.tree.num_leaves
         for leaf, value in zip(self.operands + self.statics, [*operands, *statics], strict=True):
             leaves[leaf.place] = index if isinstance(value, RowIndex) else value
         args, kwargs = self.tree.unflatten(leaves)
@@ -102,46 +105,53 @@ class Call(NamedTuple):
     """The leaves of one call."""
 
     form: Form
-    operands: list[Any]
-    statics: list[Any]
+    operands: list[Array]
+    statics: list[object]
+    rows: int = 0  # on which all mapped arguments agree
 
-    def types(self) -> list[tuple[tuple[int, ...], Any, bool]]:
+    def types(self) -> list[tuple[Shape, DType, bool]]:
         """Each operand's shape, dtype and whether its type is weak."""
         return [
             (x.shape, x.dtype, leaf.is_number or getattr(x, "weak_type", False))
             for leaf, x in zip(self.form.operands, self.operands, strict=True)
         ]
 
-    def key(self) -> Hashable:
-        """Equal for two calls that can share a compiled program."""
-        return self.form, tuple(self.types()), tuple(map(_leaves.static_key, self.statics))
+    def key(self, *, with_rows: bool = True) -> Hashable:
+        """Equal for two calls that can share a compiled program or, without the rows, a trace."""
+        types = self.types()
+        if not with_rows:
+            types = [
+                (shape if leaf.axis is None else without_axis(shape, leaf.axis), dtype, weak)
+                for leaf, (shape, dtype, weak) in zip(self.form.operands, types, strict=True)
+            ]
+        statics = (x for x in self.statics if with_rows or not isinstance(x, RowIndex))
+        return self.form, tuple(types), tuple(map(_leaves.static_key, statics))
 
-    def rows(self) -> int:
-        """The size of the batch, on which all mapped arguments must agree."""
+    def counted(self, axis_size: int | None = None) -> "Call":
+        """The call with its number of rows."""
         sizes = [("index", x.size) for x in self.statics if isinstance(x, RowIndex)]
+        sizes += [] if axis_size is None else [("axis_size", axis_size)]
         for leaf, x in zip(self.form.operands, self.operands, strict=True):
             if leaf.axis is None:
                 continue
-            if not -len(x.shape) <= leaf.axis < len(x.shape):
+            if not -len(shape := x.shape) <= leaf.axis < len(shape):
                 raise ValueError(
-                    f"`{leaf.name}` has shape {tuple(x.shape)}, so it has no axis {leaf.axis} to "
+                    f"`{leaf.name}` has shape {tuple(shape)}, so it has no axis {leaf.axis} to "
                     f"map over. Give it a row axis. {self._how_to_share(leaf)}"
                 )
-            sizes.append((leaf.name, x.shape[leaf.axis]))
+            sizes.append((leaf.name, shape[leaf.axis]))
         if not sizes:
             raise ValueError(
                 "no arguments to map over: pass at least one array with an axis of rows, "
                 "and give it an integer in in_axes."
             )
-        rows = int(sizes[0][1])
-        odd = [name for name, size in sizes if size != rows]
-        if odd:
+        if odd := [name for name, size in sizes if size != sizes[0][1]]:
             listed = ", ".join(f"`{name}` has {size} rows" for name, size in sizes)
             leaf = next(leaf for leaf in self.form.operands if leaf.name == odd[0])
             raise ValueError(
                 f"mismatched sizes for mapped axes: {listed}.\n{self._how_to_share(leaf)}"
             )
-        return rows
+        return Call(self.form, self.operands, self.statics, sizes[0][1])
 
     def _how_to_share(self, leaf: Leaf) -> str:
         others = {
@@ -154,9 +164,15 @@ class Call(NamedTuple):
 
 
 class Sorter:
-    """Sorts the arguments of one function. The signature is bound once per `Form`."""
+    """Sorts the arguments of one function. The signature is bound once per `Form`.
 
-    def __init__(self, func: Callable[..., Any], options: Options) -> None:
+    If `lenient`, whatever is not an array or a number is static.
+    """
+
+    def __init__(
+        self, func: Callable[..., PyTree], options: Options, *, lenient: bool = False
+    ) -> None:
+        self._lenient, self._like_vmap = lenient, options.one_row is not None
         self._parameters = parameters = Parameters(func)
         self._in_axes = in_axes = options.in_axes
         self._static_names = options.static_argnames
@@ -173,8 +189,8 @@ class Sorter:
 
     def sort(
         self,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: tuple[PyTree, ...],
+        kwargs: dict[str, PyTree],
         *,
         method: bool = False,
         lazy: bool = False,
@@ -191,7 +207,9 @@ class Sorter:
         ]
         return Call(form, operands, [leaves[leaf.place] for leaf in form.statics])
 
-    def _form(self, args: tuple[Any, ...], kwargs: dict[str, Any], tree: Any, method: bool) -> Form:
+    def _form(
+        self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree], tree: PyTree, method: bool
+    ) -> Form:
         in_axes = self._in_axes
         if method and isinstance(in_axes, tuple) and self._leaves_out_self(in_axes):
             in_axes = (None, *in_axes)
@@ -200,6 +218,14 @@ class Sorter:
         for argument in self._parameters.match(args, kwargs):
             named_static = {argument.name, argument.parameter} & set(self._static_names)
             prefix = None if named_static else self._prefix(in_axes, argument, len(args))
+            by_keyword = argument.position is None or argument.position >= len(args)
+            if (
+                self._like_vmap
+                and by_keyword
+                and not named_static
+                and not isinstance(in_axes, tuple | dict)
+            ):
+                prefix = 0
             axes = spread(prefix, argument.value, f"in_axes for `{argument.name}`")
             paths = jax.tree.leaves_with_path(argument.value)
             for (path, value), axis in zip(paths, axes, strict=True):
@@ -211,22 +237,22 @@ class Sorter:
                 elif _leaves.is_array(value) or _leaves.is_number(value):
                     operands.append(_operand(leaf, value, axis))
                     continue
-                elif not (method and argument.position == 0):
+                elif not (self._lenient or (method and argument.position == 0)):
                     _check_static(value, leaf)
-                statics.append(leaf)
+                statics.append(leaf._replace(named_static=bool(named_static)))
         # Where all is mapped along the first axis, position and keyword already mean the same.
-        plain = in_axes == 0 and not statics
+        plain = (in_axes == 0 and not statics) or self._lenient or self._like_vmap
         by_position = () if plain else tuple(self._by_position(in_axes, len(args), kwargs))
         # Calls that differ only in the class of an array get the same form, and so one program.
         key = (tree, tuple(operands), tuple(statics))
         return self._forms.get(key) or self._forms.put(key, Form(*key, by_position))
 
-    def _leaves_out_self(self, in_axes: tuple[Any, ...]) -> bool:
+    def _leaves_out_self(self, in_axes: tuple[PyTree, ...]) -> bool:
         short = len(in_axes) < len(self._parameters.positional)
         return short and bool(in_axes) and in_axes[0] is not None
 
     @staticmethod
-    def _prefix(in_axes: Any, argument: Argument, positional: int) -> Any:
+    def _prefix(in_axes: InAxes, argument: Argument, positional: int) -> PyTree:
         if isinstance(in_axes, dict):
             return in_axes.get(argument.name, in_axes.get(argument.parameter))
         if not isinstance(in_axes, tuple):
@@ -240,17 +266,17 @@ class Sorter:
         return in_axes[argument.position] if covered else 0  # type: ignore[index]
 
     def _by_position(
-        self, in_axes: Any, given: int, kwargs: Mapping[str, Any]
-    ) -> Iterator[tuple[str, Any]]:
-        counted = isinstance(in_axes, tuple)
-        for name in self._parameters.positional[given : len(in_axes) if counted else None]:
+        self, in_axes: InAxes, given: int, kwargs: Mapping[str, PyTree]
+    ) -> Iterator[tuple[str, PyTree]]:
+        counted = len(in_axes) if isinstance(in_axes, tuple) else None
+        for name in self._parameters.positional[given:counted]:
             default = self._parameters.all[name].default
-            if name not in kwargs and (not counted or default is _Parameter.empty):
+            if name not in kwargs and (counted is None or default is _Parameter.empty):
                 return
             yield name, default
 
 
-def spread(prefix: Any, tree: Any, what: str) -> list[Any]:
+def spread(prefix: PyTree, tree: PyTree, what: str) -> list[PyTree]:
     """Repeat each entry of a pytree prefix once for every leaf of `tree` below it."""
     structure: Any
     entries, structure = jax.tree.flatten(prefix, is_leaf=lambda entry: entry is None)
@@ -265,7 +291,7 @@ def spread(prefix: Any, tree: Any, what: str) -> list[Any]:
     return [entry for entry, subtree in pairs for _ in jax.tree.leaves(subtree)]
 
 
-def _operand(leaf: Leaf, value: Any, axis: int | None) -> Leaf:
+def _operand(leaf: Leaf, value: PyTree, axis: int | None) -> Leaf:
     number = not _leaves.is_array(value)
     if number and axis is not None:
         raise ValueError(
@@ -273,10 +299,14 @@ def _operand(leaf: Leaf, value: Any, axis: int | None) -> Leaf:
             "of numbers into an array with jnp.asarray. To give every row the same value, share "
             f"it: give `{leaf.parameter}` None in in_axes."
         )
-    return leaf._replace(axis=None if axis is None else int(axis), is_number=number)
+    return leaf._replace(
+        axis=None if axis is None else int(axis),
+        is_number=number,
+        is_table=hasattr(value, "columns"),
+    )
 
 
-def _check_static(value: Any, leaf: Leaf) -> None:
+def _check_static(value: PyTree, leaf: Leaf) -> None:
     if not _leaves.is_static(value) and not isinstance(value, RowIndex):
         raise TypeError(
             f"`{leaf.name}` is a {type(value).__name__}, which JAX cannot trace. If it is "
@@ -285,7 +315,7 @@ def _check_static(value: Any, leaf: Leaf) -> None:
         )
 
 
-def _check_hashable(value: Any, name: str) -> None:
+def _check_hashable(value: PyTree, name: str) -> None:
     if not _leaves.is_hashable(value):
         raise TypeError(
             f"`{name}` is in static_argnames, but its type, {type(value).__name__}, is not "

@@ -1,63 +1,89 @@
-"""Choosing how to run a program in the context of its call."""
+"""Choosing how to run a traced call in the context that it is made in."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from .._core import _autodiff, _devices
-from .._core._job import Job
+from .._base._arrays import Array, PyTree, ceil_div, rows_first
+from .._core import _autodiff, _devices, _planner
+from .._core._devices import AnyMesh, Layout
+from .._core._job import Task
 from .._core._launch import launch
-from .._core._plan import Plan, ceil_div, kept_rows
-from .._core._planner import agreed_plan, local_plan
-from .._core._shard import Site
-from .._jaxprs import _context
+from .._core._plan import Plan, kept_rows
+from .._jaxprs import _context, _sizes
 from ._arguments import Call
-from ._options import Options
-from ._program import Program, rows_first, with_keys
-from ._results import Outlet
-from ._trace import Flat, find_row_axis
+from ._flat import Flat
+from ._results import Output, find_row_axis
+from ._traced import TracedCall, TracedCalls, with_keys
 
 _MOST_ROWS = 2_000_000_000  # row indices, with padding, are 32-bit integers
 
 
-def run(program: Program, call: Call) -> Any:
-    job, operands = program.job, program.operands(call)
-    if job.rows == 0:
-        job.kernel(job.only_chunk or 1)  # checks the outputs
-        return program.finish([jnp.zeros(p.full_shape(0), p.dtype) for p in job.outputs])
-    if job.rows > _MOST_ROWS:
+def run(calls: TracedCalls, call: Call, devices: int) -> PyTree:
+    top_level = _context.at_top_level()
+    if jax.config.jax_disable_jit or not (top_level or _has_known_shapes(call.operands)):
+        return run_directly(calls, call, devices)
+    traced, task = calls.get(call, devices)
+    if not (top_level or _has_known_shapes(traced.traces.captured)):
+        return run_directly(calls, call, devices)
+    traced.warn_of_mixing()
+    operands = traced.operands(call, task.rows)
+    try:
+        outputs = _compute(traced, task, operands, top_level)
+    except FloatingPointError:
+        # Under `jax_debug_nans`, a plain run raises at the operation that is at fault.
+        run_directly(calls, call, devices)
+        raise
+    return traced.finish(outputs, operands, task.rows)
+
+
+def _has_known_shapes(arrays: Sequence[Array]) -> bool:
+    """They are not known under `jax.export`, or while an outer parallel function is examined."""
+    return not any(_sizes.is_symbolic(x.shape) for x in arrays)
+
+
+def _compute(
+    traced: TracedCall, task: Task, operands: Sequence[Array], top_level: bool
+) -> list[Array]:
+    job = task.job
+    if task.rows == 0:
+        return [jnp.zeros(port.full_shape(0), port.dtype) for port in job.outputs]
+    if task.rows > _MOST_ROWS:
         raise ValueError(
-            f"a call takes at most {_MOST_ROWS:,} rows, but got {job.rows:,}. Use parajax.stream, "
+            f"a call takes at most {_MOST_ROWS:,} rows, but got {task.rows:,}. Use parajax.stream, "
             "or put several items in each row."
         )
-    if _context.at_top_level():
-        return program.finish(launch(job, operands))
+    if not job.outputs and not job.effects:
+        return []
+    if top_level:
+        return launch(task, operands)
     if _context.in_manual_mesh():
-        return program.finish(_run_in_manual_mesh(program, operands))
-    if program.closes_over_tracers:
+        return _run_in_manual_mesh(traced, task, operands)
+    if traced.closes_over_tracers:
         # They will be gone when a derivative wants the function traced for another chunk size.
-        job.pin(agreed_plan(job, _devices.site_in_trace(job, operands)).chunk_size)
+        task = _planner.traced_now(task, _devices.in_trace(task, operands))
     mesh = _devices.users_mesh(operands)
     if mesh is not None and mesh.explicit_axes:
-        return program.finish(_run_on_explicit_mesh(job, operands, mesh))
-    return program.finish(_autodiff.run(job, operands))
+        return _run_on_explicit_mesh(task, operands, mesh)
+    return _autodiff.run(task, operands)
 
 
-def plan(program: Program, call: Call) -> Plan:
-    job = program.job
-    if job.rows == 0:
+def plan(traced: TracedCall, task: Task, call: Call) -> Plan:
+    traced.warn_of_mixing()
+    if task.rows == 0:
         return Plan(0, 0, 0, 0, "the batch is empty")
-    operands = program.operands(call)
+    operands = traced.operands(call, task.rows)
     if _context.at_top_level():
-        return local_plan(job, _devices.place_top_level(job, operands).site)
-    return local_plan(job, _devices.site_in_trace(job, operands))
+        return _planner.explained_plan(task, _devices.at_top_level(task, operands)[0])
+    return _planner.explained_plan(task, _devices.in_trace(task, operands))
 
 
-def _run_on_explicit_mesh(job: Job, operands: Sequence[Any], mesh: Any) -> list[Any]:
+def _run_on_explicit_mesh(task: Task, operands: Sequence[Array], mesh: AnyMesh) -> list[Array]:
     """Hide the shardings in the operands' types from the core, and put them back on the rows."""
+    job = task.job
     specs = [
         jax.typeof(x).sharding.spec for p, x in zip(job.inputs, operands, strict=True) if p.per_row
     ]
@@ -66,47 +92,71 @@ def _run_on_explicit_mesh(job: Job, operands: Sequence[Any], mesh: Any) -> list[
         NamedSharding(mesh, PartitionSpec(rows) if port.per_row else PartitionSpec())
         for port in job.outputs
     ]
-    run = jax.sharding.auto_axes(lambda *xs: _autodiff.run(job, xs), out_sharding=shardings)
+    run = jax.sharding.auto_axes(lambda *xs: _autodiff.run(task, xs), out_sharding=shardings)
     return list(run(*operands))
 
 
-def _run_in_manual_mesh(program: Program, operands: Sequence[Any]) -> list[Any]:
+def _run_in_manual_mesh(traced: TracedCall, task: Task, operands: Sequence[Array]) -> list[Array]:
     """In the user's `shard_map`, types say which values vary, so the function is traced anew."""
-    job = program.job
-    chunk = local_plan(job, Site(None, 1, False, jax.default_backend())).chunk_size
-    job.kernel(chunk)  # checks the outputs
-    own = len(program.flat.form.operands)
+    job, rows = task.job, task.rows
+    if job.engine == "simd":
+        raise ValueError(
+            'engine="simd" was given, but the SIMD engine cannot run inside shard_map or pmap. '
+            'Call the function outside, or pass engine="auto".'
+        )
+    chunk = _planner.local_plan(job, rows, Layout(None, 1, False, jax.default_backend())).chunk_size
+    chunk = traced.traces.for_chunk(chunk).rows
+    own = len(traced.flat.form.operands)
 
-    def compute(index: Any) -> list[Any]:
-        weight = (index < job.rows).astype(jnp.float32)
-        index = jnp.minimum(index, job.rows - 1)
+    def compute(index: Array) -> list[Array]:
+        weight = (index < rows).astype(jnp.float32)
+        index = jnp.minimum(index, rows - 1)
         pairs = zip(job.inputs, operands, strict=True)
         inputs = [jnp.asarray(x)[index] if port.per_row else x for port, x in pairs]
-        values, _ = program.flat(index, with_keys(inputs, program.generators)[:own])
-        outputs = zip(program.outlets, values, strict=True)
-        return [outlet.from_chunk(outlet.rows_first(y), weight) for outlet, y in outputs]
+        values, result = traced.flat(index, with_keys(inputs, traced.generators)[:own])
+        kept = (y for y, leaf in zip(values, result.leaves, strict=True) if leaf.wanted is not None)
+        return [
+            x.from_chunk(x.rows_first(y), weight) for x, y in zip(traced.outputs, kept, strict=True)
+        ]
 
-    padded = ceil_div(job.rows, chunk) * chunk
+    padded = ceil_div(rows, chunk) * chunk
     chunks = jax.lax.map(compute, jnp.arange(padded, dtype=jnp.int32).reshape(-1, chunk))
     return [
-        y.reshape(padded, *port.shape)[: job.rows] if port.per_row else y.sum(0)
+        y.reshape(padded, *port.shape)[:rows] if port.per_row else y.sum(0)
         for port, y in zip(job.outputs, chunks, strict=True)
     ]
 
 
-def run_directly(func: Callable[..., Any], call: Call, options: Options, devices: int) -> Any:
+def run_directly(calls: TracedCalls, call: Call, devices: int) -> PyTree:
     """Call the function on the whole batch, untraced, as `jax.disable_jit` asks."""
-    rows = kept_rows(call.rows(), devices, options.remainder_strategy)
+    options, known = calls.options, not _sizes.is_symbolic([call.rows])
+    rows = kept_rows(call.rows, devices, options.remainder_strategy) if known else call.rows
     operands = [
         (x.item() if leaf.is_number else jnp.asarray(x))
         if leaf.axis is None
-        else rows_first(jnp.asarray(x), leaf.axis)[:rows]
+        else rows_first(jnp.asarray(x), leaf.axis)
         for leaf, x in zip(call.form.operands, call.operands, strict=True)
     ]
-    values, result = Flat(func, call, options.out_axes)(jnp.arange(rows), operands)
+    if rows != call.rows:
+        operands = [
+            x if leaf.axis is None else x[:rows]
+            for leaf, x in zip(call.form.operands, operands, strict=True)
+        ]
+    values, result = Flat(calls.func, call, options)(jnp.arange(rows), operands)
+    axes = [
+        find_row_axis(x, y.shape, rows, range(y.ndim))
+        for x, y in zip(result.leaves, values, strict=True)
+    ]
+    if known and any(
+        x.wanted and y.shape.count(rows) > 1 for x, y in zip(result.leaves, values, strict=True)
+    ):
+        # Only a trace can tell which of two equal axes has the rows.
+        with contextlib.suppress(jax.errors.JAXTypeError), jax.disable_jit(False):
+            axes = calls.get(call, devices)[0].traces.row_axes
     finished = []
-    for output, y in zip(result.outputs, values, strict=True):
-        outlet = Outlet.of(output, jax.typeof(y), find_row_axis(output, y.shape, rows))
-        weight = jnp.ones(rows, jnp.float32)
-        finished.append(outlet.finish(outlet.from_chunk(outlet.rows_first(y), weight), rows))
+    for leaf, y, axis in zip(result.leaves, values, axes, strict=True):
+        if axis is not None:
+            output, weight = Output.of(leaf, jax.typeof(y), axis), jnp.ones(rows, jnp.float32)
+            y = output.finish(output.from_chunk(output.rows_first(y), weight), rows)
+        finished.append(y)
     return result.fill(finished)

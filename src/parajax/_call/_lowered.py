@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._core import _devices, _launch, _planner
+from .._base._arrays import PyTree
+from .._core import _devices, _planner, _shard, _transfers
+from .._core._job import Task
 from ._arguments import Call
-from ._program import Program
+from ._traced import TracedCall
 
 
 class _Stage:
@@ -22,33 +24,36 @@ class _Stage:
 class Lowered(_Stage):
     """The program that the devices run, with the interface of `jax.stages.Lowered`."""
 
-    def __init__(self, program: Program, call: Call, sort: Callable[..., Call]) -> None:
-        self._program, self._sort, self._key = program, sort, call.key()
-        self._placement = _devices.place_top_level(program.job, program.operands(call))
-        self._plan = _planner.agreed_plan(program.job, self._placement.site)
-        self._inner = _planner.lower(program.job, self._placement.site, self._plan)
+    def __init__(
+        self, traced: TracedCall, task: Task, call: Call, sort: Callable[..., Call]
+    ) -> None:
+        self._traced, self._sort, self._key = traced, sort, call.key()
+        layout, self._home = _devices.at_top_level(task, traced.operands(call, task.rows))
+        self._launch = _planner.launch_for(task.job, task.rows, layout)
+        self._inner = _shard.lower(task.job, self._launch)
 
     def compile(self, *args: Any, **kwargs: Any) -> "Compiled":
         return Compiled(self._inner.compile(*args, **kwargs), self._execute)
 
-    def _execute(self, compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call, program = self._sort(args, kwargs), self._program
+    def _execute(
+        self, compiled: _shard.Program, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+    ) -> PyTree:
+        call, traced, rows = self._sort(args, kwargs), self._traced, self._launch.rows
         if call.key() != self._key:
             raise TypeError(
                 "the arguments differ in structure, shape, dtype or static value from those that "
                 "this program was compiled for. Lower the function again for them."
             )
-        operands = program.operands(call)
-        return program.finish(
-            _launch.execute(program.job, self._placement, self._plan, compiled, operands)
-        )
+        operands = traced.operands(call, rows)
+        outputs = _transfers.execute(traced.job, self._launch, self._home, compiled, operands)
+        return traced.finish(outputs, operands, rows)
 
 
 class Compiled(_Stage):
     """Like `jax.stages.Compiled`. Calling it also joins the devices' results."""
 
-    def __init__(self, inner: Any, execute: Callable[..., Any]) -> None:
+    def __init__(self, inner: Any, execute: Callable[..., PyTree]) -> None:
         self._inner, self._execute = inner, execute
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self._execute(self._inner, args, kwargs)

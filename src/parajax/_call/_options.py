@@ -3,19 +3,27 @@
 import dataclasses
 import math
 import numbers
-import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 
+from .._base._arrays import PyTree
+from .._base._checks import check_choice, check_count, is_auto, is_integer
+from .._core._job import ChunkSize, Engine
+
 Strategy: TypeAlias = Literal["pad", "drop", "strict"]
-ChunkSize: TypeAlias = int | Literal["auto"] | None
 InAxes: TypeAlias = int | Sequence[Any] | Mapping[str, Any] | None
 
 REDUCTIONS = ("sum", "mean")
+
+
+class OneRow(NamedTuple):
+    """Says that a function takes one row, and holds the rest of `jax.vmap`'s arguments."""
+
+    axis_name: Hashable
+    axis_size: int | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,10 +33,12 @@ class Options:
     max_devices: int | None = None
     remainder_strategy: Strategy = "pad"
     in_axes: InAxes = 0
-    out_axes: Any = 0
+    out_axes: PyTree = 0
     static_argnames: tuple[str, ...] = ()
     chunk_size: ChunkSize = "auto"
     max_memory: int | None = None
+    engine: Engine = "auto"
+    one_row: OneRow | None = None
 
 
 def check_options(
@@ -36,16 +46,19 @@ def check_options(
     max_devices: int | None = None,
     remainder_strategy: Strategy = "pad",
     in_axes: InAxes = 0,
-    out_axes: Any = 0,
+    out_axes: PyTree = 0,
     static_argnames: str | Iterable[str] = (),
     chunk_size: ChunkSize = "auto",
     max_memory: float | str | None = None,
+    engine: Engine = "auto",
+    one_row: OneRow | None = None,
 ) -> Options:
     if max_devices is not None:
         max_devices = check_count("max_devices", max_devices, "or None for all devices")
     if chunk_size is not None and not is_auto(chunk_size):
         chunk_size = check_count("chunk_size", chunk_size, 'None or "auto"')
     check_choice("remainder_strategy", remainder_strategy, ("pad", "drop", "strict"))
+    check_choice("engine", engine, ("auto", "xla", "simd"))
     _check_out_axes(out_axes)
     return Options(
         max_devices=max_devices,
@@ -55,49 +68,9 @@ def check_options(
         static_argnames=_check_names(static_argnames),
         chunk_size=chunk_size,
         max_memory=None if max_memory is None else _parse_bytes(max_memory),
+        engine=engine,
+        one_row=one_row,
     )
-
-
-def is_integer(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
-def is_auto(value: object) -> bool:
-    return isinstance(value, str) and value == "auto"
-
-
-def check_count(name: str, value: Any, otherwise: str = "", least: int = 1) -> int:
-    """Return `value` as an `int` of at least `least`. `otherwise` lists the other choices."""
-    if is_integer(value) and value >= least:
-        return int(value)
-    choices = f"an integer of {least} or more" + (f", {otherwise}" if otherwise else "")
-    misspelt = isinstance(value, str) and '"' in otherwise
-    error = ValueError if is_integer(value) or misspelt else TypeError
-    raise error(f"{name} must be {choices}, but got {value!r}.")
-
-
-def check_amount(name: str, value: Any) -> float | None:
-    if value is None:
-        return None
-    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if is_real and 0 <= value < math.inf:
-        return float(value)
-    error = ValueError if is_real else TypeError
-    raise error(f"{name} must be a finite number of 0 or more, but got {value!r}.")
-
-
-def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        listed = ", ".join(map(repr, choices))
-        raise ValueError(f"invalid {name}: {value!r}. Choose one of {listed}.")
-
-
-def check_folder(name: str, value: Any) -> Path:
-    if not isinstance(value, str | os.PathLike):
-        raise TypeError(f"{name} must be the path of a folder, or None, but got {value!r}.")
-    if not os.fspath(value):
-        raise ValueError(f"{name} is empty. Name a folder, or pass None.")
-    return Path(value).expanduser()
 
 
 def _check_in_axes(in_axes: Any) -> InAxes:
@@ -115,11 +88,11 @@ def _check_in_axes(in_axes: Any) -> InAxes:
     return in_axes  # type: ignore[no-any-return]
 
 
-def _check_out_axes(out_axes: Any) -> None:
+def _check_out_axes(out_axes: PyTree) -> None:
     for axis in jax.tree.leaves(out_axes):
         if not is_integer(axis) and not (isinstance(axis, str) and axis in REDUCTIONS):
             error = ValueError if isinstance(axis, str) else TypeError
-            raise error(f'out_axes must hold integers, "sum" or "mean", but got {axis!r}.')
+            raise error(f'out_axes must hold integers, None, "sum" or "mean", but got {axis!r}.')
 
 
 def _check_names(names: Any) -> tuple[str, ...]:

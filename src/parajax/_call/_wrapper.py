@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, Self
 
+from .._base._arrays import PyTree
+
 
 def check_callable(func: object) -> None:
     if not callable(func):
@@ -16,14 +18,14 @@ class Wrapper:
 
     __name__: str
     __qualname__: str
-    __wrapped__: Callable[..., Any]
+    __wrapped__: Callable[..., PyTree]
 
-    def __init__(self, func: Callable[..., Any], *options: Any) -> None:
+    def __init__(self, func: Callable[..., PyTree], *options: object) -> None:
         check_callable(func)
         # Copying `__dict__` would bring along a jitted function's own `lower` and `trace`.
         functools.update_wrapper(self, func, updated=())  # type: ignore[arg-type]
         self._recipe: tuple[Any, ...] = (func, *options)
-        self._bound: tuple[Any, ...] = ()
+        self._bound: tuple[object, ...] = ()
 
     def _bind(self, instance: object) -> Self:
         """This function as a method of `instance`, with the same caches."""
@@ -37,7 +39,7 @@ class Wrapper:
     def __repr__(self) -> str:
         return f"<{type(self).__name__.lower()} {self._recipe[0]!r}>"
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[object, ...]:
         if self._bound:
             return getattr, (*self._bound, self.__name__)
         found: Any = sys.modules.get(self.__module__)

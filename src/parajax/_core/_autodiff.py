@@ -16,44 +16,46 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from .._base._arrays import Array
 from .._jaxprs import _context
+from .._jaxprs._walk import Jaxpr
 from . import _derive
 from ._derive import merge, opposite, select
-from ._devices import site_in_trace
-from ._job import Job
+from ._devices import AnyMesh, Layout, in_trace
+from ._job import Task
 from ._launch import launch
-from ._planner import agreed_plan
-from ._shard import Site, inline_program
+from ._planner import launch_for
+from ._shard import inline_program
 
 _primitive: Any = Primitive("parallelize")
 _primitive.multiple_results = True
 
 
-def run(job: Job, operands: Sequence[Any]) -> list[Any]:
+def run(task: Task, operands: Sequence[Array]) -> list[Array]:
     """Run a job, or add it to the active trace."""
     if _context.at_top_level():
-        return launch(job, operands)
+        return launch(task, operands)
     # Written out, the program is open to `checkify` and to whatever else reads jaxprs, but only
     # the primitive can be transposed.
-    linear = not job.effects and any(isinstance(x, partial_eval.JaxprTracer) for x in operands)
-    return (
-        _write_out(job, operands) if _context.is_staging() and not linear else _bind(job, operands)
-    )
+    linear = not task.job.effects and any(isinstance(x, partial_eval.JaxprTracer) for x in operands)
+    if _context.is_staging() and not linear and not task.job.uses_refs:
+        return _write_out(task, operands)
+    return _bind(task, operands)
 
 
-def _bind(job: Job, operands: Sequence[Any]) -> list[Any]:
-    site = site_in_trace(job, operands)
-    return list(_primitive.bind(*operands, job=job, site=site, anchor=_anchor(site.mesh)))
+def _bind(task: Task, operands: Sequence[Array]) -> list[Array]:
+    layout = in_trace(task, operands)
+    return list(_primitive.bind(*operands, task=task, layout=layout, anchor=_anchor(layout.mesh)))
 
 
-def _run_in_rule(job: Job, operands: Sequence[Any]) -> list[Any]:
+def _run_in_rule(task: Task, operands: Sequence[Array]) -> list[Array]:
     # Splitting a loop for reverse mode drops custom rules, so the primitive is safer for higher
     # derivatives. Only effects, such as checks, have to stay visible.
-    return run(job, operands) if job.effects else _bind(job, operands)
+    return run(task, operands) if task.job.effects else _bind(task, operands)
 
 
 @functools.lru_cache(maxsize=64)
-def _anchor(mesh: Any) -> Any:
+def _anchor(mesh: AnyMesh) -> Jaxpr:
     """A jaxpr that names the mesh. `jit` picks its devices by searching jaxprs for shardings."""
     if not isinstance(mesh, Mesh):
         return None
@@ -63,26 +65,28 @@ def _anchor(mesh: Any) -> Any:
         return jax.make_jaxpr(constrain)(np.int32(0))
 
 
-def _inline(*operands: Any, job: Job, site: Site, **_: Any) -> list[Any]:
-    return list(inline_program(job, site, agreed_plan(job, site))(*operands))
+def _inline(*operands: Array, task: Task, layout: Layout, **_: object) -> list[Array]:
+    return list(inline_program(task.job, launch_for(task.job, task.rows, layout))(*operands))
 
 
-def _write_out(job: Job, operands: Sequence[Any]) -> list[Any]:
-    site = site_in_trace(job, operands)
+def _write_out(task: Task, operands: Sequence[Array]) -> list[Array]:
+    layout = in_trace(task, operands)
 
     @jax.custom_jvp
-    def parallelize(*operands: Any) -> list[Any]:
-        return _batch_first(_inline(*operands, job=job, site=site), operands)  # type: ignore[no-any-return]
+    def parallelize(*operands: Array) -> list[Array]:
+        return _batch_first(_inline(*operands, task=task, layout=layout), operands)  # type: ignore[no-any-return]
 
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        return _jvp(primals, tangents, job=job, zero=SymbolicZero)
+    def rule(
+        primals: Sequence[Array], tangents: Sequence[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        return _jvp(primals, tangents, task=task, zero=SymbolicZero)
 
     parallelize.defjvp(rule, symbolic_zeros=True)
     return parallelize(*operands)
 
 
 @jax.custom_batching.custom_vmap
-def _batch_first(outputs: list[Any], operands: Sequence[Any]) -> list[Any]:
+def _batch_first(outputs: list[Array], operands: Sequence[Array]) -> list[Array]:
     """The identity, which under `vmap` batches all outputs along their first axis, like `_batch`.
 
     JAX assumes, and does not check, that a `custom_jvp` function and its rule agree on that.
@@ -92,73 +96,81 @@ def _batch_first(outputs: list[Any], operands: Sequence[Any]) -> list[Any]:
 
 @_batch_first.def_vmap
 def _batch_first_rule(
-    size: int, batched: Any, outputs: list[Any], operands: Sequence[Any]
-) -> tuple[list[Any], list[bool]]:
+    size: int, batched: Any, outputs: list[Array], operands: Sequence[Array]
+) -> tuple[list[Array], list[bool]]:
     pairs = zip(outputs, batched[0], strict=True)
     outputs = [y if is_batched else jax.lax.broadcast(y, (size,)) for y, is_batched in pairs]
     return _batch_first(outputs, operands), [True] * len(outputs)
 
 
 def _jvp(
-    primals: Sequence[Any],
-    tangents: Sequence[Any],
+    primals: Sequence[Array],
+    tangents: Sequence[Array],
     *,
-    job: Job,
+    task: Task,
     zero: Callable[[Any], Any] = ad.Zero,
-    **_: Any,
-) -> tuple[list[Any], list[Any]]:
-    outputs = _run_in_rule(job, primals)
+    **_: object,
+) -> tuple[list[Array], list[Array]]:
+    outputs = _run_in_rule(task, primals)
     perturbed = tuple(
         port.is_inexact and type(t) is not zero
-        for port, t in zip(job.inputs, tangents, strict=True)
+        for port, t in zip(task.job.inputs, tangents, strict=True)
     )
-    moving = [port.is_inexact and any(perturbed) for port in job.outputs]
+    moving = [port.is_inexact and any(perturbed) for port in task.job.outputs]
     nonzero = []
     if any(moving):
-        nonzero = _bind(_derive.tangent(job, perturbed), [*primals, *select(perturbed, tangents)])
+        nonzero = _bind(
+            task._replace(job=_derive.tangent(task.job, perturbed)),
+            [*primals, *select(perturbed, tangents)],
+        )
     zeros = [zero(jax.typeof(y).to_tangent_aval()) for y in select(opposite(moving), outputs)]
     return outputs, merge(moving, nonzero, zeros)
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, job: Job, **_: Any) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[Array], *operands: Array, task: Task, **_: object
+) -> list[Array]:
     linear = tuple(map(ad.is_undefined_primal, operands))
     nonzero = tuple(type(x) is not ad.Zero for x in cotangents)
     if not any(nonzero):
         return [None] * len(operands)
     known = select(opposite(linear), operands)
-    transposed = _derive.transpose(job, linear, nonzero)
+    transposed = task._replace(job=_derive.transpose(task.job, linear, nonzero))
     results = _run_in_rule(transposed, [*known, *select(nonzero, cotangents)])
     return merge(linear, results, [None] * len(known))
 
 
 def _batch(
-    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, job: Job, **_: Any
-) -> tuple[list[Any], list[int | None]]:
-    named = any(getattr(effect, "name", None) == axis.name for effect in job.effects)
+    axis: Any, operands: Sequence[Array], dims: Sequence[int | None], *, task: Task, **_: object
+) -> tuple[list[Array], list[int | None]]:
+    named = any(getattr(effect, "name", None) == axis.name for effect in task.job.effects)
     batched = tuple(dim is not None for dim in dims)
     if not named and not any(batched):
-        return _bind(job, operands), [None] * len(job.outputs)
+        return _bind(task, operands), [None] * len(task.job.outputs)
     moved = [
         x if dim is None else jnp.moveaxis(x, dim, int(port.per_row))
-        for port, x, dim in zip(job.inputs, operands, dims, strict=True)
+        for port, x, dim in zip(task.job.inputs, operands, dims, strict=True)
     ]
-    bigger = _derive.batch(job, batched, axis.size, axis.name if named else None)
-    pairs = zip(job.outputs, _bind(bigger, moved), strict=True)
-    return [jnp.moveaxis(y, int(port.per_row), 0) for port, y in pairs], [0] * len(job.outputs)
+    bigger = task._replace(
+        job=_derive.batch(task.job, batched, axis.size, axis.name if named else None)
+    )
+    pairs = zip(task.job.outputs, _bind(bigger, moved), strict=True)
+    return [jnp.moveaxis(y, int(port.per_row), 0) for port, y in pairs], [0] * len(task.job.outputs)
 
 
-def _abstract_eval(*_: Any, job: Job, **__: Any) -> tuple[list[Any], set[Any]]:
+def _abstract_eval(*_: object, task: Task, **__: object) -> tuple[list[Array], set[object]]:
     avals = [
-        jax.core.ShapedArray(port.full_shape(job.rows), port.dtype, weak_type=port.weak)
-        for port in job.outputs
+        jax.core.ShapedArray(port.full_shape(task.rows), port.dtype, weak_type=port.weak)
+        for port in task.job.outputs
     ]
-    effects = job.effects and _derive.trace_kernel(job, job.only_chunk or job.probe)[0].effects
+    size = task.rows if task.job.whole else task.job.only_chunk or _derive.PROBE
+    effects = task.job.effects and _derive.trace_kernel(task.job, size)[0].effects
     return avals, set(effects)
 
 
-def _impl(*operands: Any, job: Job, **_: Any) -> list[Any]:
+def _impl(*operands: Array, task: Task, **_: object) -> list[Array]:
     with jax.core.eval_context():
-        return launch(job, operands)
+        return launch(task, operands)
 
 
 _primitive.def_impl(_impl)

@@ -7,24 +7,31 @@ therefore recomputes its chunk's forward pass and keeps nothing from one chunk t
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import checkify
 
-from .._jaxprs import _context
-from .._jaxprs._cost import read_facts
-from ._job import Job, Kernel, Port, weigh
+from .._base._arrays import Array
+from .._jaxprs import _context, _sizes
+from .._jaxprs._cost import Cost, read_cost
+from .._jaxprs._walk import Jaxpr
+from ._job import Job, Kernel, Port, kept_with_job
+from ._sums import weigh
 
+T = TypeVar("T")
 Mask = tuple[bool, ...]
 
+# A derivative's cost is read from a trace for this many rows, a prime, which marks their axes.
+PROBE = 53
 
-def select(mask: Sequence[bool], values: Sequence[Any]) -> list[Any]:
+
+def select(mask: Sequence[bool], values: Sequence[T]) -> list[T]:
     return [value for keep, value in zip(mask, values, strict=True) if keep]
 
 
-def merge(mask: Sequence[bool], chosen: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+def merge(mask: Sequence[bool], chosen: Sequence[Array], others: Sequence[Array]) -> list[Array]:
     """The inverse of selecting by `mask` and by its opposite."""
     sources = iter(others), iter(chosen)
     return [next(sources[keep]) for keep in mask]
@@ -34,15 +41,16 @@ def opposite(mask: Sequence[bool]) -> Mask:
     return tuple(not keep for keep in mask)
 
 
+@kept_with_job
 def tangent(job: Job, perturbed: Mask) -> Job:
     """From the inputs and the tangents of the perturbed ones, to the inexact outputs' tangents."""
     inexact = [port.is_inexact for port in job.outputs]
     count = len(job.inputs)
 
-    def body(kernel: Kernel, index: Any, weight: Any, *operands: Any) -> list[Any]:
+    def body(kernel: Kernel, index: Array, weight: Array, *operands: Array) -> list[Array]:
         fixed = select(opposite(perturbed), operands[:count])
 
-        def func(*moving: Any) -> list[Any]:
+        def func(*moving: Array) -> list[Array]:
             return select(inexact, kernel(index, weight, *merge(perturbed, moving, fixed)))
 
         if any(type(effect).__name__ == "ErrorEffect" for effect in job.effects):
@@ -51,20 +59,23 @@ def tangent(job: Job, perturbed: Mask) -> Job:
         return list(jax.jvp(func, select(perturbed, operands[:count]), list(operands[count:]))[1])
 
     inputs = [*job.inputs, *select(perturbed, job.inputs)]
-    return _derive(job, ("jvp", perturbed), inputs, select(inexact, job.outputs), body)
+    return _derive(
+        job, "jvp", inputs, select(inexact, job.outputs), body, whole=job.read_rules().mixing
+    )
 
 
-def _ignore_checks(func: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+def _ignore_checks(func: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
     return lambda *args: checkify.checkify(func)(*args)[1]
 
 
+@kept_with_job
 def transpose(job: Job, linear: Mask, nonzero: Mask) -> Job:
     """From the other inputs and the nonzero cotangents, to the `linear` inputs' cotangents."""
     known = select(opposite(linear), job.inputs)
     seeds, results = select(nonzero, job.outputs), select(linear, job.inputs)
 
-    def body(kernel: Kernel, index: Any, weight: Any, *operands: Any) -> list[Any]:
-        def func(*moving: Any) -> list[Any]:
+    def body(kernel: Kernel, index: Array, weight: Array, *operands: Array) -> list[Array]:
+        def func(*moving: Array) -> list[Array]:
             inputs = merge(linear, moving, operands[: len(known)])
             return select(nonzero, kernel(index, weight, *inputs))
 
@@ -73,16 +84,22 @@ def transpose(job: Job, linear: Mask, nonzero: Mask) -> Job:
         types = [port.type(len(index)) for port in results]
         return list(jax.linear_transpose(func, *types)(cotangents))
 
-    return _derive(job, ("transpose", linear, nonzero), [*known, *seeds], results, body)
+    # A backward rule need not be linear, so chunks of its cotangent would not add up to its result.
+    rules = job.read_rules()
+    whole = rules.on_shared and not all(port.per_row for port in results)
+    return _derive(
+        job, "transpose", [*known, *seeds], results, body, whole=whole, pads=not rules.backward
+    )
 
 
+@kept_with_job
 def batch(job: Job, batched: Mask, size: int, name: Hashable) -> Job:
     """Give the `batched` inputs and all outputs one more axis, right after the rows."""
 
     def grow(port: Port) -> Port:
         return port._replace(shape=(size, *port.shape))
 
-    def body(kernel: Kernel, index: Any, weight: Any, *operands: Any) -> list[Any]:
+    def body(kernel: Kernel, index: Array, weight: Array, *operands: Array) -> list[Array]:
         in_axes = [int(p.per_row) if b else None for p, b in zip(job.inputs, batched, strict=True)]
         out_axes = [int(port.per_row) for port in job.outputs]
         func = functools.partial(kernel, index, weight)
@@ -90,10 +107,10 @@ def batch(job: Job, batched: Mask, size: int, name: Hashable) -> Job:
 
     inputs = [grow(port) if b else port for port, b in zip(job.inputs, batched, strict=True)]
     outputs = list(map(grow, job.outputs))
-    return _derive(job, ("vmap", batched, size, name), inputs, outputs, body)
+    return _derive(job, "vmap", inputs, outputs, body)
 
 
-def trace_kernel(job: Job, rows: int, kernel: Kernel | None = None) -> tuple[Any, list[Any]]:
+def trace_kernel(job: Job, rows: int, kernel: Kernel | None = None) -> tuple[Jaxpr, list[Array]]:
     types = [jax.ShapeDtypeStruct((rows,), dtype) for dtype in (jnp.int32, jnp.float32)]
     types += [port.type(rows) for port in job.inputs]
     return _context.trace_apart(kernel or job.kernel(rows), types)
@@ -101,30 +118,36 @@ def trace_kernel(job: Job, rows: int, kernel: Kernel | None = None) -> tuple[Any
 
 def _derive(
     parent: Job,
-    key: tuple[Any, ...],
+    kind: str,
     inputs: Sequence[Port],
     outputs: Sequence[Port],
-    body: Callable[..., list[Any]],
+    body: Callable[..., list[Array]],
+    *,
+    whole: bool = False,
+    pads: bool = True,
 ) -> Job:
-    @functools.cache
-    def trace(rows: int) -> Any:
+    @functools.lru_cache(maxsize=4)
+    def trace(rows: int) -> tuple[Jaxpr, list[Array]]:
         return trace_kernel(job, rows, functools.partial(body, parent.kernel(rows)))
 
     def make_kernel(rows: int) -> Kernel:
         jaxpr, consts = trace(rows)
         return functools.partial(jax.core.eval_jaxpr, jaxpr, (), *consts)
 
-    if parent.only_chunk is not None:
-        facts = parent.read_facts
-    else:
-        facts = lambda: read_facts(trace(parent.probe)[0], parent.probe)  # noqa: E731
+    def cost() -> Cost:
+        if parent.only_chunk is not None or parent.mixing is not None or job.whole:
+            return parent.cost
+        return read_cost(trace(PROBE)[0], _sizes.guessed(PROBE))
+
     job = dataclasses.replace(
         parent,
-        name=f"{key[0]}_{parent.name}",
+        name=f"{kind}_{parent.name}",
         inputs=tuple(inputs),
         outputs=tuple(outputs),
         make_kernel=make_kernel,
-        read_facts=facts,
+        read_cost=cost,
+        whole=parent.whole or whole,
+        pads=parent.pads and pads,
         parent=parent,
     )
-    return parent.remember(key, lambda: job)
+    return job

@@ -2,20 +2,29 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from .._call._options import ChunkSize
-from ._plan import Facts
+from .._base._arrays import Array, DType, Shape
+from .._base._cache import RecentCache
+from .._jaxprs._cost import Cost
+from .._jaxprs._derivatives import CustomRules
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
+ChunkSize: TypeAlias = int | Literal["auto"] | None
+Engine: TypeAlias = Literal["auto", "xla", "simd"]
 # Computes one chunk: `kernel(index, weight, *inputs) -> outputs`. `index` holds each row's
-# position in the batch. `weight` is 1 for real rows, and `Job.padding_weight` for padding.
-Kernel: TypeAlias = Callable[..., list[Any]]
+# position in the batch. `weight` is 1 for real rows, and next to nothing for padding.
+Kernel: TypeAlias = Callable[..., list[Array]]
+
+# Plans and compiled programs that a job keeps of each kind.
+_KEPT = 16
 
 
 class Port(NamedTuple):
@@ -25,12 +34,12 @@ class Port(NamedTuple):
     output. Transposing a job turns each kind of input into the same kind of output.
     """
 
-    shape: tuple[int, ...]  # without the rows
-    dtype: Any
+    shape: Shape  # without the rows
+    dtype: DType
     weak: bool
     per_row: bool
 
-    def full_shape(self, rows: int) -> tuple[int, ...]:
+    def full_shape(self, rows: int) -> Shape:
         return (rows, *self.shape) if self.per_row else self.shape
 
     def type(self, rows: int) -> jax.ShapeDtypeStruct:
@@ -41,62 +50,95 @@ class Port(NamedTuple):
         return bool(jnp.issubdtype(self.dtype, jnp.inexact))
 
 
-@dataclasses.dataclass(eq=False, repr=False)
+def row_bytes(ports: Iterable[Port]) -> int:
+    return max(sum(math.prod(p.shape) * p.dtype.itemsize for p in ports if p.per_row), 1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Job:
-    """A computation over `rows` rows, which come first in every array that has them."""
+    """A computation over any number of rows, which come first in every array that has them."""
 
     name: str
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    rows: int
-    devices: int
     chunk_size: ChunkSize
     max_memory: int | None
+    engine: Engine
     make_kernel: Callable[[int], Kernel]
-    read_facts: Callable[[], Facts]
-    probe: int
-    effects: frozenset[Any]
-    padding_weight: float
+    read_cost: Callable[[], Cost]
+    read_rules: Callable[[], CustomRules]
+    effects: frozenset[Hashable]
+    mixing: str | None = None  # what keeps its rows from being shown independent
+    whole: bool = False  # it must run as one chunk, on one device, if memory allows
+    pads: bool = True  # or else its last chunk is shorter, and has a kernel of its own
+    only_chunk: int | None = None  # if the function cannot be traced for another
+    uses_refs: bool = False  # mutable arrays, which JAX refuses inside a `custom_jvp`
+    nested: bool = False  # within another job
     parent: "Job | None" = None  # the job that this one is a derivative or a batch of
-    # Set when the function cannot be traced for any other chunk size.
-    only_chunk: int | None = None
-    _memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
+    _kept: dict[object, RecentCache[Any]] = dataclasses.field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
-        return f"<{self.name} on {self.rows} rows>"
-
-    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Keep a trace, plan or compiled program for as long as this job lives."""
-        if key not in self._memo:
-            self._memo.setdefault(key, make())
-        value: T = self._memo[key]
-        return value
+        return f"<{self.name}>"
 
     def kernel(self, chunk: int) -> Kernel:
-        return self.remember(("kernel", chunk), lambda: self.make_kernel(chunk))
-
-    def pin(self, chunk: int) -> None:
-        """Trace the function for this chunk size now, and let go of it."""
-        self.only_chunk = chunk
-        self.make_kernel = {chunk: self.kernel(chunk)}.__getitem__
+        return _kernel(self, chunk)
 
     @functools.cached_property
-    def facts(self) -> Facts:
-        return self.read_facts()
+    def cost(self) -> Cost:
+        return self.read_cost()
+
+    @property
+    def root(self) -> "Job":
+        return self if self.parent is None else self.parent.root
+
+    def traced_for(self, chunk: int, others: Sequence[int]) -> "Job":
+        """This job with its kernels traced now, so that it no longer needs the function."""
+        kernels = {size: self.kernel(size) for size in (chunk, *others)}
+        cost, rules = self.cost, self.read_rules()
+
+        def make_kernel(size: int) -> Kernel:
+            if size not in kernels:
+                raise UntracedError("a function that closes over traced values")
+            return kernels[size]
+
+        return dataclasses.replace(
+            self,
+            make_kernel=make_kernel,
+            read_cost=lambda: cost,
+            read_rules=lambda: rules,
+            only_chunk=chunk,
+        )
 
 
-def accumulator_dtype(dtype: Any) -> Any:
-    """The dtype in which to add up values of `dtype`."""
-    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-    return jnp.dtype(jnp.float32) if narrow else dtype
+class UntracedError(ValueError):
+    """A kernel is wanted for a number of rows that can no longer be traced."""
 
 
-def along_rows(vector: Any, like: Any) -> Any:
-    """Shape a value for each row so that it broadcasts against `like`."""
-    return vector.reshape(-1, *(1,) * (like.ndim - 1))
+class Task(NamedTuple):
+    """A job for one batch."""
+
+    job: Job
+    rows: int
+    most_devices: int
+
+    @property
+    def devices(self) -> int:
+        return 1 if self.job.whole else self.most_devices
 
 
-def weigh(rows: Any, weight: Any) -> Any:
-    """Scale the derivatives of padding away."""
-    weight = along_rows(weight, rows).astype(rows.dtype)
-    return jnp.where(weight == 0, 0, rows * weight)
+def kept_with_job(func: Callable[Concatenate[Job, P], T]) -> Callable[Concatenate[Job, P], T]:
+    """Keep the latest results of a function for as long as the job, its first argument, lives."""
+
+    @functools.wraps(func)
+    def kept(job: Job, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        cache: RecentCache[tuple[T]] = job._kept.get(func) or job._kept.setdefault(
+            func, RecentCache(_KEPT)
+        )
+        return cache.fetch((*args, *kwargs.items()), lambda: (func(job, *args, **kwargs),))[0]
+
+    return kept
+
+
+@kept_with_job
+def _kernel(job: Job, chunk: int) -> Kernel:
+    return job.make_kernel(chunk)

@@ -1,164 +1,132 @@
-"""A top-level call: place the inputs, run the devices, and join their results outside `jit`."""
+"""A top-level call: choosing the way to run it, which is then kept for calls like it."""
 
-import concurrent.futures
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
-import numpy as np
 
-from .._base import _processes
-from .._jaxprs import _context
-from . import _devices
-from ._devices import Placement
-from ._job import Job, Port
-from ._plan import Plan
-from ._planner import agreed_plan
-from ._shard import Site, top_level_program, undeal, with_type
+from .. import _simd
+from .._base._arrays import Array, ceil_div
+from .._base._cache import RecentCache
+from . import _chunk_size, _devices, _engines, _pieces, _planner, _shard, _transfers
+from ._devices import Home, Layout
+from ._job import Job, Task, kept_with_job, row_bytes
 
-# XLA's CPU devices use a NumPy array in place if it starts at a multiple of this.
-_ALIGNMENT = 64
-_WORTH_ALIGNING_BYTES = 1 << 16
-_WORTH_THREADS_BYTES = 1 << 23
+Runner = Callable[[Sequence[Array]], list[Array]]
 
-
-def launch(job: Job, operands: Sequence[Any]) -> list[Any]:
-    """Run a job on concrete operands."""
-
-    def prepare() -> tuple[Placement, Plan, Callable[..., Any]]:
-        placement = _devices.place_top_level(job, operands)
-        plan = agreed_plan(job, placement.site)
-        return placement, plan, top_level_program(job, placement.site, plan)
-
-    key = ("launch", _devices.ambient_mesh(), *map(_devices.committed_sharding, operands))
-    return execute(job, *job.remember(key, prepare), operands)
+# In additions. Waking other threads takes longer than this much work.
+_TINY_WORK = 100_000
+_MOST_PIECE_BYTES = 1 << 23
+# A flexible program serves from this fraction of the size that it was made for, to its inverse.
+_SIZE_RANGE = 1 / 8
 
 
-def execute(
-    job: Job, placement: Placement, plan: Plan, program: Callable[..., Any], operands: Sequence[Any]
-) -> list[Any]:
-    site = placement.site
-    with _context.detached():
-        inputs = [_place(port, x, site) for port, x in zip(job.inputs, operands, strict=True)]
-        if site.mesh is not None and site.mesh.is_multi_process:
-            # Talking first also connects the processes while they are still in step.
-            _processes.check_same([job.rows, plan.chunk_size], "the rows and the chunk size")
-            with _processes.fail_together():
-                outputs = jax.block_until_ready(program(*inputs))
-        else:
-            outputs = program(*inputs)
-        if site.platform == "cpu":
-            # A long queue of calls that wait for each other can deadlock the CPU runtime.
-            for output in outputs:
-                output.block_until_ready()
-        if site.mesh is None:
-            # `jit` ignores where an unused input is.
-            return jax.device_put(outputs, placement.home) if placement.home else list(outputs)
-        return [
-            with_type(_join(port, y, job.rows, plan, placement), port)
-            for port, y in zip(job.outputs, outputs, strict=True)
-        ]
+def launch(task: Task, operands: Sequence[Array]) -> list[Array]:
+    """Run a task on concrete operands."""
+    return runner(task, operands)(operands)
 
 
-def _place(port: Port, x: Any, site: Site) -> Any:
-    if not isinstance(x, jax.Array):
-        x = np.asarray(x, port.dtype)
-    spread = isinstance(x, jax.Array) and len(x.sharding.device_set) > 1
-    if site.mesh is None:
-        return _processes.whole(x) if spread else x
-    order = _devices.row_order(x.sharding, x.shape) if spread and port.per_row else ()
-    if site.split and order == tuple(site.mesh.devices.flat):
-        return _relabel(x, site.input_sharding(port))
-    if not _devices.shares_memory(site.platform) and not site.mesh.is_multi_process:
-        return jax.device_put(x, site.input_sharding(port))
-    # JAX copies one device's array to each of the others, but shares a NumPy view of it.
-    host = _aligned(_processes.whole(x) if isinstance(x, jax.Array) else x)
-    if site.mesh.is_multi_process:
-        return jax.make_array_from_callback(host.shape, site.input_sharding(port), host.__getitem__)
-    return host
+def runner(task: Task, operands: Sequence[Array]) -> Runner:
+    where = _devices.ambient_mesh(), jax.config.jax_default_device, jax.config.jax_debug_nans
+    key = task[1:], *where, *map(_devices.committed_sharding, operands)
+    return _runners(task.job).fetch(key, lambda: _choose(task, operands))
 
 
-def _relabel(x: jax.Array, sharding: Any) -> jax.Array:
-    """The same buffers under an equivalent sharding."""
-    shards = [shard.data for shard in x.addressable_shards]
-    return jax.make_array_from_single_device_arrays(x.shape, sharding, shards)
+@kept_with_job
+def _runners(job: Job) -> RecentCache[Runner]:
+    return RecentCache(64)
 
 
-def _aligned(x: Any) -> Any:
-    if x.nbytes < _WORTH_ALIGNING_BYTES or (
-        x.flags.c_contiguous and x.ctypes.data % _ALIGNMENT == 0
+class _History:
+    """The batch sizes for which a job has been compiled."""
+
+    def __init__(self) -> None:
+        self.exact: int | None = None
+        self.flexible: list[int] = []
+
+
+@kept_with_job
+def _history(job: Job, devices: int) -> _History:
+    return _History()
+
+
+def _choose(task: Task, operands: Sequence[Array]) -> Runner:
+    job, rows = task.job, task.rows
+    layout, home = _devices.at_top_level(task, operands)
+    on_host = (
+        _devices.shares_memory(layout.platform) and not layout.split and jax.process_count() == 1
+    )
+    if not on_host:
+        return _on_mesh(job, _planner.launch_for(job, rows, layout), home)
+    threads = 1 if _is_tiny(job, rows) else layout.devices
+    kernel = _engines.choose(job, rows, layout.devices, layout.platform).kernel
+    on_xla = functools.cache(lambda: _on_xla(job, rows, layout, home, threads))
+    if kernel is None:
+        return on_xla()
+    return functools.partial(_on_engine, job, kernel, rows, threads, home, on_xla)
+
+
+def _is_tiny(job: Job, rows: int) -> bool:
+    if (
+        job.chunk_size != "auto"
+        or job.max_memory
+        or job.effects
+        or job.only_chunk
+        or not job.root.cost.bounded
     ):
-        return x
-    copy = aligned_empty(x.shape, x.dtype)
-    copy[...] = x
-    return copy
+        return False
+    elements = sum(math.prod(port.shape) for port in (*job.inputs, *job.outputs) if port.per_row)
+    return rows * (job.cost.row_work + elements) < _TINY_WORK
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Any:
-    """An array that a CPU device can use without copying it."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < _WORTH_ALIGNING_BYTES:
-        return np.empty(shape, dtype)
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
+def _on_engine(
+    job: Job,
+    kernel: _simd.Kernel,
+    rows: int,
+    threads: int,
+    home: Home,
+    on_xla: Callable[[], Runner],
+    operands: Sequence[Array],
+) -> list[Array]:
+    outputs = _pieces.run_engine(job, kernel, _transfers.to_host(job, operands), rows, threads)
+    if outputs is None:  # XLA raises the row's error as usual
+        return on_xla()(operands)
+    return _transfers.from_host(job, outputs, home)
 
 
-def _join(port: Port, y: jax.Array, rows: int, plan: Plan, placement: Placement) -> jax.Array:
-    site, home = placement.site, placement.home
-    if port.per_row and placement.rows_sharding is not None:
-        return _relabel(y, placement.rows_sharding)
-    if site.mesh.is_multi_process:
-        shards = np.split(_processes.whole(y), site.mesh.size)[: site.devices]
-    elif _devices.shares_memory(site.platform):
-        shards = [np.asarray(y.addressable_data(i)) for i in range(site.devices)]
-    elif port.per_row:
-        gathered = jax.device_put(y, home or site.mesh.devices.flat[0])
-        return gathered if site.split else _undeal_on_device(gathered, rows, plan)  # type: ignore[no-any-return]
-    else:
-        shards = np.split(np.asarray(y), site.devices)
-    if not port.per_row:
-        with np.errstate(invalid="ignore", over="ignore"):
-            joined = np.concatenate(shards).sum(0, dtype=y.dtype).astype(port.dtype)
-    elif site.split or (plan.chunk_size == plan.rows_per_device and _is_small(shards)):
-        joined = np.concatenate(shards)[:rows]
-    else:
-        joined = _undeal_on_host(shards, plan)[:rows]
-    # With no home, the result is uncommitted, and so combines with any other array.
-    if home is None and joined.nbytes < _WORTH_ALIGNING_BYTES:
-        return _to_device(joined)  # type: ignore[no-any-return]
-    return jax.device_put(joined, home)  # type: ignore[no-any-return]
+def _on_xla(job: Job, rows: int, layout: Layout, home: Home, threads: int) -> Runner:
+    """A job's first batch size gets a program of its own. Later sizes share a flexible one."""
+    history = _history(job, layout.devices)
+    history.exact = history.exact or rows
+    rigid = (
+        job.whole or job.effects or job.max_memory or job.only_chunk or job.mixing or not job.pads
+    )
+    if history.exact == rows or rigid or job.chunk_size is None:
+        if threads < layout.devices:
+            layout = Layout(None, 1, False, layout.platform)
+        chunk = _planner.agreed_plan(job, rows, layout).chunk_size
+        return _on_mesh(job, _shard.Launch(rows, layout, chunk, None), home)
+    similar = (size for size in history.flexible if _SIZE_RANGE <= rows / size <= 1 / _SIZE_RANGE)
+    if (model := next(similar, None)) is None:
+        history.flexible.append(model := rows)
+    shard = ceil_div(model, layout.devices)
+    chunk = _chunk_size.for_any_batch(job, shard).chunk_size
+    most = _MOST_PIECE_BYTES // row_bytes([*job.inputs, *job.outputs])
+    program = _pieces.piece_program(job, chunk, max(min(2 * model, most) // chunk, 1) * chunk)
+    # Uneven rows come in more pieces than there are threads, so that none is left waiting.
+    pieces = threads * (4 if job.root.cost.uneven and threads > 1 else 1)
+    length = min(ceil_div(rows, pieces * chunk) * chunk, program.capacity)
+
+    def run(operands: Sequence[Array]) -> list[Array]:
+        inputs = _transfers.to_host(job, operands)
+        outputs = _pieces.run_in_pieces(job, program, inputs, rows, threads, length)
+        return _transfers.from_host(job, outputs, home)
+
+    return run
 
 
-def _is_small(shards: Sequence[Any]) -> bool:
-    return bool(shards[0].nbytes * len(shards) < _WORTH_ALIGNING_BYTES)
-
-
-@jax.jit
-def _to_device(x: Any) -> Any:
-    """Copies, unlike `jax.device_put`, but takes a fifth of its time on a small array."""
-    return x
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _undeal_on_device(y: jax.Array, rows: int, plan: Plan) -> Any:
-    return undeal(y.reshape(plan.devices, plan.rows_per_device, *y.shape[1:]), rows, plan)
-
-
-def _undeal_on_host(shards: Sequence[Any], plan: Plan) -> Any:
-    """Like `undeal`, with a single copy into memory that JAX can take over."""
-    steps, tail = plan.rows_per_device // plan.chunk_size, shards[0].shape[1:]
-    joined = aligned_empty((steps, plan.devices, plan.chunk_size, *tail), shards[0].dtype)
-
-    def copy(device: int) -> None:
-        joined[:, device] = shards[device].reshape(steps, plan.chunk_size, *tail)
-
-    if joined.nbytes < _WORTH_THREADS_BYTES:
-        for device in range(plan.devices):
-            copy(device)
-    else:
-        with concurrent.futures.ThreadPoolExecutor(min(plan.devices, 8)) as pool:
-            list(pool.map(copy, range(plan.devices)))
-    return joined.reshape(plan.devices * plan.rows_per_device, *tail)
+def _on_mesh(job: Job, launch: _shard.Launch, home: Home) -> Runner:
+    return functools.partial(
+        _transfers.execute, job, launch, home, _shard.top_level_program(job, launch)
+    )

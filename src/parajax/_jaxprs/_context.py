@@ -1,14 +1,16 @@
 """The state of JAX around a call: which traces, mesh and settings are active."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._base._compat import NO_MESH, get_opaque_trace_state
+from .._base._arrays import Array
+from .._base._compat import get_opaque_trace_state, without_trace_or_mesh
 from ._unmesh import without_mesh
+from ._walk import Jaxpr
 
 # A user context, unlike a context variable, is part of the key of JAX's own caches. A jitted
 # parallel function is therefore traced apart for nested and for top-level use.
@@ -40,8 +42,8 @@ def in_manual_mesh() -> bool:
 
 
 def trace_apart(
-    func: Callable[..., Any], types: Sequence[Any], *, keep_mesh: bool = False
-) -> tuple[Any, list[Any]]:
+    func: Callable[..., object], types: Sequence[Array], *, keep_mesh: bool = False
+) -> tuple[Jaxpr, list[Array]]:
     """Trace `func` outside any mesh. Returns a jaxpr, and the constants that it takes first.
 
     Equinox, and the solvers built on it, compare abstract values, which differ inside a mesh.
@@ -49,22 +51,40 @@ def trace_apart(
     mesh = jax.sharding.get_abstract_mesh() if keep_mesh else _EMPTY_MESH
     with jax.sharding.use_abstract_mesh(mesh), _nested(True):
         closed = jax.make_jaxpr(func)(*types)
-        jaxpr = closed.jaxpr
+        jaxpr, consts = closed.jaxpr, list(closed.consts)
         jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
-        return jaxpr if keep_mesh else without_mesh(jaxpr), list(closed.consts)
+        if any(map(is_ref, consts)):
+            jaxpr = _on_values(jaxpr, [*map(is_ref, consts), *[False] * len(types)])
+        return jaxpr if keep_mesh else without_mesh(jaxpr), consts
+
+
+def is_ref(value: object) -> bool:
+    return isinstance(value, jax.Ref)
+
+
+def _on_values(jaxpr: Jaxpr, refs: Sequence[bool]) -> Jaxpr:
+    """The same jaxpr, taking the value of each mutable array in its place."""
+    if any(type(effect).__name__ in ("WriteEffect", "AccumEffect") for effect in jaxpr.effects):
+        raise ValueError(
+            "the function writes to a mutable array (jax.new_ref) that it closes over, which "
+            "devices cannot share. Return the values, and write them outside."
+        )
+
+    def run(*values: Array) -> list[Array]:
+        arguments = (jax.new_ref(x) if ref else x for x, ref in zip(values, refs, strict=True))
+        return jax.core.eval_jaxpr(jaxpr, (), *arguments)
+
+    avals = (
+        x.aval.inner_aval if ref else x.aval for x, ref in zip(jaxpr.invars, refs, strict=True)
+    )
+    return jax.make_jaxpr(run)(*avals).jaxpr
 
 
 def detached() -> contextlib.AbstractContextManager[None]:
     """A context that is at top level, with no ambient mesh."""
     if at_top_level() and jax.sharding.get_abstract_mesh().empty:
         return contextlib.nullcontext()
-    return _detach()
-
-
-@contextlib.contextmanager
-def _detach() -> Iterator[None]:
-    with jax.core.eval_context(), jax.set_mesh(NO_MESH):
-        yield
+    return without_trace_or_mesh()
 
 
 @jax.tree_util.register_static

@@ -1,193 +1,355 @@
-"""Finding operations through which one row's result depends on the rest of the batch."""
+"""Showing that rows are independent, by following their axis forward from the mapped arguments.
 
-import itertools
-import linecache
-import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+Each value is the same for all rows (None), holds `Rows` that are still apart, or is `Mixed`.
+Whatever has no rule that keeps the rows apart makes its results mixed, which matters only if they
+reach an output.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
-import numpy as np
-from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 from .._base._messages import is_library_file
-from . import _walk
-from ._walk import row_axes, shape_of
+from . import _axes, _masked, _walk
+from ._sizes import Sizes
+from ._walk import Atom, Equation, Jaxpr, shape_of
 
 
-class RowMixingWarning(UserWarning):
-    """A function combines different rows, so its result depends on how the batch is split.
+class Rows(NamedTuple):
+    """An array with one axis that grows with the rows, which may be merged with other axes."""
 
-    `x - x.mean(0)` is such a function: each chunk would subtract its own mean. Compute the mean
-    outside, and pass it as a shared argument.
-    """
-
-
-# For each primitive, the parameter that lists the axes along which it combines or moves values.
-_AXES_PARAMETER = {
-    **dict.fromkeys(("reduce_sum", "reduce_prod", "reduce_max", "reduce_min"), "axes"),
-    **dict.fromkeys(("argmax", "argmin"), "axes"),
-    **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"), "axis"),
-    **dict.fromkeys(("sort", "concatenate"), "dimension"),
-    **dict.fromkeys(("rev", "reduce"), "dimensions"),
-    **dict.fromkeys(("split", "unstack", "top_k"), "axis"),
-}
-_INDEXING = ("gather", "scatter", "dynamic_slice", "dynamic_update_slice")
+    before: int | None = 1  # the size of what is merged in ahead of them; None if any would do
+    flat: bool = False  # a reshape has cut through the rows; `before` is then of the whole array
+    # The places along the last axis that hold each row's own number, or `_WHOLE`.
+    numbers: frozenset[int] = frozenset()
+    never: bool = False  # all are false
 
 
-def find_mixing(jaxpr: Any, probe: int) -> dict[str, str]:
-    """Describe each mixing operation in a trace for `probe` rows, by its place in the source."""
-    found: dict[str, str] = {}
-    for operation, eqn in _search(jaxpr, probe, None, steering=False):
-        place = source_info_util.summarize(eqn.source_info)
-        found.setdefault(place, f"`{operation}` at {_quote(place)}")
-    return found
+class Mixed(NamedTuple):
+    operation: str
+    eqn: Equation
+
+    def __str__(self) -> str:
+        return self.operation + (f" at {_walk.quote(self.eqn)}" if self.eqn else "")
 
 
-def _quote(place: str) -> str:
-    match = re.match(r"(.+?):(\d+)(?::\d+)?(?: \(.*\))?$", place)
-    if match is None:
-        return place or "an unknown line"
-    line = linecache.getline(match[1], int(match[2])).strip()
-    return f"{match[1]}:{match[2]}" + (f" ({line})" if line else "")
+State: TypeAlias = Rows | Mixed | None
+_WHOLE = frozenset([-1])
+_COUNT = "the number of rows"
 
 
-def _search(
-    jaxpr: Any, probe: int, used: Sequence[bool] | None, *, steering: bool
-) -> Iterator[tuple[str, Any]]:
-    """Yield operations with the equation to blame. With `steering`, integers are not data."""
-    live = _walk.live_variables(jaxpr, used)
-    data = set() if steering else _data_variables(jaxpr, live)
-    pieces = _joined_pieces(jaxpr, probe)
-    for eqn in jaxpr.eqns:
-        if live.isdisjoint(eqn.outvars):
-            continue
+class Analysis:
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
+        self._numbered: Mixed | None = None  # the latest source of row numbers
+        self.escaped: Mixed | None = None  # into a mutable array
+        # Each call of a custom derivative, with its operands' states and whether it is vmapped.
+        self.custom: dict[int, tuple[Equation, list[State], bool]] = {}
+
+    def outputs(self, jaxpr: Jaxpr, states: Sequence[State]) -> list[State]:
+        return [self.escaped or self._as_data(x) for x in self._run(jaxpr, states, False)]
+
+    def _as_data(self, state: State) -> State:
+        """A row's number may pick that row from an array, and must be used for nothing else."""
+        if isinstance(state, Rows):
+            return self._numbered if state.numbers else state._replace(never=False)
+        return state
+
+    def _run(self, jaxpr: Jaxpr, states: Sequence[State], vmapped: bool) -> list[State]:
+        known: dict[Atom, State] = dict(zip(jaxpr.invars, states, strict=True))
+
+        def read(atom: Atom, eqn: Equation) -> State:
+            if id(atom) in self._sizes.counts:
+                return Mixed(_COUNT, eqn)
+            if isinstance(atom, Literal) or atom not in known:
+                return Rows(None) if self._sizes.of(atom) else None
+            return known[atom]
+
+        for eqn in jaxpr.eqns:
+            inputs = [read(x, eqn) for x in eqn.invars]
+            results = self._equation(eqn, inputs, vmapped or _walk.is_under_vmap(eqn))
+            known.update(zip(eqn.outvars, results, strict=True))
+        return [read(x, jaxpr.eqns[-1] if jaxpr.eqns else None) for x in jaxpr.outvars]
+
+    def _equation(self, eqn: Equation, inputs: list[State], vmapped: bool) -> list[State]:
         name = eqn.primitive.name
-        is_data = not data.isdisjoint(eqn.outvars)
-        callee = _walk.called_jaxpr(eqn)
-        if name == "parallelize" or (callee and callee.debug_info.func_name == "parallelize"):
-            # A nested call has been checked already, so only its reductions can mix these rows.
-            results = (var for var in eqn.outvars if var in live)
-            if any(0 in row_axes(x, probe) for x in eqn.invars) and not all(
-                row_axes(var, probe) for var in results
-            ):
-                yield "parallelize", eqn
-            continue
-        if _mixes(eqn, probe, is_data) and not _is_put_back(eqn, probe, pieces):
-            yield name, eqn
-        is_call = callee is not None
-        for inner in _walk.inner_jaxprs(eqn):
-            inner_used = _walk.used_outputs(eqn, live) if is_call else None
-            for operation, cause in _search(
-                inner, probe, inner_used, steering=not (is_call and is_data)
-            ):
-                # JAX caches the traces of its own functions, with their first caller's line.
-                if not is_library_file(inner.debug_info.func_src_info.partition(" at ")[2]):
-                    yield operation, cause
-                elif (outer := eqn.params.get("name", "_")).startswith("_"):
-                    yield operation, eqn
-                else:
-                    yield outer, eqn
+        if name == "dim_as_value" or id(eqn) in self._sizes.counts:
+            return [Mixed(_COUNT, eqn)] * len(eqn.outvars)
+        if name in ("custom_jvp_call", "custom_vjp_call"):
+            self.custom[id(eqn)] = eqn, inputs, vmapped
+        control: dict[str, Callable[[Equation, list[State], bool], list[State]]] = {
+            "cond": self._cond,
+            "custom_linear_solve": self._linear_solve,
+            "scan": self._scan,
+            "while": self._while,
+        }
+        if name in control:
+            return control[name](eqn, [self._as_data(x) for x in inputs], vmapped)
+        if (callee := _walk.called_jaxpr(eqn)) is not None and "scatter" not in name:
+            return self._call(eqn, callee, inputs, vmapped)
+        if not any(inputs) and not any(map(self._sizes.of, eqn.outvars)):
+            return [None] * len(eqn.outvars)
+        if (numbers := self._follow_numbers(eqn, inputs)) is not None:
+            return [numbers]
+        indices = inputs[1] if name == "gather" or name.startswith("scatter") else None
+        data = [self._as_data(x) for x in inputs]
+        if isinstance(indices, Rows) and self._picks_own_rows(eqn, indices):
+            data[1] = Rows(indices.before)
+        if (mixed := next((x for x in data if isinstance(x, Mixed)), None)) is not None:
+            if name in ("swap", "addupdate"):
+                self.escaped = mixed
+            return [mixed] * len(eqn.outvars)
+        if name.startswith("unvmap_") and _walk.is_from_a_solver(eqn):
+            return [None]  # which steers a loop whose finished rows are left as they are
+        return self._plain(eqn, inputs, vmapped)
 
+    def _call(
+        self, eqn: Equation, callee: Jaxpr, inputs: list[State], vmapped: bool
+    ) -> list[State]:
+        numbered, results = self._numbered, self._run(callee, inputs, vmapped)
+        if not is_library_file(callee.debug_info.func_src_info.partition(" at ")[2]):
+            return results
+        # JAX caches the traces of its own functions, with their first caller's line.
+        name = eqn.params.get("name", "_")
 
-def _data_variables(jaxpr: Any, live: set[Any]) -> set[Any]:
-    """The variables that reach an output other than as an index or a loop bound."""
-    data = live.intersection(_walk.variables(jaxpr.outvars))
-    for eqn in reversed(jaxpr.eqns):
-        name = eqn.primitive.name
-        if not data.isdisjoint(eqn.outvars) and name not in ("while", "cond"):
-            indexes = name.startswith(_INDEXING) or _indexes_inside(eqn)
-            data.update(_walk.variables(eqn.invars[:1] if indexes else eqn.invars))
-    return data
+        def blame(mixed: Mixed) -> Mixed:
+            return Mixed(mixed.operation if name.startswith("_") else f"`{name}`", eqn)
 
+        if self._numbered is not numbered and self._numbered is not None:
+            self._numbered = blame(self._numbered)
+        return [blame(x) if isinstance(x, Mixed) and not _among(x, inputs) else x for x in results]
 
-def _indexes_inside(eqn: Any) -> bool:
-    inner = (e for jaxpr in _walk.inner_jaxprs(eqn) for e in _walk.all_equations(jaxpr))
-    return any(e.primitive.name.startswith(_INDEXING) for e in inner)
-
-
-def _joined_pieces(jaxpr: Any, probe: int) -> set[tuple[int, int]]:
-    """The runs of rows, as starts and stops, from which `jaxpr` puts a whole batch together."""
-    pieces: set[tuple[int, int]] = set()
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name in ("stack", "concatenate"):
-            axis = eqn.params.get("dimension", eqn.params.get("axis"))
-            if shape_of(eqn.outvars[0])[axis] != probe:
-                continue
-            stacked = eqn.primitive.name == "stack"
-            sizes = [1 if stacked else shape_of(x)[axis] for x in eqn.invars]
-            if len(sizes) > 2 and len(jaxpr.eqns) > probe:  # JAX joins long lists in stages
-                sizes = [1] * probe
-            pieces.update(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
-    return pieces
-
-
-def _is_put_back(eqn: Any, probe: int, pieces: set[tuple[int, int]]) -> bool:
-    """Whether `eqn` takes out rows that return to their place, as in `lax.map` or a Python loop."""
-    name, axes = eqn.primitive.name, row_axes(eqn.invars[0], probe) if eqn.invars else set()
-    if name == "slice":
-        spans = zip(eqn.params["start_indices"], eqn.params["limit_indices"], strict=True)
-        return all(span in pieces for axis, span in enumerate(spans) if axis in axes)
-    if name == "split":
+    def _axis(self, atom: Atom, state: State = None) -> int | None:
+        """The one axis that holds whole rows."""
+        factors = self._sizes.of(atom)
+        whole = len(factors) == 1 and None not in factors.values()
         return (
-            set(itertools.pairwise(itertools.accumulate(eqn.params["sizes"], initial=0))) <= pieces
+            next(iter(factors)) if whole and not (isinstance(state, Rows) and state.flat) else None
         )
-    return name in ("dynamic_slice", "unstack") and len(pieces) >= probe
 
+    def _plain(self, eqn: Equation, inputs: list[State], vmapped: bool) -> list[State]:
+        name, sizes = eqn.primitive.name, self._sizes
+        mixed = Mixed(f"`{name}`", eqn)
+        rows = {place: x for place, x in enumerate(inputs) if isinstance(x, Rows)}
+        befores = {x.before for x in rows.values()} - {None}
+        if name == "reshape" and rows:
+            return [self._reshape(eqn, rows[0]) or mixed]
+        if name in _axes.ELEMENTWISE and rows and all(x.flat for x in rows.values()):
+            alike = len(befores) == 1 and len({shape_of(eqn.invars[place]) for place in rows}) == 1
+            scalars = all(
+                x or not shape_of(atom) for x, atom in zip(inputs, eqn.invars, strict=True)
+            )
+            return [Rows(befores.pop(), True) if alike and scalars else mixed] * len(eqn.outvars)
+        axes = {place: self._axis(eqn.invars[place], x) for place, x in rows.items()}
+        if "callback" in name and _walk.raises_for_equinox(eqn):
+            return [Rows(None) if sizes.of(x) else None for x in eqn.outvars]
+        if None in axes.values() or len(befores) > 1 or _uses_one_key(eqn):
+            return [mixed] * len(eqn.outvars)
+        if name == "optimization_barrier":
+            return inputs
+        factors = {sizes.of(eqn.invars[place])[axis or 0] for place, axis in axes.items()}
+        apart = self._keeps_apart(eqn, axes, inputs) if rows else self._fills(eqn)
+        if apart is None or (name == "conv_general_dilated" and 1 in rows):
+            # `vmap` is trusted with what has no rule here, and a callback is taken at its word.
+            trusted = (vmapped or "callback" in name) and befores <= {1}
+            return [Rows() if trusted and self._axis(x) is not None else mixed for x in eqn.outvars]
 
-def _mixes(eqn: Any, probe: int, is_data: bool) -> bool:
-    name, params = eqn.primitive.name, eqn.params
-    if not eqn.outvars:
-        return False
-    if name == "iota":  # a row's position in its chunk
-        return is_data and params["dimension"] in row_axes(eqn.outvars[0], probe)
-    if name == "random_bits":  # one key for the whole batch
-        return any(size and size % probe == 0 for size in params["shape"])
-    if name in ("div", "mul") and any(_is_row_count(x, probe) for x in eqn.invars):
-        return True
-    if name == "scan":
+        def result(atom: Atom) -> State:
+            kept = self._axis(atom) is not None and factors <= set(sizes.of(atom).values())
+            return Rows(next(iter(befores), None)) if apart and kept else mixed
+
+        return list(map(result, eqn.outvars))
+
+    def _fills(self, eqn: Equation) -> bool:
+        """Whether `eqn`, whose operands have no rows, makes the same value for every row."""
+        if eqn.primitive.name == "iota":
+            return eqn.params["dimension"] not in self._sizes.of(eqn.outvars[0])
+        return eqn.primitive.name in ("broadcast_in_dim", "empty", "empty2")
+
+    def _keeps_apart(
+        self, eqn: Equation, axes: dict[int, int | None], inputs: list[State]
+    ) -> bool | None:
+        """Whether the operands' rows, on these axes, pass straight through. None if unknown."""
+        name = eqn.primitive.name
+        if name == "gather" or name.startswith("scatter"):
+            return self._indexes_apart(eqn, axes, inputs[1])
+        if name == "dynamic_update_slice" and axes.get(0) != axes.get(1):
+            return False
+        touched = {place: _axes.touched(eqn, place) for place in axes}
+        if None in touched.values():
+            return None
+        return not any(axis in (touched[place] or ()) for place, axis in axes.items())
+
+    def _reshape(self, eqn: Equation, rows: Rows) -> Rows | None:
+        """A reshape keeps the number of elements that lie before the rows in memory."""
+        (source, *_), (result,) = eqn.invars, eqn.outvars
+        order = eqn.params["dimensions"] or range(len(shape_of(source)))
+        before = rows.before or 1
+        if not rows.flat:
+            if (axis := self._axis(source)) is None:
+                return None
+            ahead = list(order)[: list(order).index(axis)]
+            before *= math.prod(shape_of(source)[i] for i in ahead)
+        elif eqn.params["dimensions"]:
+            return None
+        if (axis := self._axis(result)) is not None:
+            inside, rest = divmod(before, max(math.prod(shape_of(result)[:axis]), 1))
+            if not rest and (self._sizes.of(result)[axis] or 1) % max(inside, 1) == 0:
+                return Rows(max(inside, 1))
+        return Rows(before, True)
+
+    def _follow_numbers(self, eqn: Equation, inputs: list[State]) -> Rows | None:
+        """Follow `arange(len(x))` on its way to being an index, as in `x[arange(len(x)), i]`."""
+        if not eqn.outvars:
+            return None
+        name, result = eqn.primitive.name, eqn.outvars[0]
+        if name == "iota" and self._sizes.of(result) == {eqn.params["dimension"]: 1}:
+            self._numbered = Mixed("a row's position", eqn)
+            return Rows(numbers=_WHOLE)
+        marked = [x for x in inputs if isinstance(x, Rows) and (x.numbers or x.never)]
+        if not marked or self._axis(result) is None:
+            return None
+        if name == "select_n" and marked[0].never and marked[0] is inputs[0]:
+            return inputs[1] if isinstance(inputs[1], Rows) else None
+        if name == "concatenate" and eqn.params["dimension"] == len(shape_of(result)) - 1:
+            columns = all(isinstance(x, Rows) and x.before in (1, None) for x in inputs)
+            if columns and all(shape_of(x)[-1] == 1 for x in eqn.invars):
+                places = (i for i, x in enumerate(inputs) if isinstance(x, Rows) and x.numbers)
+                return Rows(numbers=frozenset(places))
+        if marked[0].numbers != _WHOLE or list(self._sizes.of(result).values()) != [1]:
+            return None
+        literals = [
+            x.val for x in eqn.invars if isinstance(x, Literal) and id(x) not in self._sizes.counts
+        ]
+        if name == "lt" and literals == [0] and isinstance(eqn.invars[1], Literal):
+            return Rows(never=True)
+        same = name in ("broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "stage")
+        neutral = (name, literals) in (("add", [0]), ("mul", [1]))
+        wide = jnp.issubdtype(result.aval.dtype, jnp.integer) and result.aval.dtype.itemsize >= 4
+        in_order = name != "reshape" or self._reshape(eqn, marked[0]) == Rows()
+        return marked[0] if (same or neutral) and wide and in_order else None
+
+    def _picks_own_rows(self, eqn: Equation, indices: Rows) -> bool:
+        """Whether the row numbers among the indices are just those for the operand's rows."""
+        numbers, axis = eqn.params["dimension_numbers"], self._axis(eqn.invars[0])
+        indexed = numbers.start_index_map if eqn.primitive.name == "gather" else numbers[2]
+        columns = range(len(indexed)) if indices.numbers == _WHOLE else indices.numbers
+        return [indexed[i] for i in columns] == [axis] and self._sizes.of(eqn.invars[0]) == {
+            axis: 1
+        }
+
+    def _indexes_apart(self, eqn: Equation, axes: dict[int, int | None], indices: State) -> bool:
+        numbers, axis = eqn.params["dimension_numbers"], axes.get(0)
+        windows, dropped, _, batching, _ = numbers  # the same order for gathers and scatters
+        gathers, shape = eqn.primitive.name == "gather", shape_of(eqn.invars[0])
+        if axes.get(1) == len(shape_of(eqn.invars[1])) - 1:
+            return False
+        if axis is None:
+            return bool(gathers)
+        if axis in batching:
+            return True
+        if axis in dropped:
+            return isinstance(indices, Rows) and self._picks_own_rows(eqn, indices)
+        if gathers:
+            return 1 not in axes and bool(eqn.params["slice_sizes"][axis] == shape[axis])
+        kept = [i for i in range(len(shape)) if i not in (*dropped, *batching)]
+        return 1 not in axes and axes.get(2) == windows[kept.index(axis)]
+
+    def _cond(self, eqn: Equation, inputs: list[State], vmapped: bool) -> list[State]:
+        index, *operands = inputs
+        branches = [self._run(x, operands, vmapped) for x in _walk.inner_jaxprs(eqn)]
+        return [self._join(eqn, index, *states) for states in zip(*branches, strict=True)]
+
+    def _join(self, eqn: Equation, *states: State) -> State:
+        known = [x for x in map(self._as_data, states) if x is not None]
+        rows = [x for x in known if isinstance(x, Rows)]
+        if len(rows) < len(known):
+            return next(x for x in known if isinstance(x, Mixed))
+        layouts = {x for x in rows if x.before is not None}
+        if len(layouts) > 1:
+            return Mixed(f"`{eqn.primitive.name}`", eqn)
+        return next(iter(layouts), rows[0]) if rows else None
+
+    def _settle(
+        self, eqn: Equation, state: list[State], step: Callable[[list[State]], list[State]]
+    ) -> tuple[list[State], list[State]]:
+        """Repeat a loop's step until its state stands still. Returns that, and the last results."""
+        while True:
+            results = step(state)
+            joined = [self._join(eqn, a, b) for a, b in zip(state, results, strict=False)]
+            if all(
+                a is b or (isinstance(a, Rows) and a == b)
+                for a, b in zip(state, joined, strict=True)
+            ):
+                return state, results
+            state = joined
+
+    def _scan(self, eqn: Equation, inputs: list[State], vmapped: bool) -> list[State]:
         (body,) = _walk.inner_jaxprs(eqn)
-        pairs = zip(eqn.outvars, body.outvars, strict=True)
-        carries = [b for a, b in pairs if shape_of(a) == shape_of(b) and _is_inexact(b)]
-        return bool(carries) and params["length"] > 0 and params["length"] % probe == 0
-    axes = row_axes(eqn.invars[0], probe) if eqn.invars else set()
-    if name.startswith(("reduce_", "arg")) and not (is_data or _is_inexact(eqn.invars[0])):
-        return False  # batched loops reduce their counters and flags to know when to stop
-    if name == "concatenate":
-        axes = axes.union(*(row_axes(x, probe) for x in eqn.invars))
-    return bool(axes) and not axes.isdisjoint(_touched_axes(eqn))
+
+        def whole(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
+            return sum(
+                len(shape_of(a)) == len(shape_of(b)) for a, b in zip(outer, inner, strict=True)
+            )
+
+        carried, given = whole(eqn.outvars, body.outvars), whole(eqn.invars, body.invars)
+        consts, state, sliced = (
+            inputs[: given - carried],
+            inputs[given - carried : given],
+            inputs[given:],
+        )
+        mixed = Mixed("`scan`", eqn)
+        if not self._sizes.runs_over_rows(eqn):
+            state, results = self._settle(
+                eqn, state, lambda x: self._run(body, [*consts, *x, *sliced], vmapped)
+            )
+            return [*state, *map(self._as_data, results[carried:])]
+        # As in `lax.map`: each step has a row of its own, and must pass nothing on to the next.
+        layout = self._join(eqn, Rows(None), *sliced)
+        if any(self._axis(x, s) != 0 for x, s in zip(eqn.invars[given:], sliced, strict=True)):
+            layout = mixed
+        results = self._run(body, [*consts, *[mixed] * carried, *[None] * len(sliced)], vmapped)
+        stacked = [layout if x is None else x if isinstance(x, Mixed) else mixed for x in results]
+        return [*[mixed] * carried, *stacked[carried:]]
+
+    def _while(self, eqn: Equation, inputs: list[State], vmapped: bool) -> list[State]:
+        cond, body = (eqn.params[name].jaxpr for name in ("cond_jaxpr", "body_jaxpr"))
+        first, second = (
+            eqn.params["cond_nconsts"],
+            eqn.params["cond_nconsts"] + eqn.params["body_nconsts"],
+        )
+        state, _ = self._settle(
+            eqn, inputs[second:], lambda x: self._run(body, [*inputs[first:second], *x], vmapped)
+        )
+        given = [*inputs[:first], *state]
+        (goes_on,) = map(self._as_data, self._run(cond, given, vmapped))
+        if not isinstance(goes_on, Mixed):  # with a flag for each row, JAX stops each on its own
+            return state
+        flags, kept = _masked.masked_state(eqn)
+        if flags is not None:
+            (own,) = map(self._as_data, self._run(cond.replace(outvars=[flags]), given, vmapped))
+            if own in (Rows(), Rows(None)):
+                return [x if i in kept and x is not None else goes_on for i, x in enumerate(state)]
+        return [goes_on] * len(state)
+
+    def _linear_solve(self, eqn: Equation, inputs: list[State], vmapped: bool) -> list[State]:
+        lengths = eqn.params["const_lengths"]
+        start = lengths.matvec + lengths.vecmat
+        operands = [*inputs[start : start + lengths.solve], *inputs[sum(lengths) :]]
+        return self._run(eqn.params["jaxprs"].solve.jaxpr, operands, vmapped)
 
 
-def _touched_axes(eqn: Any) -> list[int]:
-    """The axes of the first operand along which `eqn` combines, moves or picks values."""
-    name, params = eqn.primitive.name, eqn.params
-    before = shape_of(eqn.invars[0])
-    if name in _AXES_PARAMETER:
-        listed = np.atleast_1d(params.get(_AXES_PARAMETER[name], -1))
-        return [int(axis) % len(before) for axis in listed]
-    if name == "dot_general":
-        return list(params["dimension_numbers"][0][0])
-    if name in ("slice", "dynamic_slice", "pad"):
-        return [i for i, size in enumerate(shape_of(eqn.outvars[0])) if size != before[i]]
-    if name == "gather":
-        indexed = params["dimension_numbers"].start_index_map
-        # With several indices, one is usually the row's own, as in `x[arange(n), i]`.
-        return [i for i in indexed if len(indexed) == 1 and params["slice_sizes"][i] < before[i]]
-    if name.startswith("reduce_window"):
-        return [i for i, size in enumerate(params["window_dimensions"]) if size > 1]
-    if name == "fft":
-        return list(range(len(before) - len(params["fft_lengths"]), len(before)))
-    if name == "conv_general_dilated":
-        return list(params["dimension_numbers"].lhs_spec[2:])
-    return []
+def _among(state: Mixed, states: Sequence[State]) -> bool:
+    return any(state is x for x in states)
 
 
-def _is_inexact(atom: Any) -> bool:
-    return bool(jnp.issubdtype(atom.aval.dtype, jnp.inexact))
-
-
-def _is_row_count(atom: Any, probe: int) -> bool:
-    if not isinstance(atom, Literal) or shape_of(atom) or not jnp.isrealobj(atom.val):
+def _uses_one_key(eqn: Equation) -> bool:
+    """Under `vmap`, the `rbg` generators draw for the whole batch from its first key."""
+    if not eqn.primitive.name.startswith("random_") or not eqn.invars:
         return False
-    return _is_inexact(atom) and 0 < float(atom.val) < 2**24 and float(atom.val) % probe == 0
+    generator, draws = str(eqn.invars[0].aval.dtype), ("random_bits", "random_gamma")
+    unsafe = generator == "key<urbg>" and eqn.primitive.name in ("random_split", "random_fold_in")
+    return unsafe or ("rbg" in generator and eqn.primitive.name in draws)

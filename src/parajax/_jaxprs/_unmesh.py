@@ -5,6 +5,7 @@ from it. On a device, that array is whole and the mesh is another one.
 """
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -12,11 +13,12 @@ from jax.extend.core import Literal, Var, primitives
 
 from .._base._compat import ClosedJaxpr, open_jaxpr
 from . import _walk
+from ._walk import Atom, Equation, Jaxpr
 
 _PLACEMENTS = ("sharding_constraint", "reshard")
 
 
-def without_mesh(jaxpr: Any) -> Any:
+def without_mesh(jaxpr: Jaxpr) -> Jaxpr:
     """Return `jaxpr` with plain types. Call it where no mesh is active."""
     equations = list(_walk.all_equations(jaxpr))
     values = [*jaxpr.invars, *(var for eqn in equations for var in eqn.outvars)]
@@ -26,17 +28,17 @@ def without_mesh(jaxpr: Any) -> Any:
     return _rewrite(jaxpr, plain.ctx)
 
 
-def _has_mesh(atom: Any) -> bool:
+def _has_mesh(atom: Atom) -> bool:
     return isinstance(atom.aval, jax.core.ShapedArray) and not atom.aval.sharding.mesh.empty
 
 
-def _rewrite(jaxpr: Any, context: Any) -> Any:
+def _rewrite(jaxpr: Jaxpr, context: object) -> Jaxpr:
     new_variable = functools.cache(lambda var: Var(plain_type(var.aval)))
 
-    def plain_type(aval: Any) -> Any:
+    def plain_type(aval: Any) -> jax.core.ShapedArray:
         return jax.core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
-    def atoms(items: Any) -> list[Any]:
+    def atoms(items: Iterable[Atom]) -> list[Atom]:
         return [
             x
             if not _has_mesh(x)
@@ -54,7 +56,7 @@ def _rewrite(jaxpr: Any, context: Any) -> Any:
             return tuple(map(parameter, value))
         return None if isinstance(value, jax.sharding.NamedSharding) else value
 
-    def equation(eqn: Any) -> Any:
+    def equation(eqn: Equation) -> Equation:
         eqn = eqn.replace(invars=atoms(eqn.invars), outvars=atoms(eqn.outvars), ctx=context)
         if eqn.primitive.name in _PLACEMENTS:
             return eqn.replace(primitive=primitives.copy_p, params={})

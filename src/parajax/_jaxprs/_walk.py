@@ -1,17 +1,29 @@
-"""Reading jaxprs: their nesting, what is live in them, and which axes hold rows."""
+"""Reading jaxprs: their nesting, what is live in them, and where an equation was written."""
 
-import math
-from collections.abc import Container, Iterable, Iterator, Sequence
-from typing import Any
+import linecache
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
+from jax.extend import source_info_util
 from jax.extend.core import Literal
 
+from .._base._arrays import Shape
 from .._base._compat import open_jaxpr
+from .._base._messages import is_library_file
+
+# These classes differ between the supported versions of JAX.
+Jaxpr: TypeAlias = Any
+Equation: TypeAlias = Any
+Atom: TypeAlias = Any  # a variable or a literal
 
 LOOPS = ("while", "scan")
+_SOLVERS = re.compile(r"[/\\](equinox|diffrax|lineax|optimistix)[/\\]")
+# Equinox's thin wrappers, which act for whoever called them.
+_WRAPPERS = re.compile(r"[/\\]equinox[/\\]_(unvmap|ad|module[/\\]\w+)\.py$")
 
 
-def inner_jaxprs(eqn: Any) -> list[Any]:
+def inner_jaxprs(eqn: Equation) -> list[Jaxpr]:
     found = []
     for value in eqn.params.values():
         for item in value if isinstance(value, tuple | list) else [value]:
@@ -20,18 +32,18 @@ def inner_jaxprs(eqn: Any) -> list[Any]:
     return found
 
 
-def all_equations(jaxpr: Any) -> Iterator[Any]:
+def all_equations(jaxpr: Jaxpr) -> Iterator[Equation]:
     for eqn in jaxpr.eqns:
         yield eqn
         for inner in inner_jaxprs(eqn):
             yield from all_equations(inner)
 
 
-def variables(atoms: Iterable[Any]) -> list[Any]:
+def variables(atoms: Iterable[Atom]) -> list[Atom]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
 
-def live_variables(jaxpr: Any, used: Sequence[bool] | None = None) -> set[Any]:
+def live_variables(jaxpr: Jaxpr, used: Sequence[bool] | None = None) -> set[Atom]:
     """The variables of `jaxpr` on which its `used` outputs (by default, all) depend."""
     used = [True] * len(jaxpr.outvars) if used is None else used
     live = set(variables(var for var, keep in zip(jaxpr.outvars, used, strict=True) if keep))
@@ -40,41 +52,60 @@ def live_variables(jaxpr: Any, used: Sequence[bool] | None = None) -> set[Any]:
             continue
         inputs = eqn.invars
         if (callee := called_jaxpr(eqn)) is not None:
-            inside = live_variables(callee, used_outputs(eqn, live))
+            inside = live_variables(callee, [var in live for var in eqn.outvars])
             inputs = [a for a, b in zip(inputs, callee.invars, strict=True) if b in inside]
         live.update(variables(inputs))
     return live
 
 
-def used_outputs(eqn: Any, live: Container[Any]) -> list[bool]:
-    return [var in live for var in eqn.outvars]
-
-
-def called_jaxpr(eqn: Any) -> Any:
+def called_jaxpr(eqn: Equation) -> Jaxpr | None:
     """The jaxpr that `eqn` runs once on its own inputs, as `jit` does, if it is such a call."""
     inner = inner_jaxprs(eqn)
-    if len(inner) != 1 or eqn.primitive.name in LOOPS:
+    if len(inner) != 1 or eqn.primitive.name in (*LOOPS, "cond", "reduce", "reduce_window"):
         return None
-    same = len(inner[0].invars) == len(eqn.invars) and len(inner[0].outvars) == len(eqn.outvars)
+    same = list(map(shape_of, [*inner[0].invars, *inner[0].outvars])) == list(
+        map(shape_of, [*eqn.invars, *eqn.outvars])
+    )
     return inner[0] if same else None
 
 
-def shape_of(atom: Any) -> tuple[int, ...]:
+def shape_of(atom: Atom) -> Shape:
     return tuple(getattr(atom.aval, "shape", ()))
 
 
-def size_of(atom: Any) -> int:
-    return math.prod(shape_of(atom))
+def is_callback(eqn: Equation) -> bool:
+    """Whether `eqn` runs Python, for any other purpose than raising Equinox's errors."""
+    return "callback" in eqn.primitive.name and not raises_for_equinox(eqn)
 
 
-def bytes_of(atom: Any) -> int:
-    return size_of(atom) * int(getattr(getattr(atom.aval, "dtype", None), "itemsize", 0))
+def raises_for_equinox(eqn: Equation) -> bool:
+    return bool(re.search(r"equinox[/\\]_errors\.py$", author(eqn)))
 
 
-def row_axes(atom: Any, probe: int) -> set[int]:
-    """The axes that hold rows, in a trace for `probe` rows.
+def author(eqn: Equation) -> str:
+    """The file, outside JAX, whose code asked for `eqn`."""
+    traceback = eqn.source_info.traceback
+    files = (code.co_filename for code in (traceback.raw_frames()[0] if traceback else ()))
+    return next((x for x in files if not is_library_file(x) and not _WRAPPERS.search(x)), "")
 
-    `probe` is a prime that divides no axis of the arguments, so it marks the rows through
-    transposes and reshapes.
-    """
-    return {i for i, size in enumerate(shape_of(atom)) if size and size % probe == 0}
+
+def is_from_a_solver(eqn: Equation) -> bool:
+    """Whether Equinox or a solver built on it wrote `eqn`, for its own loops."""
+    return bool(_SOLVERS.search(author(eqn)))
+
+
+def is_under_vmap(eqn: Equation) -> bool:
+    return any(
+        type(entry).__name__ == "Transform" and entry.name == "vmap"
+        for entry in eqn.source_info.name_stack.stack
+    )
+
+
+def quote(eqn: Equation) -> str:
+    """The user's file and line, and what stands there."""
+    place = source_info_util.summarize(eqn.source_info)
+    match = re.match(r"(.+?):(\d+)(?::\d+)?(?: \(.*\))?$", place)
+    if match is None:
+        return place or "an unknown line"
+    line = linecache.getline(match[1], int(match[2])).strip()
+    return f"{match[1]}:{match[2]}" + (f" ({line})" if line else "")

@@ -1,116 +1,156 @@
-"""Computing any run of rows on one device, with one compiled program."""
+"""Computing any run of rows in one thread, with code that is compiled once."""
 
+import dataclasses
 import functools
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from .. import _simd
 from .._base import _leaves, _processes
+from .._base._arrays import Array, HostArray, aligned, ceil_div
+from .._base._describe import describe_build
 from .._call._arguments import Call
-from .._call._programs import Programs
-from .._core import _devices
-from .._core._job import Job, Port
-from .._core._launch import aligned_empty
-from .._core._plan import ceil_div
-from .._core._planner import local_plan
-from .._core._shard import Site, Sweep, run_sweep
-from .._jaxprs import _context
+from .._call._traced import TracedCalls
+from .._core import _chunk_size, _devices, _engines, _pieces, _planner
+from .._core._devices import Device, Layout
+from .._core._job import Job, kept_with_job, row_bytes
+from .._jaxprs._fingerprint import digest
 from ._inputs import open_inputs
 
 _PIECE_BYTES = 1 << 21
-_MOST_CHUNK_BYTES = 1 << 26
-# In additions: about a second's work, so that a chunk does not outlast a block.
-_MOST_CHUNK_WORK = {"cpu": 4e9}
-_MOST_CHUNK_WORK_ELSEWHERE = 1e12
+CHUNKS_OF, ON_SIMD = ", chunks of ", ", SIMD engine"
 
 
-class Engine:
-    """The core's loop over chunks, with the number of rows as an argument.
+class FailingRowError(ValueError):
+    """The SIMD engine has met an error, and cannot tell in which of its rows."""
 
-    The program has buffers for `capacity` rows, a piece, and computes just the chunks that hold
-    rows. So neither the size of a block nor the search for a failing row costs a compile.
-    """
 
-    def __init__(self, programs: Programs, call: Call, block_size: int | None) -> None:
-        count = _devices.count_devices(programs.options.max_devices, local=True)
+class Computer:
+    """Neither the size of a block nor the search for a failing row costs a compile."""
+
+    def __init__(self, calls: TracedCalls, call: Call, block_size: int | None) -> None:
+        count = _devices.count_devices(calls.options.max_devices, local=True)
         self.inputs, self.call = open_inputs(call)
-        self.program = program = programs.get(self.call, count)
-        self.rows = program.rows
-        self.devices = jax.local_devices()[: program.job.devices]
-        self.platform: str = self.devices[0].platform
-        self.ports = [outlet.row for outlet in program.outlets]
-        # Settings belong to a thread. This one is needed outside the trace too.
-        self._x64: bool = jax.config.values["jax_enable_x64"]
-        self._shared: dict[Any, list[Any]] = {}
-        self._row_bytes = row_bytes([*program.job.inputs, *self.ports])
+        self.traced, task = calls.get(self.call, count)
+        self.traced.warn_of_mixing(streamed=True)
+        if self.traced.unmapped_need_all_rows:
+            raise ValueError(
+                "an output with None in out_axes depends on the rows, which stream sees a block at "
+                'a time. Use out_axes="sum" or "mean", or parallelize.'
+            )
+        self.rows, self.job, self.outputs = task.rows, self.traced.rows_job, self.traced.outputs
+        self.devices = jax.local_devices(backend=_devices.default_device().platform)[
+            : task.most_devices
+        ]
+        self._platform: str = self.devices[0].platform
+        self.build = describe_build(self.devices[0])
+        self._x64: bool = jax.config.values["jax_enable_x64"]  # settings belong to a thread
+        self.forbidden: list[np.ufunc] = []  # tests for values that end the run
+        self._placed: dict[Device, list[Array]] = {}
+        captured = (
+            jax.random.key_data(x) if _leaves.is_key(x.dtype) else x for x in self.traced.captured()
+        )
+        self._shared = [aligned(x.value) for x in self.inputs if x.axis is None]
+        self._shared += map(_processes.whole, captured)
         self.most_rows = max(min(self.rows, block_size or self.rows), 1)
-        self.use_chunk(self._plan_chunk())
+        shard = _chunk_size.streamed_shard(
+            self.job, self._platform, self.rows, len(self.devices), self.most_rows
+        )
+        self.xla_chunk = _planner.local_plan(
+            self.job, shard, Layout(None, 1, False, self._platform)
+        ).chunk_size
+        if not self.use_engine(self.job):
+            self.use_xla(self.xla_chunk)
 
-    def _job(self, rows: int) -> Job:
-        return self.program.job.remember(("rows", rows), lambda: self.program.rows_job(rows))
+    def use_xla(self, chunk: int) -> None:
+        self._kernel: _simd.Kernel | None = None
+        self._set_chunk(chunk)
+        self._program = _pieces.piece_program(self.job, chunk, self.capacity)
 
-    def _plan_chunk(self) -> int:
-        job, rows = self.program.job, self.most_rows
-        if job.chunk_size is None:
-            rows = min(rows, ceil_div(self.rows, len(self.devices)))
-        elif job.chunk_size == "auto":
-            work = _MOST_CHUNK_WORK.get(self.platform, _MOST_CHUNK_WORK_ELSEWHERE)
-            chunks = max(16, 4 * len(self.devices) * jax.process_count())
-            rows = min(rows, ceil_div(self.rows, chunks), int(work / max(job.facts.row_work, 1)))
-        if not isinstance(job.chunk_size, int):
-            rows = min(rows, _MOST_CHUNK_BYTES // self._row_bytes)
-        return local_plan(self._job(max(rows, 1)), Site(None, 1, False, self.platform)).chunk_size
+    def use_simd(self) -> None:
+        """Raises `ValueError` if the SIMD engine cannot run this job."""
+        self.use_engine(_on_simd(self.job))
 
-    def use_chunk(self, chunk: int) -> None:
-        chunks = min(_PIECE_BYTES // (self._row_bytes * chunk), ceil_div(self.most_rows, chunk))
+    def use_engine(self, job: Job) -> bool:
+        devices = max(len(self.devices), ceil_div(self.rows, self.most_rows))
+        kernel = _engines.choose(job, max(self.rows, 1), devices, self._platform).kernel
+        if kernel is not None:
+            self._kernel = kernel
+            self._set_chunk(kernel.lanes.total)
+            self._program = _pieces.piece_program(self.job, 1, 1)
+        return kernel is not None
+
+    def _set_chunk(self, chunk: int) -> None:
+        width = row_bytes([*self.job.inputs, *self.job.outputs])
+        chunks = min(_PIECE_BYTES // (width * chunk), ceil_div(self.most_rows, chunk))
         self.chunk, self.capacity = chunk, max(chunks, 1) * chunk
-        job = self._job(self.capacity)
-        self._run = job.remember(("stream", chunk), lambda: _counted_program(job, chunk))
 
-    def read(self, start: int, stop: int) -> list[Any]:
+    @property
+    def engine(self) -> str:
+        return "xla" if self._kernel is None else "simd"
+
+    @property
+    def setting(self) -> str:
+        """What rounding depends on."""
+        return self.build + (f"{CHUNKS_OF}{self.chunk}" if self._kernel is None else ON_SIMD)
+
+    @functools.cached_property
+    def program_digest(self) -> str:
+        traces = self.traced.traces
+        shared = dict(
+            zip(
+                map(id, traces.captured),
+                self._shared[len(self._shared) - len(traces.captured) :],
+                strict=True,
+            )
+        )
+        return digest(traces.first.jaxpr, [shared.get(id(x), x) for x in traces.first.consts])
+
+    @functools.cached_property
+    def unmapped_outputs(self) -> list[HostArray]:
+        unread = [port.type(self.rows) for port in self.job.inputs if port.per_row]
+        with jax.enable_x64(self._x64):
+            values = self.traced.unmapped_outputs(self._operands(self._shared, unread), self.rows)
+        return [y if _leaves.is_key(y.dtype) else np.asarray(y) for y in values]
+
+    def read(self, start: int, stop: int) -> list[HostArray]:
         """The mapped inputs' rows, at most `capacity` of them."""
         with jax.enable_x64(self._x64):
             return [x.read(start, stop) for x in self.inputs if x.axis is not None]
 
-    def compute(self, device: Any, pieces: Sequence[Any]) -> list[Any]:
-        """Each output's value for each row of `pieces`, which `read` gave."""
-        count = len(pieces[0])
-        with jax.enable_x64(self._x64), _context.detached():
-            if device not in self._shared:
-                self._shared[device] = jax.device_put(self._shared_values, device)
-            shared, mapped = iter(self._shared[device]), iter(pieces)
-            operands = [
-                self._fill(port, next(mapped)) if port.per_row else next(shared)
-                for port in self.program.job.inputs
+    def _operands(self, shared: Sequence[Array], pieces: Sequence[Array]) -> list[Array]:
+        sources = iter(shared), iter(pieces)
+        return [next(sources[port.per_row]) for port in self.job.inputs]
+
+    def compute(
+        self, thread: int, pieces: Sequence[HostArray], start: int, count: int
+    ) -> list[HostArray]:
+        """Each output's value for each of the `count` rows of `pieces`, which `read` gave."""
+        outputs = None
+        if self._kernel is not None:
+            pairs = zip(self.job.inputs, self._operands(self._shared, pieces), strict=True)
+            operands = [np.asarray(x, port.dtype) for port, x in pairs]
+            outputs = _pieces.run_engine(self.job, self._kernel, operands, count, 1, start)
+            if outputs is None and count > 1:
+                raise FailingRowError
+        if outputs is None:
+            device = _pieces.device_for(thread, self.devices)
+            if device not in self._placed:
+                with jax.enable_x64(self._x64):
+                    self._placed[device] = jax.device_put(self._shared, device)
+            operands = self._operands(self._placed[device], pieces)
+            outputs = [
+                y[:count] for y in self._program.compute(device, operands, start % 2**31, count)
             ]
-            outputs = self._run(jax.device_put(np.int32(count), device), *operands)
-            return [np.asarray(y)[:count] for y in outputs]
-
-    def _fill(self, port: Port, piece: Any) -> Any:
-        buffer = aligned_empty(port.full_shape(self.capacity), port.dtype)
-        buffer[: len(piece)] = piece  # the rest is never read
-        return buffer
-
-    @functools.cached_property
-    def _shared_values(self) -> list[Any]:
-        captured = [
-            _processes.whole(jax.random.key_data(x) if _leaves.is_key(x.dtype) else x)
-            for x in self.program.traces.captured
-        ]
-        return [x.value for x in self.inputs if x.axis is None] + captured
+        for test in self.forbidden:
+            if any(jnp.issubdtype(y.dtype, jnp.inexact) and test(y).any() for y in outputs):
+                raise FloatingPointError(f"invalid value ({test.__name__[2:]}) in the result")
+        return outputs
 
 
-def row_bytes(ports: Sequence[Port]) -> int:
-    return max(sum(math.prod(p.shape) * p.dtype.itemsize for p in ports if p.per_row), 1)
-
-
-def _counted_program(job: Job, chunk: int) -> Any:
-    kernel = job.kernel(chunk)
-
-    def block(count: Any, *operands: Any) -> list[Any]:
-        return run_sweep(job, kernel, Sweep(chunk, 0, chunk, count, job.rows, chunk > 1), operands)
-
-    return jax.jit(block, keep_unused=True)  # `count` says which device runs it
+@kept_with_job
+def _on_simd(job: Job) -> Job:
+    return dataclasses.replace(job, engine="simd")

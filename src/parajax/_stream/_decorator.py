@@ -1,25 +1,21 @@
 """The `stream` decorator."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar, overload
 
+from .._base._arrays import PyTree
+from .._base._checks import check_choice, check_count, check_folder, is_auto
 from .._base._progress import check_progress
-from .._call._options import (
-    ChunkSize,
-    InAxes,
-    Options,
-    check_choice,
-    check_count,
-    check_folder,
-    check_options,
-    is_auto,
-)
-from .._call._programs import Programs
+from .._call._options import InAxes, Options, check_options
+from .._call._traced import TracedCalls
 from .._call._wrapper import Wrapper
+from .._core._job import ChunkSize, Engine
 from .._jaxprs import _context
-from ._computer import Engine
+from .._parallelize import Parallelized, Recipe
+from ._computer import Computer
 from ._run import Run, RunOptions
 
 P = ParamSpec("P")
@@ -32,7 +28,13 @@ class Streamed(Wrapper, Generic[P, R]):
 
     def __init__(self, func: Callable[P, R], options: Options, run_options: RunOptions) -> None:
         super().__init__(func, options, run_options)
-        self._programs = Programs(func, options)
+        if isinstance(func, Parallelized) and (recipe := Recipe.of(func)).options.one_row:
+            # What `parajax.vmap` was given holds, unless `stream` is given something else.
+            given = {k: v for k, v in vars(options).items() if v != getattr(Options(), k)}
+            self._calls = TracedCalls(recipe.func, dataclasses.replace(recipe.options, **given))
+            self._own_bound = recipe.bound
+        else:
+            self._calls, self._own_bound = TracedCalls(func, options), ()
         self._run_options = run_options
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Run[R]:
@@ -41,9 +43,8 @@ class Streamed(Wrapper, Generic[P, R]):
                 "stream runs from Python, so it cannot be called under jit, grad, vmap or another "
                 "JAX transformation. Use parallelize there."
             )
-        sorter, bound = self._programs.sorter, self._bound
-        call = sorter.sort(bound + args, kwargs, method=bool(bound), lazy=True)
-        return Run(Engine(self._programs, call, self._run_options.block_size), self._run_options)
+        call = self._calls.sort(self._bound or self._own_bound, args, kwargs, lazy=True)
+        return Run(Computer(self._calls, call, self._run_options.block_size), self._run_options)
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -62,13 +63,14 @@ def stream(
     *,
     max_devices: int | None = None,
     in_axes: InAxes = 0,
-    out_axes: Any = 0,
+    out_axes: PyTree = 0,
     static_argnames: str | Iterable[str] = (),
     chunk_size: ChunkSize = "auto",
     block_size: int | Literal["auto"] = "auto",
     checkpoint: str | os.PathLike[str] | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     progress: bool | None = None,
+    engine: Engine = "auto",
 ) -> Streamed[P, R]: ...
 @overload
 def stream(
@@ -77,13 +79,14 @@ def stream(
     *,
     max_devices: int | None = None,
     in_axes: InAxes = 0,
-    out_axes: Any = 0,
+    out_axes: PyTree = 0,
     static_argnames: str | Iterable[str] = (),
     chunk_size: ChunkSize = "auto",
     block_size: int | Literal["auto"] = "auto",
     checkpoint: str | os.PathLike[str] | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     progress: bool | None = None,
+    engine: Engine = "auto",
 ) -> Callable[[Callable[P, R]], Streamed[P, R]]: ...
 def stream(
     func: Callable[P, R] | None = None,
@@ -91,13 +94,14 @@ def stream(
     *,
     max_devices: int | None = None,
     in_axes: InAxes = 0,
-    out_axes: Any = 0,
+    out_axes: PyTree = 0,
     static_argnames: str | Iterable[str] = (),
     chunk_size: ChunkSize = "auto",
     block_size: int | Literal["auto"] = "auto",
     checkpoint: str | os.PathLike[str] | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     progress: bool | None = None,
+    engine: Engine = "auto",
 ) -> Streamed[P, R] | Callable[[Callable[P, R]], Streamed[P, R]]:
     """Run a batched function block by block, with progress, resuming and failing rows.
 
@@ -105,8 +109,9 @@ def stream(
     which computes when it is iterated or collected.
 
     Args:
-        func: As for `parallelize`. A mapped argument may be anything with `shape`, `dtype` and
-            slicing, such as a `np.memmap`, and is read piece by piece.
+        func: As for `parallelize`, or the result of `parajax.vmap`, whose options then hold. A
+            mapped argument may be anything with `shape`, `dtype` and slicing, such as a
+            `np.memmap`, and is read piece by piece.
         max_devices: The most devices to use in this process. By default, all.
         in_axes: As for `parallelize`.
         out_axes: As for `parallelize`.
@@ -115,11 +120,12 @@ def stream(
         block_size: The rows that are scheduled and saved at once. `"auto"` aims at a fraction of
             a second at first, and a few seconds in a long run.
         checkpoint: A folder that keeps finished blocks. The same call then computes only what is
-            missing.
+            missing, and so does a call with more rows at the end.
         on_error: `"raise"` stops at the first failing row. `"skip"` lists failing rows in
             `Run.failures`, and fills them with NaN, or zero if the dtype has no NaN.
         progress: Whether to show a tqdm bar. By default, it shows in a terminal or notebook if
             tqdm is installed.
+        engine: As for `parallelize`. A checkpoint resumes on the engine that began it.
 
     Example:
         ```python
@@ -136,6 +142,7 @@ def stream(
         out_axes=out_axes,
         static_argnames=static_argnames,
         chunk_size=chunk_size,
+        engine=engine,
     )
     check_choice("on_error", on_error, ("raise", "skip"))
     check_progress(progress)

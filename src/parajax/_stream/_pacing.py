@@ -4,7 +4,7 @@ import collections
 import time
 from collections.abc import Iterable, Iterator, Sequence
 
-from ._store import Span
+from ._format import Span
 
 # Blocks start short, for quick progress, and grow with the run, for few files.
 _SHORTEST_SECONDS = 0.25

@@ -3,9 +3,10 @@
 import jax
 
 from .._base import _processes
-from .._core._plan import ceil_div
+from .._base._arrays import ceil_div
 from . import _format
-from ._store import Folder, Span
+from ._format import Span
+from ._store import Folder
 
 _STRIPES_PER_PROCESS = 32
 

@@ -1,18 +1,18 @@
 """A run: what calling a streamed function returns."""
 
 import contextlib
+import weakref
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
 
 from .._base._messages import counted, warn_at_caller
 from .._base._progress import progress_bar
-from . import _totals
 from ._block import Block
-from ._computer import Engine
+from ._computer import Computer
 from ._scheduler import Scheduler
 from ._store import Folder, Memory, Store
 from ._worker import quiet_callbacks
@@ -34,23 +34,53 @@ class Run(Generic[R]):
     NumPy arrays. A `"sum"` or `"mean"` output is that of those rows alone.
 
     Finished blocks are kept, in the checkpoint or else in memory. After Ctrl-C or a `break`,
-    iterating or collecting again computes only the rest.
+    iterating or collecting again computes only the rest. As a context manager, it calls `close` at
+    the end. Printing it shows its progress.
 
     Attributes:
         failures: The message for each row that `on_error="skip"` has left out so far, by index.
     """
 
-    def __init__(self, engine: Engine, options: RunOptions) -> None:
+    def __init__(self, computer: Computer, options: RunOptions) -> None:
         self.failures: dict[int, str] = {}
-        self._engine, self._options = engine, options
-        self._outlets = engine.program.outlets
-        self._dtypes = [outlet.dtype for outlet in self._outlets]
+        self._computer, self._options = computer, options
+        self._outputs = computer.outputs
         # The working folder may change before the run starts.
         self._path = options.checkpoint and options.checkpoint.absolute()
         self._memory = Memory()
-        self._active = False
+        self._active, self._finished = False, 0
+        self._loops: weakref.WeakSet[Generator[tuple[slice, R], None, None]] = weakref.WeakSet()
+
+    @property
+    def finished(self) -> int:
+        """The rows that are done. Those in a checkpoint count once the run has started."""
+        return self._finished
+
+    def close(self) -> None:
+        """End a loop over the run, keep its finished blocks, and let go of the checkpoint."""
+        for loop in list(self._loops):
+            loop.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        rows, failed = (
+            self._computer.rows,
+            f", {len(self.failures):,} failed" if self.failures else "",
+        )
+        share = f"{self._finished * 100 // rows if rows else 100}%"
+        done = f"{self._finished:,} of {counted(rows, 'row')} done"
+        return f"<Run of {self._computer.job.name}: {done} ({share}){failed}>"
 
     def __iter__(self) -> Iterator[tuple[slice, R]]:
+        self._loops.add(loop := self._results())
+        return loop
+
+    def _results(self) -> Generator[tuple[slice, R], None, None]:
         with contextlib.closing(self._blocks()) as blocks:
             for block in blocks:
                 yield slice(block.start, block.stop), self._result(block)
@@ -60,53 +90,63 @@ class Run(Generic[R]):
 
         PRNG keys, which NumPy has no dtype for, come as JAX arrays.
         """
-        whole = Block.empty(0, self._engine.rows, self._outlets)
+        whole = Block.empty(0, self._computer.rows, self._outputs)
         with contextlib.closing(self._blocks()) as blocks:
             for block in blocks:
-                whole.add_block(block, self._outlets)
+                whole.add_block(block, self._outputs)
         return self._result(whole)
 
     def _blocks(self) -> Generator[Block, None, None]:
         if self._active:
             raise ValueError(
-                "this run is in use by a loop that has not ended. Finish that loop, or close its "
-                "iterator, first."
+                "this run is in use by a loop that has not ended. Finish that loop, or call "
+                "run.close(), first."
             )
-        engine, options = self._engine, self._options
+        computer, options = self._computer, self._options
         with contextlib.ExitStack() as stack:
             self._active = True
             stack.callback(setattr, self, "_active", False)
             stack.enter_context(quiet_callbacks())
+            tests = {np.isnan: jax.config.jax_debug_nans, np.isinf: jax.config.jax_debug_infs}
+            computer.forbidden = [test for test, wanted in tests.items() if wanted]
             store: Store
             if self._path is None:
                 store, contents = self._memory, self._memory.contents()
             else:
-                store = Folder(self._path, engine)
+                store = Folder(self._path, computer)
                 contents = stack.enter_context(store.opened())
-            scheduler = Scheduler(engine, store, contents, options.block_size, options.skip)
-            name, done = engine.program.job.name, scheduler.finished_rows
-            advance = stack.enter_context(
-                progress_bar(options.progress, name, " rows", engine.rows, done)
+            scheduler = Scheduler(computer, store, contents, options.block_size, options.skip)
+            self._finished = scheduler.finished_rows
+            bar = progress_bar(
+                options.progress, computer.job.name, " rows", computer.rows, self._finished
             )
+            show = stack.enter_context(bar)
+
+            def advance(rows: int) -> None:
+                self._finished += rows
+                show(rows)
+
             for block in stack.enter_context(contextlib.closing(scheduler.blocks(advance))):
                 self.failures.update(block.failures)
                 yield block
         if self.failures:
             row, message = next(iter(self.failures.items()))
             warn_at_caller(
-                f"{len(self.failures):,} of {counted(engine.rows, 'row')} failed; run.failures "
+                f"{len(self.failures):,} of {counted(computer.rows, 'row')} failed; run.failures "
                 f"lists them. The first is row {row}: {message}"
             )
 
     def _result(self, block: Block) -> R:
-        arrays = []
-        for outlet, dtype, value in zip(self._outlets, self._dtypes, block.values, strict=True):
-            if outlet.is_reduced:
-                divisor = block.good_rows if outlet.wanted == "mean" else None
-                arrays.append(_totals.finish(value, divisor, dtype))
-            elif outlet.generator is None:
-                arrays.append(np.moveaxis(value, 0, outlet.wanted))
-            else:
-                arrays.append(outlet.finish(jax.numpy.asarray(value), len(value)))
-        result: R = self._engine.program.traces.first.result.fill(arrays)
+        arrays = [
+            y
+            if output.generator is None
+            else jax.random.wrap_key_data(jax.numpy.asarray(y), impl=output.generator)
+            for output, y in zip(
+                self._outputs, block.finished(self._outputs, block.good_rows), strict=True
+            )
+        ]
+        computer = self._computer
+        result: R = computer.traced.fill(
+            arrays, computer.unmapped_outputs, block.stop - block.start
+        )
         return result

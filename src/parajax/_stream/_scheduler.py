@@ -1,18 +1,20 @@
 """Keeping the devices busy with blocks, and handing the blocks back in row order."""
 
+import bisect
 import concurrent.futures
 import queue
 import time
 from collections.abc import Callable, Generator
-from typing import Any
 
 import jax
 
+from .._core._job import row_bytes
 from ._block import Block
-from ._computer import Engine, row_bytes
+from ._computer import Computer
+from ._format import Span
 from ._pacing import Pacer, gaps
 from ._peers import Peers
-from ._store import Contents, Folder, Span, Store
+from ._store import Contents, Folder, Store
 from ._worker import Worker
 
 _BLOCKS_PER_DEVICE = 2  # in flight: one computing, one ready to start
@@ -24,24 +26,29 @@ class Scheduler:
     """One pass over a run. It starts blocks only while the caller is waiting for one."""
 
     def __init__(
-        self, engine: Engine, store: Store, contents: Contents, block_size: int | None, skip: bool
+        self,
+        computer: Computer,
+        store: Store,
+        contents: Contents,
+        block_size: int | None,
+        skip: bool,
     ) -> None:
-        self._engine, self._store = engine, store
-        self._worker = Worker(engine, skip=skip, any_row_worked=contents.any_row_worked)
-        self._free: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        for device in engine.devices:
-            self._free.put(device)
-        kept = [outlet.row for outlet in engine.program.outlets if not outlet.is_reduced]
+        self._computer, self._store = computer, store
+        self._worker = Worker(computer, skip=skip, any_row_worked=contents.any_row_worked)
+        self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
+        for thread in range(len(computer.devices)):
+            self._free.put(thread)
+        kept = [output.row for output in computer.outputs if not output.is_reduced]
         most = _MOST_BLOCK_BYTES // row_bytes(kept)
-        self._pacer = Pacer(block_size, engine.chunk, most, len(engine.devices))
+        self._pacer = Pacer(block_size, computer.chunk, most, len(computer.devices))
         self._finished = dict(contents.finished)  # from each start to its stop
         self._running: dict[concurrent.futures.Future[float], Span] = {}
         self._unread: set[int] = set()  # the starts of the blocks computed ahead of the caller
         self._errors: dict[int, BaseException] = {}
 
-        self._peers, mine = None, [(0, engine.rows)]
+        self._peers, mine = None, [(0, computer.rows)]
         if isinstance(store, Folder) and jax.process_count() > 1:
-            self._peers = Peers(store, engine.rows, block_size or engine.chunk)
+            self._peers = Peers(store, computer.rows, block_size or computer.chunk)
             mine = self._peers.stripes(jax.process_index())
         self._pacer.add(gaps(mine, contents.finished))
         # Rows that an earlier run skipped get another try, in every process that needs them.
@@ -56,10 +63,10 @@ class Scheduler:
 
     def blocks(self, advance: Callable[[int], object]) -> Generator[Block, None, None]:
         """Yield all blocks in row order. `advance` hears of rows as soon as they are finished."""
-        pool = concurrent.futures.ThreadPoolExecutor(len(self._engine.devices), "parajax")
+        pool = concurrent.futures.ThreadPoolExecutor(len(self._computer.devices), "parajax")
         try:
             row = 0
-            while row < self._engine.rows:
+            while row < self._computer.rows:
                 if row in self._errors:
                     raise self._errors[row]
                 ready = row in self._finished
@@ -77,7 +84,7 @@ class Scheduler:
             self._wait(advance, 0)
 
     def _start_blocks(self, pool: concurrent.futures.Executor, waiting: bool) -> None:
-        limit = _BLOCKS_PER_DEVICE * len(self._engine.devices)
+        limit = _BLOCKS_PER_DEVICE * len(self._computer.devices)
         if not waiting:
             limit -= len(self._unread)
         while self._pacer and len(self._running) < limit:
@@ -88,13 +95,13 @@ class Scheduler:
             self._running[pool.submit(self._compute, *span)] = span
 
     def _compute(self, start: int, stop: int) -> float:
-        device = self._free.get()
+        thread = self._free.get()
         try:
             began = time.monotonic()
-            self._store.save(self._worker.compute(device, start, stop))
+            self._store.save(self._worker.compute(thread, start, stop))
             return time.monotonic() - began
         finally:
-            self._free.put(device)
+            self._free.put(thread)
 
     def _wait(self, advance: Callable[[int], object], seconds: float) -> None:
         if not self._running:
@@ -126,11 +133,14 @@ class Scheduler:
             return
         # The lock comes first: once it is free, the listing has all that its owner ever wrote.
         left = peers.take_over(owner)
+        spans = sorted({*self._finished.items(), *self._retry})
         for start, stop in peers.stored():
-            new = start not in self._finished and (start, stop) not in self._retry
+            # Where nodes do not see each other's locks, two may have computed the same rows.
+            place = bisect.bisect(spans, (start, stop))
+            new = all(b <= start or stop <= a for a, b in spans[max(place - 1, 0) : place + 1])
             if new and (not peers.is_mine(start) or (left and peers.owner(start) == owner)):
                 self._finished[start] = stop
+                spans.insert(place, (start, stop))
                 advance(stop - start)
         if left:
-            known = sorted({*self._finished.items(), *self._retry})
-            self._pacer.add(gaps(peers.stripes(owner), known))
+            self._pacer.add(gaps(peers.stripes(owner), spans))

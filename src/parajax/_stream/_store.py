@@ -5,20 +5,20 @@ import dataclasses
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import numpy as np
 
 from .._base import _processes
-from .._base._describe import describe_build
 from .._base._files import UNFINISHED_SUFFIX
+from .._base._messages import counted, warn_at_caller
 from . import _format, _identity
 from ._block import Block
-from ._computer import Engine
-from ._lock import try_lock
-
-Span = tuple[int, int]  # a start and a stop
+from ._computer import Computer
+from ._format import Manifest, Span
+from ._lock import Lock
+from ._recheck import DifferenceError, Recheck
 
 
 @dataclasses.dataclass
@@ -56,8 +56,8 @@ class Memory:
 class Folder:
     """A checkpoint. Each process holds its own lock file for as long as it works on it."""
 
-    def __init__(self, path: Path, engine: Engine) -> None:
-        self.path, self._engine = path, engine
+    def __init__(self, path: Path, computer: Computer) -> None:
+        self.path, self._computer = path, computer
         self._locks = contextlib.ExitStack()
         self._id = ""
 
@@ -66,26 +66,34 @@ class Folder:
         """Check that the folder is free and holds this job. A refusal changes nothing in it."""
         first = _processes.is_first()
         with self._locks:
+            # The others do not look yet: NFS would remember for a while that there was nothing.
             with _processes.fail_together():
-                _format.read_manifest(self.path)
-                job = _identity.describe_job(self._engine)
+                stored = _format.read_manifest(self.path) if first else None
+            rows = int(_processes.gather(stored["rows"] if stored else self._computer.rows)[0])
             with _processes.fail_together():
+                job, beginning = _identity.describe_job(self._computer, rows)
                 if first:
+                    self._compare(stored, beginning)
                     self._take(job)
             with _processes.fail_together():
-                self._adopt(job)
-                contents, unusable = self._scan()
-                self._check_function(contents)
+                manifest = self._adopt(beginning)
+                contents, damaged = self._scan(manifest)
                 if not first and not self.lock(jax.process_index()):
                     raise self._in_use()
             with _processes.fail_together():
                 if first:
-                    self._tidy(unusable)
+                    leftovers = self.path.glob("*" + UNFINISHED_SUFFIX)
+                    for path in [*leftovers, *(_format.block_path(self.path, *x) for x in damaged)]:
+                        path.unlink(missing_ok=True)
+                if first and manifest["rows"] < job["rows"]:
+                    _format.write_manifest(self.path, {**manifest, **job})
             yield contents
 
     def lock(self, process: int) -> bool:
-        file = try_lock(_format.lock_path(self.path, process))
-        return file is not None and self._locks.enter_context(file) is not None
+        lock = Lock(_format.lock_path(self.path, process))
+        if taken := lock.acquire():
+            self._locks.callback(lock.close)
+        return taken
 
     def _in_use(self) -> ValueError:
         return ValueError(
@@ -93,22 +101,21 @@ class Folder:
             "choose another folder."
         )
 
-    def _take(self, job: dict[str, Any]) -> None:
-        self._compare(_format.read_manifest(self.path), job)
+    def _take(self, job: Manifest) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         if not self.lock(0):
             raise self._in_use()
-        for path in _format.lock_paths(self.path):
-            if path != _format.lock_path(self.path, 0):
-                if (file := try_lock(path)) is None:
+        for path in set(_format.lock_paths(self.path)) - {_format.lock_path(self.path, 0)}:
+            with contextlib.closing(Lock(path)) as lock:
+                if not lock.acquire():
                     raise self._in_use()
-                file.close()
         if _format.read_manifest(self.path) is None:
-            build = describe_build(self._engine.devices[0])
-            origin = {"id": uuid.uuid4().hex, "build": build, "chunk_size": self._engine.chunk}
-            _format.write_manifest(self.path, {**origin, **job})
+            computer = self._computer
+            chunk = computer.chunk if computer.engine == "xla" else computer.xla_chunk
+            origin = {"id": uuid.uuid4().hex, "build": computer.build, "engine": computer.engine}
+            _format.write_manifest(self.path, {**origin, "chunk_size": chunk, **job})
 
-    def _compare(self, manifest: dict[str, Any] | None, job: dict[str, Any]) -> None:
+    def _compare(self, manifest: Manifest | None, job: Manifest) -> None:
         if manifest is not None and (found := list(_identity.differences(manifest, job))):
             raise self._another_job("; ".join(found[:5]))
 
@@ -118,57 +125,74 @@ class Folder:
             "call as before to resume it, or choose another folder."
         )
 
-    def _adopt(self, job: dict[str, Any]) -> None:
-        manifest, engine = _format.read_manifest(self.path), self._engine
+    def _adopt(self, beginning: Manifest) -> Manifest:
+        """Take on the folder's engine and chunk size, so that the rounding stays the same."""
+        manifest, computer = _format.read_manifest(self.path), self._computer
         if manifest is None:
             raise ValueError(
                 f"process {jax.process_index()} cannot see checkpoint {str(self.path)!r}. Put it "
                 "on a file system that all processes share."
             )
-        self._compare(manifest, job)
-        self._id = manifest["id"]
-        # The same chunk size gives the same rounding, whatever the device count and block size.
-        same_build = manifest["build"] == describe_build(engine.devices[0])
-        free = engine.program.job.chunk_size == "auto" and engine.program.job.only_chunk is None
-        if (
-            same_build
-            and free
-            and manifest["chunk_size"] <= min(4 * engine.chunk, engine.most_rows)
-        ):
-            engine.use_chunk(manifest["chunk_size"])
+        self._compare(manifest, beginning)
+        self._id, job, engine = manifest["id"], computer.job, manifest["engine"]
+        if job.engine not in ("auto", engine):
+            raise self._another_job(
+                f'it was begun with engine="{engine}", and this call has "{job.engine}"'
+            )
+        if engine == "simd" and computer.engine != engine:
+            try:
+                computer.use_simd()
+            except ValueError as error:
+                cause = str(error).partition(", but ")[2].rpartition(". Or")[0]
+                warn_at_caller(
+                    f"checkpoint {str(self.path)!r} was begun on the SIMD engine, and goes on with "
+                    f"XLA, which rounds differently: {cause}."
+                )
+        elif engine == "xla":
+            free = (
+                job.chunk_size == "auto"
+                and job.only_chunk is None
+                and manifest["build"] == computer.build
+            )
+            suits = manifest["chunk_size"] <= min(4 * computer.xla_chunk, computer.most_rows)
+            computer.use_xla(manifest["chunk_size"] if free and suits else computer.xla_chunk)
+        return manifest
 
-    def _scan(self) -> tuple[Contents, list[Span]]:
-        contents, unusable = Contents([], [], False), []
-        for start, stop in _format.list_blocks(self.path):
-            end = contents.finished[-1][1] if contents.finished else 0
-            block = self.load(start, stop) if end <= start < stop <= self._engine.rows else None
+    def _scan(self, manifest: Manifest) -> tuple[Contents, list[Span]]:
+        contents, damaged, computer = Contents([], [], False), [], self._computer
+        doubtful, changed = [], False  # the blocks that this very program has not written
+        for span, block in _format.sound_blocks(self.path, manifest, computer.outputs):
             if block is None:
-                unusable.append((start, stop))
+                damaged.append(span)
                 continue
-            contents.finished.append((start, stop))
+            if span[1] > manifest["rows"]:
+                problem = f"holds rows beyond the {manifest['rows']:,} of its {_format.MANIFEST}"
+                raise _format.refusal(self.path, problem, "Restore the latest manifest, or choose")
+            contents.finished.append(span)
             contents.any_row_worked |= block.good_rows > 0
             if block.failures:
-                contents.with_failures.append((start, stop))
-        return contents, unusable
-
-    def _check_function(self, contents: Contents) -> None:
-        spans = contents.finished
-        checked = set()
-        for first in (0, len(spans) // 2, len(spans) - 1):
-            blocks = (self.load(*span) for span in spans[first:])
-            block = next((block for block in blocks if block is not None and block.samples), None)
-            if block is not None and block.start not in checked:
-                checked.add(block.start)
-                if difference := _identity.function_difference(self._engine, block):
-                    raise self._another_job(difference)
-
-    def _tidy(self, unusable: list[Span]) -> None:
-        leftovers = list(self.path.glob("*" + UNFINISHED_SUFFIX))
-        for path in leftovers + [_format.block_path(self.path, *span) for span in unusable]:
-            path.unlink(missing_ok=True)
+                contents.with_failures.append(span)
+            if block.program != computer.program_digest and block.good_rows:
+                doubtful.append(span)
+                changed |= block.program is not None
+        recheck = Recheck(computer, lambda span: self.load(*span))
+        try:
+            recheck.lightly(contents.finished)
+            if doubtful:
+                recheck.thoroughly(doubtful)
+        except DifferenceError as error:
+            raise self._another_job(str(error)) from error.__cause__
+        if changed:
+            warn_at_caller(
+                "the function, the data that it closes over or the version of JAX has changed "
+                f"since rows were stored in checkpoint {str(self.path)!r}. "
+                f"{counted(recheck.rows, 'row')} came out the same when computed again, so the "
+                "run goes on. If others could differ, choose another folder."
+            )
+        return contents, damaged
 
     def save(self, block: Block) -> None:
-        block.setting = _identity.describe_setting(self._engine)
+        block.setting, block.program = self._computer.setting, self._computer.program_digest
         try:
             _format.write_block(self.path, self._id, block)
         except OSError as error:
@@ -179,4 +203,4 @@ class Folder:
             raise
 
     def load(self, start: int, stop: int) -> Block | None:
-        return _format.read_block(self.path, self._id, start, stop, self._engine.program.outlets)
+        return _format.read_block(self.path, self._id, (start, stop), self._computer.outputs)

@@ -5,69 +5,82 @@ import logging
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
+from .._base._arrays import HostArray
 from .._base._messages import summarize
 from ._block import Block
-from ._computer import Engine
+from ._computer import Computer
 
 # How many rows, from all over the batch, must fail alike for the run to count as hopeless.
 _WITNESSES = 64
+_OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|Out of memory|MemoryError|bad_alloc")
+
+
+class _InvalidValueError(RuntimeError, FloatingPointError):
+    """A failing row under `jax.debug_nans`."""
 
 
 class Worker:
     """Computes blocks. One is shared by the threads of a run."""
 
-    def __init__(self, engine: Engine, *, skip: bool, any_row_worked: bool) -> None:
-        self._engine, self._skip = engine, skip
-        self._outlets = engine.program.outlets
+    def __init__(self, computer: Computer, *, skip: bool, any_row_worked: bool) -> None:
+        self._computer, self._skip = computer, skip
+        self._outputs = computer.outputs
         self._hopeful = any_row_worked
         self._lock = threading.Lock()
 
-    def compute(self, device: Any, start: int, stop: int) -> Block:
-        block = Block.empty(start, stop, self._outlets)
-        for first in range(start, stop, self._engine.capacity):
-            pieces = self._engine.read(first, min(first + self._engine.capacity, stop))
-            self._narrow(device, block, first, pieces)
+    def compute(self, thread: int, start: int, stop: int) -> Block:
+        block = Block.empty(start, stop, self._outputs)
+        for first in range(start, stop, self._computer.capacity):
+            last = min(first + self._computer.capacity, stop)
+            self._narrow(thread, block, self._computer.read(first, last), first, last - first)
         return block
 
-    def _narrow(self, device: Any, block: Block, start: int, pieces: Sequence[Any]) -> None:
-        outcome, count = self._attempt(device, pieces), len(pieces[0])
+    def _narrow(
+        self, thread: int, block: Block, pieces: Sequence[HostArray], start: int, count: int
+    ) -> None:
+        outcome = self._attempt(thread, pieces, start, count)
         if not isinstance(outcome, Exception):
-            block.add_rows(start, outcome, self._outlets)
+            block.add_rows(start, outcome, self._outputs)
         elif count > 1:
             half = count // 2
-            self._narrow(device, block, start, [x[:half] for x in pieces])
-            self._narrow(device, block, start + half, [x[half:] for x in pieces])
+            self._narrow(thread, block, [x[:half] for x in pieces], start, half)
+            self._narrow(thread, block, [x[half:] for x in pieces], start + half, count - half)
         elif self._skip:
-            self._check_hope(device, start, outcome)
-            block.add_failure(start, summarize(outcome), self._outlets)
+            self._check_hope(thread, start, outcome)
+            block.add_failure(start, summarize(outcome), self._outputs)
         else:
-            raise RuntimeError(
+            error = _InvalidValueError if isinstance(outcome, FloatingPointError) else RuntimeError
+            raise error(
                 f'row {start} failed: {summarize(outcome)}\nPass on_error="skip" to keep the '
                 "other rows."
             ) from outcome
 
-    def _attempt(self, device: Any, pieces: Sequence[Any]) -> list[Any] | Exception:
+    def _attempt(
+        self, thread: int, pieces: Sequence[HostArray], start: int, count: int
+    ) -> list[HostArray] | Exception:
         try:
-            outputs = self._engine.compute(device, pieces)
+            outputs = self._computer.compute(thread, pieces, start, count)
         except (jax.errors.JaxRuntimeError, FloatingPointError, ValueError) as error:
             # A program that has run before reports a callback's error as a `ValueError`.
+            if _OUT_OF_MEMORY.search(str(error)):  # which is no fault of the row's
+                error.add_note("The run is out of memory. Set a smaller chunk_size or max_devices.")
+                raise
             return error
         self._hopeful = True
         return outputs
 
-    def _check_hope(self, device: Any, row: int, error: Exception) -> None:
+    def _check_hope(self, thread: int, row: int, error: Exception) -> None:
         """Raise if no row has worked yet, and rows from all over the batch fail in this way."""
         with self._lock:
-            spread = np.linspace(self._engine.rows - 1, 0, _WITNESSES).round().astype(int)
+            spread = np.linspace(self._computer.rows - 1, 0, _WITNESSES).round().astype(int)
             for other in dict.fromkeys(spread.tolist()):
                 if self._hopeful:
                     return
-                outcome = self._attempt(device, self._engine.read(other, other + 1))
+                outcome = self._attempt(thread, self._computer.read(other, other + 1), other, 1)
                 if not isinstance(outcome, Exception) or _kind(outcome) != _kind(error):
                     self._hopeful = True
             if not self._hopeful:

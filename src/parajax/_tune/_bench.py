@@ -6,16 +6,16 @@ import math
 import random
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .._base import _processes
+from .._base._arrays import Array, HostArray, PyTree
 from .._base._leaves import is_float0, is_key
 from .._base._messages import summarize
-from ._report import FAILED, MEASURED, MISMATCH, STOPPED, Candidate, ranked
+from ._report import FAILED, MEASURED, MISMATCH, STOPPED, Candidate, Values, ranked
 
 clock = time.perf_counter
 
@@ -28,7 +28,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 25
 _CHEAP_SECONDS = 5.0
 
 # From a candidate's values to what compiles it, and what runs it once that is done.
-Prepare = Callable[[dict[str, Any]], tuple[Callable[[], object], Callable[[], Any]]]
+Prepare = Callable[[Values], tuple[Callable[[], object], Callable[[], PyTree]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,14 +44,16 @@ class Rules:
 @dataclasses.dataclass(eq=False)
 class _Entry:
     candidate: Candidate
-    run: Callable[[], Any]
+    run: Callable[[], PyTree]
     calls: int = 1
 
 
 class Bench:
     """With several processes, each decision rests on values that all of them share."""
 
-    def __init__(self, prepare: Prepare, rules: Rules, reference: list[Any] | None = None) -> None:
+    def __init__(
+        self, prepare: Prepare, rules: Rules, reference: list[HostArray] | None = None
+    ) -> None:
         self._prepare, self._rules = prepare, rules
         self.reference = reference  # the first working candidate's output
         self.first_error: Exception | None = None
@@ -120,7 +122,7 @@ class Bench:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _attempt(self, candidate: Candidate, step: Callable[..., object], *args: Any) -> bool:
+    def _attempt(self, candidate: Candidate, step: Callable[..., object], *args: object) -> bool:
         try:
             with _processes.fail_together():
                 step(*args)
@@ -145,7 +147,7 @@ class Bench:
         entry.candidate.times.append(self._time(entry)[1])
         entry.candidate.status = MEASURED
 
-    def _time(self, entry: _Entry) -> tuple[Any, float]:
+    def _time(self, entry: _Entry) -> tuple[PyTree, float]:
         with _processes.fail_together():
             start = clock()
             for _ in range(entry.calls):
@@ -157,7 +159,7 @@ class Bench:
         return self._deadline < math.inf and bool(_processes.gather(clock() > self._deadline).any())
 
 
-def _on_host(x: Any) -> Any:
+def _on_host(x: Array) -> HostArray:
     if is_float0(x):
         return np.zeros(x.shape, bool)
     x = jax.random.key_data(x) if is_key(x.dtype) else x
@@ -166,7 +168,7 @@ def _on_host(x: Any) -> Any:
     return np.asarray(x)
 
 
-def _disagreement(arrays: list[Any], reference: list[Any], rules: Rules) -> str:
+def _disagreement(arrays: list[HostArray], reference: list[HostArray], rules: Rules) -> str:
     if [x.shape for x in arrays] != [x.shape for x in reference]:
         return "its outputs have other shapes than the first working candidate's"
     for new, old in zip(arrays, reference, strict=True):

@@ -21,17 +21,19 @@ from typing import (
 import jax
 
 from .._base import _processes
+from .._base._arrays import PyTree
 from .._base._cache import RecentCache
+from .._base._checks import check_amount, check_count, check_folder
 from .._base._cpu import usable_cores
 from .._call._arguments import Call
-from .._call._options import check_amount, check_count, check_folder, check_options
+from .._call._options import check_options
 from .._call._wrapper import Wrapper
-from .._core._devices import committed_sharding
+from .._core._devices import Device, committed_sharding
 from .._parallelize import Parallelized
 from . import _saved
 from ._bench import Bench, Rules
 from ._inputs import Stage, has_tracers
-from ._report import Candidate, Report, ranked
+from ._report import Candidate, Report, Values, ranked
 from ._search import check_hyperparams, check_search, logger, search
 from ._subject import Arguments, make_subject, values_key
 
@@ -43,7 +45,7 @@ _BATCH_SIZE = 32  # the candidates that are compiled, and then race each other
 
 
 class TuneOptions(NamedTuple):
-    lists: dict[str, list[Any]]
+    lists: dict[str, list[object]]
     static_argnames: tuple[str, ...]
     search: str
     rules: Rules
@@ -60,7 +62,7 @@ class Tuned(Wrapper, Generic[P, R]):
             raise ValueError("nothing to tune: pass hyperparams, or a parallelized function.")
         self._options = options
         self._subject = make_subject(func, list(options.lists), options.static_argnames)
-        self._reports: RecentCache[tuple[Report, dict[str, Any]]] = RecentCache(4096)
+        self._reports: RecentCache[tuple[Report, Values]] = RecentCache(4096)
         self._latest: collections.deque[Report] = collections.deque(maxlen=1)
         self._lock = threading.RLock()
 
@@ -101,8 +103,8 @@ class Tuned(Wrapper, Generic[P, R]):
         return self._bind(instance)
 
     def _tune(
-        self, arguments: Arguments, given: dict[str, Any], shardings: Hashable
-    ) -> tuple[Report, dict[str, Any]]:
+        self, arguments: Arguments, given: Values, shardings: Hashable
+    ) -> tuple[Report, Values]:
         options, subject, bound = self._options, self._subject, self._bound
         call: Call = subject.sort(arguments, bound)
         with jax.core.eval_context():
@@ -110,7 +112,13 @@ class Tuned(Wrapper, Generic[P, R]):
             lists = {**options.lists, **{name: [value] for name, value in given.items()}}
             candidates = list(map(Candidate, subject.space(lists, inputs, bound)))
             stage, rules = options.stage, options.rules
-            context = subject.options, shardings, stage[2:], rules.rtol, rules.atol
+            context = (
+                _saved.describe_options(subject.options),
+                shardings,
+                stage[2:],
+                rules.rtol,
+                rules.atol,
+            )
             key = _saved.make_key(subject.func, call, candidates, context) if options.cache else {}
             loaded = options.cache and _saved.load(options.cache, key, candidates)
             if _all_agree(loaded and loaded[0]) and loaded:
@@ -161,7 +169,7 @@ def _all_agree(candidates: Any) -> bool:
 def tune(
     func: Callable[P, R],
     /,
-    hyperparams: Mapping[str, Any] | None = None,
+    hyperparams: Mapping[str, object] | None = None,
     *,
     search: Literal["exhaustive", "model"] = "exhaustive",
     repeats: int | None = None,
@@ -170,11 +178,11 @@ def tune(
     rtol: float | None = None,
     atol: float | None = None,
     static_argnames: str | Iterable[str] = (),
-    example_args: Sequence[Any] | None = None,
-    example_kws: Mapping[str, Any] | None = None,
-    in_shardings: Any = None,
-    out_shardings: Any = None,
-    device: Any = None,
+    example_args: Sequence[PyTree] | None = None,
+    example_kws: Mapping[str, PyTree] | None = None,
+    in_shardings: PyTree = None,
+    out_shardings: PyTree = None,
+    device: Device = None,
     cache: str | os.PathLike[str] | None = None,
     seed: int = 0,
 ) -> Tuned[P, R]: ...
@@ -182,7 +190,7 @@ def tune(
 def tune(
     func: None = None,
     /,
-    hyperparams: Mapping[str, Any] | None = None,
+    hyperparams: Mapping[str, object] | None = None,
     *,
     search: Literal["exhaustive", "model"] = "exhaustive",
     repeats: int | None = None,
@@ -191,18 +199,18 @@ def tune(
     rtol: float | None = None,
     atol: float | None = None,
     static_argnames: str | Iterable[str] = (),
-    example_args: Sequence[Any] | None = None,
-    example_kws: Mapping[str, Any] | None = None,
-    in_shardings: Any = None,
-    out_shardings: Any = None,
-    device: Any = None,
+    example_args: Sequence[PyTree] | None = None,
+    example_kws: Mapping[str, PyTree] | None = None,
+    in_shardings: PyTree = None,
+    out_shardings: PyTree = None,
+    device: Device = None,
     cache: str | os.PathLike[str] | None = None,
     seed: int = 0,
 ) -> Callable[[Callable[P, R]], Tuned[P, R]]: ...
 def tune(
     func: Callable[P, R] | None = None,
     /,
-    hyperparams: Mapping[str, Any] | None = None,
+    hyperparams: Mapping[str, object] | None = None,
     *,
     search: Literal["exhaustive", "model"] = "exhaustive",
     repeats: int | None = None,
@@ -211,11 +219,11 @@ def tune(
     rtol: float | None = None,
     atol: float | None = None,
     static_argnames: str | Iterable[str] = (),
-    example_args: Sequence[Any] | None = None,
-    example_kws: Mapping[str, Any] | None = None,
-    in_shardings: Any = None,
-    out_shardings: Any = None,
-    device: Any = None,
+    example_args: Sequence[PyTree] | None = None,
+    example_kws: Mapping[str, PyTree] | None = None,
+    in_shardings: PyTree = None,
+    out_shardings: PyTree = None,
+    device: Device = None,
     cache: str | os.PathLike[str] | None = None,
     seed: int = 0,
 ) -> Tuned[P, R] | Callable[[Callable[P, R]], Tuned[P, R]]:
@@ -224,8 +232,9 @@ def tune(
     The first call with new shapes, dtypes, shardings or static values tunes.
 
     Args:
-        func: A function to compile, or a parallelized one, whose `chunk_size` and `max_devices`
-            are then searched unless you have fixed them.
+        func: A function to compile, or one from `parallelize` or `parajax.vmap`, whose
+            `chunk_size` and `max_devices` are then searched unless you have fixed them. `engine`
+            may be among its hyperparameters.
         hyperparams: The values to try for each static keyword argument. A single value counts as
             a list of one. A call that passes one of these arguments by keyword fixes it.
         search: `"exhaustive"` measures every combination. `"model"` measures a fifth of them,

@@ -1,25 +1,27 @@
 """The inputs on which candidates are timed."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._base._arrays import Array, PyTree
 from .._base._leaves import as_array, is_array, is_key
 from .._call._arguments import spread
+from .._core._devices import Device
 from ._subject import Arguments
 
 
 class Stage(NamedTuple):
     """The options that say what to time on, and where."""
 
-    example_args: Sequence[Any] | None
-    example_kws: Mapping[str, Any] | None
-    in_shardings: Any
-    out_shardings: Any
-    device: Any
+    example_args: Sequence[PyTree] | None
+    example_kws: Mapping[str, PyTree] | None
+    in_shardings: PyTree
+    out_shardings: PyTree
+    device: Device
 
     def inputs(self, arguments: Arguments) -> tuple[Arguments, str]:
         """Concrete arguments, and a note on where they came from."""
@@ -44,12 +46,12 @@ class Stage(NamedTuple):
         return arguments, note
 
 
-def has_tracers(tree: Any) -> bool:
+def has_tracers(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def _put(tree: Any, prefix: Any) -> Any:
-    structure: Any
+def _put(tree: PyTree, prefix: PyTree) -> PyTree:
+    structure: PyTree
     leaves, structure = jax.tree.flatten(tree)
     return structure.unflatten(
         jax.device_put(as_array(x, "an argument"), place)
@@ -59,7 +61,7 @@ def _put(tree: Any, prefix: Any) -> Any:
     )
 
 
-def _make_up(x: Any, random: np.random.Generator) -> Any:
+def _make_up(x: Array, random: np.random.Generator) -> Array:
     if not isinstance(x, jax.core.Tracer):
         return x
     aval = jax.typeof(x)

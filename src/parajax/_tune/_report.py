@@ -10,7 +10,7 @@ import os
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from .._base._files import write_atomically
 
@@ -20,12 +20,14 @@ NOT_TRIED, MISMATCH, FAILED = "not tried", "mismatch", "failed"
 
 _MOST_ROWS_SHOWN = 40
 
+Values: TypeAlias = dict[str, Any]  # of the hyperparameters, by name
+
 
 @dataclasses.dataclass
 class Candidate:
     """One combination of values, and what is known of it. Times are in seconds."""
 
-    values: dict[str, Any]
+    values: Values
     status: str = NOT_TRIED
     times: list[float] = dataclasses.field(default_factory=list)
     predicted: float | None = None
@@ -69,7 +71,7 @@ class Report:
 
     def __init__(self, candidates: Sequence[Candidate], note: str) -> None:
         self.rows: tuple[Candidate, ...] = tuple(ranked(candidates))
-        self.best: dict[str, Any] = dict(self.rows[0].values) if self.rows[0].works else {}
+        self.best: Values = dict(self.rows[0].values) if self.rows[0].works else {}
         self.note = note
 
     def _cells(self) -> list[list[str]]:
@@ -88,10 +90,7 @@ class Report:
         return (f"{more} more in .rows and to_csv(). " if more > 0 else "") + self.note
 
     def __repr__(self) -> str:
-        cells = self._cells()
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = ("  ".join([*map(str.rjust, line[:-1], widths), line[-1]]) for line in cells)
-        return "\n".join([*lines, self._footer()])
+        return f"{as_table(self._cells())}\n{self._footer()}"
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: list[str]) -> str:
@@ -113,7 +112,12 @@ class Report:
         write_atomically(Path(path), lambda file: file.write(text.getvalue().encode()))
 
 
-def _as_text(cell: Any) -> Any:
+def as_table(cells: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join([*map(str.rjust, line[:-1], widths), line[-1]]) for line in cells)
+
+
+def _as_text(cell: object) -> object:
     """Keep a spreadsheet from running text as a formula."""
     if cell is None or isinstance(cell, numbers.Real):
         return cell

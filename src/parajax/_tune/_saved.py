@@ -7,23 +7,36 @@ import inspect
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from types import CodeType
+from typing import Any, TypeAlias
 
 import jax
 
-from .._base._describe import describe_build, describe_static
+from .._base._describe import describe_build, describe_static, earlier_build
 from .._base._files import write_atomically
 from .._base._messages import warn_at_caller
 from .._call._arguments import Call
+from .._call._options import Options
 from ._report import Candidate
 
 FORMAT = "parajax tuning"
 VERSION = 1
+_FIRST_OPTIONS = (
+    "max_devices",
+    "remainder_strategy",
+    "in_axes",
+    "out_axes",
+    "static_argnames",
+    "chunk_size",
+    "max_memory",
+)
+
+Key: TypeAlias = dict[str, Any]
 
 
 def make_key(
-    func: Callable[..., Any], call: Call, candidates: Sequence[Candidate], context: Any
-) -> dict[str, Any]:
+    func: Callable[..., object], call: Call, candidates: Sequence[Candidate], context: object
+) -> Key:
     """All that a winner depends on. `context` is anything else that changes the timing."""
     arguments = {
         leaf.name: f"{dtype}{list(shape)}"
@@ -41,6 +54,37 @@ def make_key(
     }
 
 
+def describe_options(options: Options | None) -> object:
+    """The options as the key holds them. Later ones appear only if they are set."""
+    if options is None:
+        return None
+    fields = {
+        k: v for k, v in vars(options).items() if k in _FIRST_OPTIONS or v != getattr(Options(), k)
+    }
+    return _Text("Options" + describe_static(fields))
+
+
+class _Text(str):
+    __repr__ = str.__str__
+
+
+def _earlier_keys(key: Key, candidates: Sequence[Candidate]) -> list[tuple[Key, list[Candidate]]]:
+    """The key, then those of the same search in the first release, each with its candidates."""
+    chunked = [x for x in candidates if x.values.get("chunk_size") != "auto"]
+    return [
+        (
+            {
+                **key,
+                "build": build,
+                "candidates": _digest(describe_static([x.values for x in listed])),
+            },
+            listed,
+        )
+        for listed in ([*candidates], chunked)
+        for build in dict.fromkeys([key["build"], earlier_build(key["build"])])
+    ]
+
+
 def _describe_function(func: Any) -> str:
     """Its name, and a digest of its code and of the plain values that it closes over."""
     func = inspect.unwrap(func)
@@ -53,7 +97,7 @@ def _describe_function(func: Any) -> str:
     return f"{func.__qualname__} {_digest(describe_static((_describe_code(func.__code__), cells)))}"
 
 
-def _describe_code(code: Any) -> tuple[Any, ...]:
+def _describe_code(code: CodeType) -> tuple[object, ...]:
     consts = [_describe_code(x) if inspect.iscode(x) else x for x in code.co_consts]
     return code.co_code, code.co_names, consts
 
@@ -62,11 +106,11 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def _path(folder: Path, key: dict[str, Any]) -> Path:
+def _path(folder: Path, key: Key) -> Path:
     return folder / f"v{VERSION}-{_digest(json.dumps(key, sort_keys=True))}.json"
 
 
-def save(folder: Path, key: dict[str, Any], candidates: Sequence[Candidate], note: str) -> None:
+def save(folder: Path, key: Key, candidates: Sequence[Candidate], note: str) -> None:
     rows = [
         {**vars(x), "values": {name: describe_static(value) for name, value in x.values.items()}}
         for x in candidates
@@ -81,9 +125,15 @@ def save(folder: Path, key: dict[str, Any], candidates: Sequence[Candidate], not
 
 
 def load(
-    folder: Path, key: dict[str, Any], candidates: Sequence[Candidate]
+    folder: Path, key: Key, candidates: Sequence[Candidate]
 ) -> tuple[list[Candidate], str] | None:
     """The stored candidates and note, or None if the entry is missing or damaged."""
+    return next(filter(None, (_load(folder, *x) for x in _earlier_keys(key, candidates))), None)
+
+
+def _load(
+    folder: Path, key: Key, candidates: Sequence[Candidate]
+) -> tuple[list[Candidate], str] | None:
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         entry = json.loads(_path(folder, key).read_bytes())
         loaded = [

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from .._base import _processes
+from .._base._checks import check_choice
 from .._base._leaves import is_hashable, static_key
 from .._base._progress import progress_bar
-from .._call._options import check_choice
-from ._report import NOT_TRIED, PREDICTED, Candidate, format_seconds
+from ._report import NOT_TRIED, PREDICTED, Candidate, Values, format_seconds
 
 logger = logging.getLogger("parajax")
 
+MOST_COMBINATIONS = 1_000_000
 _FEWEST_FOR_A_MODEL = 16
 _MODELS = 4
 
@@ -31,23 +32,32 @@ def check_search(search: str) -> None:
         )
 
 
-def check_hyperparams(hyperparams: Any) -> dict[str, list[Any]]:
+def check_hyperparams(hyperparams: object) -> dict[str, list[object]]:
     if not isinstance(hyperparams, Mapping) or not all(isinstance(k, str) for k in hyperparams):
         raise TypeError(f"hyperparams must map names to lists of values, but got {hyperparams!r}.")
     lists = {}
     for name, given in hyperparams.items():
         given = given.tolist() if hasattr(given, "tolist") else given
         many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
-        values = list(given) if many else [given]
+        values = list(itertools.islice(given, MOST_COMBINATIONS + 1)) if many else [given]
         if not values:
             raise ValueError(f"hyperparams has no value for {name!r}. List at least one.")
         if not all(map(is_hashable, values)):
             raise TypeError(f"the values of {name!r} are static, so must be hashable: {values!r}.")
         lists[name] = list({static_key(value): value for value in values}.values())
+        check_combinations(map(len, lists.values()))
     return lists
 
 
-def combinations(lists: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
+def check_combinations(lengths: Iterable[int]) -> None:
+    if math.prod(lengths) > MOST_COMBINATIONS:
+        raise ValueError(
+            f"hyperparams has more combinations than the limit of {MOST_COMBINATIONS:,}. "
+            "List fewer values, or tune some of the names first."
+        )
+
+
+def combinations(lists: Mapping[str, Sequence[object]]) -> list[Values]:
     return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
 
 
@@ -136,5 +146,5 @@ def _column(values: list[Any]) -> list[float]:
     """Numbers stand for themselves, and other values for their place in the list."""
     if all(isinstance(value, numbers.Real) and abs(float(value)) < 1e30 for value in values):
         return values
-    places: dict[Any, int] = {}
+    places: dict[object, int] = {}
     return [places.setdefault(static_key(value), len(places)) for value in values]

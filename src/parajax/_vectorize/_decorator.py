@@ -1,18 +1,22 @@
 """The `vectorize` decorator."""
 
+import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ParamSpec, TypeAlias, TypeVar, overload
+from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base import _leaves
-from .._call._arguments import Argument, Parameters
-from .._call._options import check_count, is_integer
-from .._call._trace import take_apart
-from .._call._wrapper import check_callable
+from .._base._arrays import Array, PyTree, Shape
+from .._base._checks import check_count, is_integer
+from .._base._leaves import is_data
+from .._call._arguments import Parameters, Sorter
+from .._call._options import Options
+from .._call._results import take_apart
+from .._call._wrapper import Wrapper
 from ._grid import map_grid
 
 P = ParamSpec("P")
@@ -72,20 +76,11 @@ def vectorize(
     if max_devices is not None:
         max_devices = check_count("max_devices", max_devices, "or None for all devices")
 
-    def decorate(func: Callable[P, R]) -> Callable[P, R]:
-        check_callable(func)
-        parameters = Parameters(func)
-        ranks = _ranks_by_parameter(ndim, parameters)
-
-        @functools.wraps(func, updated=())
-        def vectorized(*args: P.args, **kwargs: P.kwargs) -> R:
-            call = _Call(func, list(parameters.match(args, kwargs)), len(args), ranks)
-            result: R = call.run(batch_size, max_devices)
-            return result
-
-        return vectorized
-
-    return decorate if func is None else decorate(func)
+    if func is None:
+        return functools.partial(
+            Vectorized, ndim=ndim, batch_size=batch_size, max_devices=max_devices
+        )
+    return Vectorized(func, ndim, batch_size, max_devices)
 
 
 def _ranks_by_parameter(ndim: Any, parameters: Parameters) -> dict[str, int]:
@@ -112,87 +107,124 @@ def _ranks_by_parameter(ndim: Any, parameters: Parameters) -> dict[str, int]:
     }
 
 
-def _check_rank(name: str, rank: Any) -> int:
+def _check_rank(name: str, rank: object) -> int:
     return check_count(name, rank, "or None", least=0)
 
 
-class _Call:
-    """The arguments of one call. Only the leaves with leading axes become operands."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Untouched:
+    """An argument that is passed through, as one static leaf."""
+
+    value: object
+
+
+class Vectorized(Wrapper, Generic[P, R]):
+    """A function that `vectorize` has decorated."""
 
     def __init__(
-        self,
-        func: Callable[..., Any],
-        arguments: list[Argument],
-        positional: int,
-        ranks: Mapping[str, int],
+        self, func: Callable[P, R], ndim: Ndim, batch_size: int | None, max_devices: int | None
     ) -> None:
-        self._func, self._arguments, self._positional = func, arguments, positional
-        self._trees: dict[str, tuple[Any, list[Any]]] = {}
-        self._slots: list[tuple[str, int]] = []
-        self._operands: list[Any] = []
-        self._ranks: list[int] = []
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        for argument in arguments:
-            if argument.parameter in ranks:
-                self._add(argument, ranks[argument.parameter])
+        super().__init__(func, ndim, batch_size, max_devices)
+        self._func, self._limits = func, (batch_size, max_devices)
+        self._parameters = Parameters(func)
+        self._ranks = _ranks_by_parameter(ndim, self._parameters)
+        self._sorter = Sorter(func, Options(in_axes=None), lenient=True)
 
-    def _add(self, argument: Argument, rank: int) -> None:
-        paths, tree = jax.tree.flatten_with_path(argument.value)
-        leaves = []
-        for i, (path, leaf) in enumerate(paths):
-            if _is_data(leaf):
-                name = argument.name + jax.tree_util.keystr(path)
-                leaf = jnp.asarray(_leaves.as_array(leaf, name) if _leaves.is_array(leaf) else leaf)
-                if leaf.ndim < rank:
-                    raise ValueError(
-                        f"argument {name!r} has rank {leaf.ndim}, but ndim={rank} asks for that "
-                        f"many axes in each row. Lower ndim for {argument.parameter!r}, or use "
-                        "None."
-                    )
-                if leaf.ndim > rank:
-                    self._slots.append((argument.name, i))
-                    self._operands.append(leaf)
-                    self._ranks.append(rank)
-                    self._shapes[name] = leaf.shape[: leaf.ndim - rank]
-            leaves.append(leaf)
-        self._trees[argument.name] = tree, leaves
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self._bind(instance)
 
-    def _apply(self, rows: Sequence[Any]) -> Any:
-        leaves = {name: list(values) for name, (_, values) in self._trees.items()}
-        for (name, i), row in zip(self._slots, rows, strict=True):
-            leaves[name][i] = row
-        values = [
-            (name, self._trees[name][0].unflatten(leaves[name]) if name in leaves else value)
-            for name, _, _, value in self._arguments
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        given = (*self._bound, *args)
+        arguments = list(self._parameters.match(given, kwargs))
+        values = [x.value if x.parameter in self._ranks else _Untouched(x.value) for x in arguments]
+        keywords = dict(zip(sorted(kwargs), values[len(given) :], strict=True))
+        call = self._sorter.sort(tuple(values[: len(given)]), keywords)
+        parameters = {x.name: x.parameter for x in arguments}
+        leaves = jax.tree.leaves((values[: len(given)], keywords))
+
+        # Only the leaves with leading axes become operands.
+        fixed: list[Array] = []
+        ranks: dict[int, int] = {}
+        shapes: dict[str, Shape] = {}
+        for i, (leaf, x) in enumerate(zip(call.form.operands, call.operands, strict=True)):
+            parameter = parameters.get(leaf.parameter, leaf.parameter)
+            if x.ndim < (rank := self._ranks[parameter]):
+                raise ValueError(
+                    f"argument {leaf.name!r} has rank {x.ndim}, but ndim={rank} asks for that "
+                    f"many axes in each row. Lower ndim for {parameter!r}, or use None."
+                )
+            if x.ndim > rank:
+                ranks[i], shapes[leaf.name] = rank, x.shape[: x.ndim - rank]
+            plain = x.ndim > rank or isinstance(x, jax.Array)
+            fixed.append(x if plain else jnp.asarray(leaves[leaf.place] if leaf.is_number else x))
+        statics = [
+            x.value if isinstance(x, _Untouched) else jnp.asarray(x) if isinstance(x, bool) else x
+            for x in call.statics
         ]
-        args = [value for _, value in values[: self._positional]]
-        return self._func(*args, **dict(values[self._positional :]))
 
-    def run(self, batch_size: int | None, max_devices: int | None) -> Any:
-        if not self._operands:
-            return self._apply([])
-        try:
-            grid = np.broadcast_shapes(*self._shapes.values())
-        except ValueError:
-            listed = ", ".join(f"`{name}` has {shape}" for name, shape in self._shapes.items())
-            raise ValueError(
-                f"the leading axes do not broadcast: {listed}. Check ndim, or add axes of size 1."
-            ) from None
+        def apply(rows: Sequence[Array]) -> R:
+            own = dict(zip(ranks, rows, strict=True))
+            args, kwargs = call.form.rebuild(
+                [own.get(i, x) for i, x in enumerate(fixed)], statics, None
+            )
+            return self._func(*args, **kwargs)
+
+        if not ranks:
+            return apply([])
+        _check_names([leaves[call.form.operands[i].place] for i in ranks], shapes)
+        result: R = self._map(apply, [fixed[i] for i in ranks], list(ranks.values()), _grid(shapes))
+        return result
+
+    def _map(
+        self,
+        apply: Callable[[Sequence[Array]], PyTree],
+        operands: list[Array],
+        ranks: list[int],
+        grid: Shape,
+    ) -> PyTree:
         results = []
 
-        def row(*rows: Any) -> list[Any]:
-            arrays, result = take_apart(jax.tree.map(_with_array, self._apply(rows)), 0)
+        def row(*rows: Array) -> list[Array]:
+            arrays, result = take_apart(apply(rows), 0, all_numbers=True)
             results.append(result)
             return arrays
 
-        arrays = map_grid(row, self._operands, self._ranks, grid, batch_size, max_devices)
-        return results[0].fill(arrays)
+        arrays = map_grid(row, operands, ranks, grid, *self._limits)
+        if "jax.experimental.sparse" not in sys.modules:
+            return results[0].fill(arrays)
+        # A sparse array has its shape in a static field, which only `vmap` knows how to extend.
+        fill = lambda ys: jax.tree.map(lambda x: x if is_data(x) else 0, results[0].fill(ys))  # noqa: E731
+        for _ in grid:
+            fill = jax.vmap(fill)
+        return (
+            results[0]._replace(tree=jax.tree.structure(jax.eval_shape(fill, arrays))).fill(arrays)
+        )
 
 
-def _with_array(leaf: Any) -> Any:
-    """As under `jax.vmap`, every Python number or flag in a result is repeated for each row."""
-    return jnp.asarray(leaf) if _is_data(leaf) and not _leaves.is_array(leaf) else leaf
+def _grid(shapes: Mapping[str, Shape]) -> Shape:
+    distinct = set(shapes.values())
+    try:
+        return distinct.pop() if len(distinct) == 1 else np.broadcast_shapes(*distinct)
+    except ValueError:
+        listed = ", ".join(f"`{name}` has {shape}" for name, shape in shapes.items())
+        raise ValueError(
+            f"the leading axes do not broadcast: {listed}. Check ndim, or add axes of size 1."
+        ) from None
 
 
-def _is_data(leaf: object) -> bool:
-    return _leaves.is_array(leaf) or _leaves.is_number(leaf) or isinstance(leaf, bool)
+def _check_names(arrays: Sequence[object], shapes: Mapping[str, Shape]) -> None:
+    """Axes are matched by position, which for xarray's arrays must agree with their names."""
+    named = {
+        name: tuple(dims[: len(shape)])
+        for x, (name, shape) in zip(arrays, shapes.items(), strict=True)
+        if not isinstance(x, jax.Array)
+        and (dims := getattr(x, "dims", None))
+        and hasattr(x, "coords")
+    }
+    longest = max(named.values(), key=len, default=())
+    if any(dims != longest[len(longest) - len(dims) :] for dims in named.values()):
+        listed = ", ".join(f"`{name}` has {dims}" for name, dims in named.items())
+        raise ValueError(
+            f"vectorize matches axes by position, but their names differ: {listed}. Align them "
+            "first with xarray.broadcast."
+        )

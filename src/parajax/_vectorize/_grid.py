@@ -5,19 +5,18 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax
 
+from .._base._arrays import Array, Shape
 from .._base._cache import RecentCache
 from .._base._leaves import RowIndex
-from .._call._options import ChunkSize, Options
+from .._call._options import Options
 from .._core import _devices
-from .._jaxprs import _context, _walk
+from .._core._job import ChunkSize
+from .._jaxprs import _context, _sizes, _walk
 from .._jaxprs._fingerprint import fingerprint
 from .._parallelize import Parallelized
-
-Shape = tuple[int, ...]
 
 _MOST_SLAB_BYTES = 8 << 20
 _identities: RecentCache[object] = RecentCache()  # a cheap stand-in for each fingerprint
@@ -27,14 +26,16 @@ _identities: RecentCache[object] = RecentCache()  # a cheap stand-in for each fi
 class _Slabs:
     """A batched function whose rows are slabs: the grid's `inner` axes at a point of `outer`."""
 
-    row: Callable[..., list[Any]] = dataclasses.field(compare=False)
+    row: Callable[..., list[Array]] = dataclasses.field(compare=False)
     identity: Hashable  # of `row`
     outer: Shape
     inner: Shape
     leading: tuple[Shape, ...]  # each operand's grid axes, with 1 where it is broadcast
     one_at_a_time: bool
 
-    def __call__(self, consts: Any, index: Any, mapped: list[Any], shared: list[Any]) -> list[Any]:
+    def __call__(
+        self, consts: Array, index: Array, mapped: list[Array], shared: list[Array]
+    ) -> list[Array]:
         """Each operand is in `mapped` if it fills the outer axes, and otherwise in `shared`."""
         depth = len(self.outer)
         func = functools.partial(self.row, *consts)
@@ -42,7 +43,7 @@ class _Slabs:
             in_axes = [None if shape[axis] == 1 else 0 for shape in self.leading]
             func = jax.vmap(func, in_axes, axis_size=size)
 
-        def slab(index: Any, mapped: list[Any]) -> list[Any]:
+        def slab(index: Array, mapped: list[Array]) -> list[Array]:
             point = [
                 index // math.prod(self.outer[axis + 1 :]) % size
                 for axis, size in enumerate(self.outer)
@@ -56,18 +57,18 @@ class _Slabs:
         if not self.one_at_a_time:
             return jax.vmap(slab)(index, mapped)
         # With no `vmap`, a `cond` takes one branch, and any callback works.
-        rows: list[Any] = jax.lax.map(lambda row: slab(*row), (index, mapped))
+        rows: list[Array] = jax.lax.map(lambda row: slab(*row), (index, mapped))
         return rows
 
 
 def map_grid(
-    row: Callable[..., list[Any]],
-    operands: Sequence[Any],
+    row: Callable[..., list[Array]],
+    operands: Sequence[Array],
     ranks: Sequence[int],
     grid: Shape,
     batch_size: int | None,
     max_devices: int | None,
-) -> list[Any]:
+) -> list[Array]:
     """Map `row` over `grid`. The last `ranks[i]` axes of operand `i` belong to one row."""
     tails = [x.shape[x.ndim - rank :] for x, rank in zip(operands, ranks, strict=True)]
     leading = tuple(
@@ -76,7 +77,7 @@ def map_grid(
     )
     devices = max_devices or jax.device_count()
     identity: Hashable = row
-    consts: list[Any] = []
+    consts: list[Array] = []
     depth = len(grid)
     if not jax.config.jax_disable_jit and not _context.in_manual_mesh():
         jaxpr, consts = _trace(row, operands, tails)
@@ -84,7 +85,7 @@ def map_grid(
         top_level = _context.at_top_level()  # where no derivative can be taken
         key = top_level, fingerprint(jaxpr, with_rules=not top_level)
         identity = _identities.get(key) or _identities.put(key, object())
-        if batch_size == 0:
+        if batch_size == 0 and depth > 1:
             depth = _outer_axes(jaxpr, grid, devices)
 
     outer = grid[:depth]
@@ -92,8 +93,8 @@ def map_grid(
     for x, shape, tail in zip(operands, leading, tails, strict=True):
         fills = shape[:depth] == outer
         kept = [size for size in shape[depth if fills else 0 :] if size != 1]
-        mapped.append(x.reshape(math.prod(outer), *kept, *tail) if fills else None)
-        shared.append(None if fills else x.reshape((*kept, *tail)))
+        mapped.append(_reshaped(x, (math.prod(outer), *kept, *tail)) if fills else None)
+        shared.append(None if fills else _reshaped(x, (*kept, *tail)))
 
     chunk_size: ChunkSize = 1 if batch_size is None else "auto"
     if batch_size:
@@ -105,12 +106,16 @@ def map_grid(
     outputs = _core(max_devices, chunk_size)(
         slabs, consts, RowIndex(math.prod(outer)), mapped, shared
     )
-    return [y.reshape(*outer, *y.shape[1:]) for y in outputs]
+    return [_reshaped(y, (*outer, *y.shape[1:])) for y in outputs]
+
+
+def _reshaped(x: Array, shape: Shape) -> Array:
+    return x if x.shape == shape else x.reshape(shape)
 
 
 @functools.lru_cache(maxsize=64)
-def _core(max_devices: int | None, chunk_size: ChunkSize) -> Parallelized[..., list[Any]]:
-    def vectorized(slabs: _Slabs, *operands: Any) -> list[Any]:
+def _core(max_devices: int | None, chunk_size: ChunkSize) -> Parallelized[..., list[Array]]:
+    def vectorized(slabs: _Slabs, *operands: Array) -> list[Array]:
         return slabs(*operands)
 
     in_axes = (None, None, 0, 0, None)
@@ -118,14 +123,14 @@ def _core(max_devices: int | None, chunk_size: ChunkSize) -> Parallelized[..., l
 
 
 def _trace(
-    row: Callable[..., list[Any]], operands: Sequence[Any], tails: Sequence[Shape]
-) -> tuple[Any, list[Any]]:
+    row: Callable[..., list[Array]], operands: Sequence[Array], tails: Sequence[Shape]
+) -> tuple[_walk.Jaxpr, list[Array]]:
     types = [
         jax.ShapeDtypeStruct(tail, x.dtype, weak_type=jax.typeof(x).weak_type)
         for x, tail in zip(operands, tails, strict=True)
     ]
 
-    def eagerly(*args: Any) -> list[Any]:
+    def eagerly(*args: Array) -> list[Array]:
         with jax.ensure_compile_time_eval():
             return row(*args)
 
@@ -135,7 +140,7 @@ def _trace(
     return _context.trace_apart(eagerly, types)
 
 
-def _outer_axes(jaxpr: Any, grid: Shape, devices: int) -> int:
+def _outer_axes(jaxpr: _walk.Jaxpr, grid: Shape, devices: int) -> int:
     """How many of the grid's axes the core splits.
 
     The rest stay under nested `vmap`s, where broadcasting is free and a grid of dot products is
@@ -144,7 +149,8 @@ def _outer_axes(jaxpr: Any, grid: Shape, devices: int) -> int:
     equations = list(_walk.all_equations(jaxpr))
     if any(eqn.primitive.name == "while" for eqn in equations):
         return len(grid)
-    widest = max((_walk.bytes_of(var) for eqn in equations for var in eqn.outvars), default=0)
+    sizes = _sizes.of_one_row()
+    widest = max((sizes.bytes(var) for eqn in equations for var in eqn.outvars), default=0)
     for depth in range(1, len(grid)):
         enough = devices == 1 or math.prod(grid[:depth]) >= 8 * devices
         if enough and widest * math.prod(grid[depth:]) <= _MOST_SLAB_BYTES:

@@ -1,9 +1,9 @@
-"""Workloads from other fields. The rule for automatic chunks must not be fitted to these."""
+"""Seven workloads from as many fields, which with the eight main ones make the fifteen."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from workloads import Workload, normal
+from workloads import MAIN, Workload, normal
 
 
 def kepler() -> Workload:
@@ -102,7 +102,7 @@ def heat() -> Workload:
     return Workload(row, jnp.linspace(0.01, 0.2, 2001))
 
 
-HELD_OUT = {
+FIELDS = {
     "Kepler's equation": kepler,
     "Asian option": asian_option,
     "epidemic": epidemic,
@@ -111,3 +111,4 @@ HELD_OUT = {
     "molecular forces": molecules,
     "heat equation": heat,
 }
+FIFTEEN = {**MAIN, **FIELDS}

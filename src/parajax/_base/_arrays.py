@@ -1,0 +1,50 @@
+"""Names for arrays and their types, and NumPy arrays that compiled code can use in place."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shape: TypeAlias = tuple[int, ...]
+DType: TypeAlias = Any  # NumPy's, or one of JAX's own, such as that of PRNG keys
+HostArray: TypeAlias = NDArray[Any]
+Array: TypeAlias = Any  # of JAX or NumPy, a tracer, or a `ShapeDtypeStruct` in place of one
+PyTree: TypeAlias = Any
+
+# XLA's CPU devices use a NumPy array in place if it starts at a multiple of this.
+_ALIGNMENT = 64
+WORTH_ALIGNING_BYTES = 1 << 16
+
+
+def aligned_empty(shape: Shape, dtype: DType, *, always: bool = False) -> HostArray:
+    """An array that is aligned if it is large enough for that to matter, or `always`."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < WORTH_ALIGNING_BYTES and not always:
+        return np.empty(shape, dtype)
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def aligned(x: HostArray) -> HostArray:
+    in_place = x.flags.c_contiguous and x.ctypes.data % _ALIGNMENT == 0
+    if x.nbytes < WORTH_ALIGNING_BYTES or in_place:
+        return x
+    copy = aligned_empty(x.shape, x.dtype)
+    copy[...] = x
+    return copy
+
+
+def without_axis(shape: Sequence[int], axis: int) -> Shape:
+    axis %= len(shape)
+    return (*shape[:axis], *shape[axis + 1 :])
+
+
+def rows_first(x: Array, axis: int | None) -> Array:
+    return x.transpose(axis % x.ndim, *without_axis(range(x.ndim), axis)) if axis else x
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,105 @@
+"""The user's function, on the flat operands of one call."""
+
+import sys
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._base import _leaves
+from .._base._arrays import Array, PyTree
+from ._arguments import Call, spread
+from ._options import Options
+from ._results import Result, take_apart
+
+
+class Flat:
+    """Takes the rows' numbers and the operands, with their rows first."""
+
+    def __init__(self, func: Callable[..., PyTree], call: Call, options: Options) -> None:
+        self._func, self._out_axes, self.one_row = func, options.out_axes, options.one_row
+        self.form, self._statics = call.form, call.statics
+        if self.one_row is not None:  # under `jit`, a flag is an array, on which `~` means "not"
+            self._statics = [
+                np.bool_(x) if isinstance(x, bool) and not leaf.named_static else x
+                for leaf, x in zip(call.form.statics, call.statics, strict=True)
+            ]
+
+    def __call__(self, index: Array, operands: Sequence[Array]) -> tuple[list[Array], Result]:
+        if self.one_row is not None:
+            return take_apart(self._vmapped(index, operands), self._out_axes)
+        moved = [
+            jnp.moveaxis(x, 0, leaf.axis) if leaf.axis else x
+            for leaf, x in zip(self.form.operands, operands, strict=True)
+        ]
+        return take_apart(
+            self._apply(self.form.rebuild(moved, self._statics, index)), self._out_axes
+        )
+
+    def of_one_row(self, operands: Sequence[Array]) -> list[Array]:
+        """For a function of one row: its arrays, with no `vmap` around it."""
+        result = self._apply(self.form.rebuild(operands, self._statics, None))
+        return take_apart(result, self._out_axes, all_numbers=True)[0]
+
+    def _apply(self, arguments: tuple[tuple[PyTree, ...], dict[str, PyTree]]) -> PyTree:
+        variables = _flax_variables(arguments)
+        before = [jax.tree.leaves(x) for x in variables.values()]
+        result = self._func(*arguments[0], **arguments[1])
+        for (name, variable), old in zip(variables.items(), before, strict=True):
+            if list(map(id, jax.tree.leaves(variable))) != list(map(id, old)):
+                raise ValueError(
+                    f"the function changes the Flax variable `{name}`, and that change would be "
+                    "lost. Put the module in evaluation mode with `.eval()`, or return the new "
+                    "values and apply them outside."
+                )
+        return result
+
+    def _vmapped(self, index: Array, operands: Sequence[Array]) -> PyTree:
+        """`jax.vmap` of the function. Static leaves, which `vmap` would refuse, go around it."""
+        assert self.one_row is not None
+        axes = [None if leaf.axis is None else 0 for leaf in self.form.operands]
+        nodes, tree = _nodes(self.form.rebuild(operands, self._statics, None))
+        in_axes = tree.flatten_up_to(self.form.rebuild(axes, [None] * len(self._statics), None))
+        in_axes = [next(iter(jax.tree.leaves(axis)), None) for axis in in_axes]
+        mapped = {i: x for i, (x, axis) in enumerate(zip(nodes, in_axes, strict=True)) if axis == 0}
+        seen = []
+
+        def row(_: Array, own: dict[int, PyTree]) -> tuple[dict[int, PyTree], dict[int, PyTree]]:
+            result = self._apply(tree.unflatten([own.get(i, x) for i, x in enumerate(nodes)]))
+            values, structure = _nodes(result)
+            seen.append((values, structure))
+            wanted = iter(spread(self._out_axes, result, "out_axes"))
+            fixed = [[next(wanted) for _ in jax.tree.leaves(x)][:1] == [None] for x in values]
+            data = {
+                i: _as_array(x) for i, x in enumerate(values) if _is_sparse(x) or _leaves.is_data(x)
+            }
+            return {i: x for i, x in data.items() if not fixed[i]}, {
+                i: x for i, x in data.items() if fixed[i]
+            }
+
+        by_row, same = jax.vmap(row, 0, (0, None), self.one_row.axis_name)(index, mapped)
+        values, structure = seen[0]
+        return structure.unflatten([{**by_row, **same}.get(i, x) for i, x in enumerate(values)])
+
+
+def _is_sparse(node: object) -> bool:
+    """`jax.vmap` has rules of its own for these pytrees."""
+    return type(node).__module__.startswith("jax.experimental.sparse")
+
+
+def _nodes(tree: PyTree) -> tuple[list[PyTree], PyTree]:
+    return jax.tree.flatten(tree, is_leaf=_is_sparse)
+
+
+def _as_array(node: PyTree) -> PyTree:
+    return node if _is_sparse(node) or _leaves.is_float0(node) else jnp.asarray(node)
+
+
+def _flax_variables(tree: PyTree) -> dict[str, PyTree]:
+    if (nnx := sys.modules.get("flax.nnx")) is None or not hasattr(nnx, "Variable"):
+        return {}
+    paths = jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    return {
+        jax.tree_util.keystr(p[2:]).lstrip("."): x for p, x in paths if isinstance(x, nnx.Variable)
+    }

@@ -1,0 +1,290 @@
+"""A traced call: one function, for one set of argument types, as a job for the core."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Hashable, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from .._base import _leaves
+from .._base._arrays import Array, DType, PyTree, Shape, ceil_div, rows_first, without_axis
+from .._base._cache import RecentCache
+from .._base._messages import RowMixingWarning, warn_at_caller
+from .._core._chunk_size import lapack_can_hang
+from .._core._job import Job, Kernel, Port, Task
+from .._core._plan import kept_rows
+from .._jaxprs import _context, _walk
+from .._jaxprs._cost import has_costly_branches, read_cost
+from .._jaxprs._derivatives import read_rules
+from .._jaxprs._walk import Jaxpr
+from ._arguments import Call, Sorter
+from ._flat import Flat
+from ._options import Options
+from ._results import Generator, Output, key_port
+from ._traces import Trace, Traces
+
+
+class TracedCall:
+    """Converts between a call's arrays and the job's, which are plain and have their rows first."""
+
+    def __init__(
+        self, func: Callable[..., PyTree], call: Call, options: Options, rows: int, devices: int
+    ) -> None:
+        manual = _context.in_manual_mesh()
+        self._one_device = manual or _context.is_nested()
+        shard = ceil_div(rows, 1 if self._one_device else devices)
+        self.flat = Flat(func, call, options)
+        self.traces = traces = Traces(self.flat, call, rows, shard, keep_mesh=manual)
+        first = traces.first
+        arrays = list(zip(first.result.leaves, first.jaxpr.outvars, traces.row_axes, strict=True))
+        self.outputs = [
+            Output.of(leaf, var.aval, axis) for leaf, var, axis in arrays if axis is not None
+        ]
+        self._unmapped: RecentCache[Callable[..., list[Array]]] = RecentCache(4)
+        self._by_row = [axis is not None for axis in traces.row_axes]
+        self._axes = [leaf.axis for leaf in call.form.operands] + [None] * len(traces.captured)
+        captured = [(x.shape, x.dtype, jax.typeof(x).weak_type) for x in self.captured()]
+        ports = list(map(_input_port, call.types() + captured, self._axes))
+        self.generators = [generator for _, generator in ports]
+        self._plain = not any(self._axes) and not any(self.generators) and not captured
+        self._reads_refs = any(map(_context.is_ref, traces.captured))
+        self.closes_over_tracers = any(isinstance(x, jax.core.Tracer) for x in traces.captured)
+
+        cost = read_cost(first.jaxpr, traces.sizes)
+        if traces.single_row is not None:
+            cost = dataclasses.replace(cost, branches=has_costly_branches(traces.single_row.jaxpr))
+        effects = frozenset(x for x in first.jaxpr.effects if "Internal" not in type(x).__name__)
+        # JAX orders effects on one device only. A stack of matrices within a row cannot be chunked
+        # clear of the LAPACK deadlock, but LAPACK then spreads it over the cores by itself.
+        ordered = any(type(effect).__name__.startswith("Ordered") for effect in effects)
+        stacks = cost.matrix_stacks and lapack_can_hang(jax.default_backend())
+        self._one_device |= traces.only is None and (ordered or stacks)
+        self.job = Job(
+            name=re.sub(r"\W", "", getattr(func, "__name__", "")) or "function",
+            inputs=tuple(port for port, _ in ports),
+            outputs=tuple(output.port for output in self.outputs),
+            chunk_size=options.chunk_size,
+            max_memory=options.max_memory,
+            engine=options.engine,
+            make_kernel=functools.partial(self._kernel, self.outputs),
+            read_cost=lambda: cost,
+            read_rules=functools.cache(functools.partial(read_rules, traces.analysis)),
+            effects=effects,
+            mixing=traces.mixing,
+            whole=traces.mixing is not None and options.chunk_size == "auto",
+            only_chunk=traces.only,
+            uses_refs=effects != first.jaxpr.effects,
+            nested=manual or _context.is_nested(),
+        )
+
+    def task(self, rows: int, devices: int) -> Task:
+        # Under `jit`, a mutable array ties the program to its own device.
+        tied = self._reads_refs and not _context.at_top_level()
+        return Task(self.job, rows, 1 if self._one_device or tied else max(min(devices, rows), 1))
+
+    def captured(self) -> list[Array]:
+        return [x[...] if _context.is_ref(x) else x for x in self.traces.captured]
+
+    def operands(self, call: Call, rows: int) -> list[Array]:
+        """The job's inputs."""
+        operands, drops = [], rows < call.rows
+        if (
+            self._plain
+            and not drops
+            and not any(type(x) is jax.ShapeDtypeStruct for x in call.operands)
+        ):
+            return call.operands
+        given = call.operands + self.captured()
+        for x, axis, generator, port in zip(
+            given, self._axes, self.generators, self.job.inputs, strict=True
+        ):
+            if isinstance(x, jax.ShapeDtypeStruct):
+                sharding = None if axis or generator or drops else x.sharding
+                operands.append(port.type(rows).update(sharding=sharding))
+                continue
+            x = rows_first(x, axis)
+            x = x if generator is None else jax.random.key_data(x)
+            operands.append(x[:rows] if drops and axis is not None else x)
+        return operands
+
+    def finish(self, outputs: Sequence[Array], operands: Sequence[Array], rows: int) -> PyTree:
+        """The caller's result, from the job's outputs."""
+        arrays = [output.finish(y, rows) for output, y in zip(self.outputs, outputs, strict=True)]
+        return self.fill(arrays, self.unmapped_outputs(operands, rows), rows)
+
+    def result_types(self, rows: int) -> PyTree:
+        self.job.kernel(
+            self.job.only_chunk or (rows if self.job.mixing else 2)
+        )  # checks the result
+        by_row = jax.eval_shape(
+            lambda ys: [x.finish(y, rows) for x, y in zip(self.outputs, ys, strict=True)],
+            [port.type(rows) for port in self.job.outputs],
+        )
+        inputs = [port.type(rows) for port in self.job.inputs]
+        return self.fill(
+            by_row, jax.eval_shape(lambda xs: self.unmapped_outputs(xs, rows), inputs), rows
+        )
+
+    def fill(self, by_row: Sequence[Array], unmapped: Sequence[Array], rows: int) -> PyTree:
+        sources = iter(unmapped), iter(by_row)
+        return self.traces.result(rows).fill([next(sources[x]) for x in self._by_row])
+
+    @property
+    def unmapped_need_all_rows(self) -> bool:
+        pairs = zip(self.traces.states, self._by_row, strict=True)
+        return any(state is not None for state, by_row in pairs if not by_row)
+
+    def unmapped_outputs(self, operands: Sequence[Array], rows: int) -> list[Array]:
+        """The arrays with None in `out_axes`. Unless they come from the rows, any two will do."""
+        if all(self._by_row):
+            return []
+        real = self.unmapped_need_all_rows
+        size = 2 if self.traces.any_size and not real else rows
+        inputs = [
+            x if real or not port.per_row else jnp.zeros(port.full_shape(size), port.dtype)
+            for port, x in zip(self.job.inputs, operands, strict=True)
+        ]
+        return list(self._unmapped.fetch(size, lambda: self._unmapped_function(size))(*inputs))
+
+    def _unmapped_function(self, rows: int) -> Callable[..., list[Array]]:
+        trace = self.traces.at(rows)
+        jaxpr: Jaxpr = trace.jaxpr
+        wanted = [not x for x in self._by_row]
+        live = _walk.live_variables(jaxpr, wanted)
+        jaxpr = jaxpr.replace(
+            outvars=[x for x, keep in zip(jaxpr.outvars, wanted, strict=True) if keep],
+            eqns=[eqn for eqn in jaxpr.eqns if not live.isdisjoint(eqn.outvars)],
+        )
+        evaluate, generators = self.traces.evaluator(trace._replace(jaxpr=jaxpr)), self.generators
+        return jax.jit(
+            lambda *xs: evaluate(jnp.arange(rows, dtype=jnp.int32), with_keys(xs, generators))
+        )
+
+    @functools.cached_property
+    def rows_job(self) -> Job:
+        """The job with no reduction, whose outputs all come by row, and which never runs whole."""
+        outputs = [output._replace(wanted=0) for output in self.outputs]
+        return dataclasses.replace(
+            self.job,
+            outputs=tuple(output.port for output in outputs),
+            make_kernel=functools.partial(self._kernel, outputs),
+            # Small chunks would only add to the ways in which a mixed result can vary.
+            chunk_size=None if self.job.whole else self.job.chunk_size,
+            whole=False,
+        )
+
+    def _kernel(self, outputs: Sequence[Output], chunk: int) -> Kernel:
+        single = self.traces.single_row if chunk == 1 else None
+        trace: Trace = single or self.traces.for_chunk(chunk)
+        # The kernel must not refer to `self`, which may hold tracers.
+        evaluate, size = self.traces.evaluator(trace), trace.rows
+        mapped = [True, *(port.per_row for port in self.job.inputs)]
+        generators, by_row = self.generators, self._by_row
+
+        def compute(*operands: Array) -> list[Array]:
+            if single:
+                operands = tuple(x[0] if m else x for m, x in zip(mapped, operands, strict=True))
+            values = evaluate(operands[0], with_keys(operands[1:], generators))
+            kept = (jnp.asarray(y) for y, keep in zip(values, by_row, strict=True) if keep)
+            return [
+                o.rows_first(y[None] if single else y) for o, y in zip(outputs, kept, strict=True)
+            ]
+
+        def kernel(index: Array, weight: Array, *operands: Array) -> list[Array]:
+            given = (index, *operands)
+            values = compute(*given) if size == chunk else _regrouped(compute, given, mapped, size)
+            return [output.from_chunk(y, weight) for output, y in zip(outputs, values, strict=True)]
+
+        return kernel
+
+    def warn_of_mixing(self, streamed: bool = False) -> None:
+        job = self.job
+        if job.mixing is None or job.engine == "simd":
+            return
+        if job.whole and not streamed:
+            outcome = (
+                "So it runs whole, on one device, which gives the right result but no speed-up"
+            )
+            outcome += "; if that exceeds max_memory, each chunk sees only its own rows" * bool(
+                job.max_memory
+            )
+        else:
+            outcome = "Each chunk sees only its own rows, so the result may be wrong"
+        warn_at_caller(
+            f"the function may mix rows, through {job.mixing}. {outcome}. Compute that outside and "
+            "pass it as an argument, or write the function for one row and use parajax.vmap."
+            + " If the rows are independent after all, set chunk_size."
+            * (job.whole and not streamed),
+            RowMixingWarning,
+        )
+
+
+def _regrouped(
+    compute: Callable[..., list[Array]],
+    operands: Sequence[Array],
+    mapped: Sequence[bool],
+    size: int,
+) -> list[Array]:
+    """Compute a chunk with a function that takes `size` rows at a time."""
+    rows = len(operands[0])
+    index = jnp.minimum(jnp.arange(ceil_div(rows, size) * size), rows - 1).reshape(-1, size)
+    groups = jax.lax.map(
+        lambda i: compute(*(x[i] if m else x for m, x in zip(mapped, operands, strict=True))), index
+    )
+    return [y.reshape(index.size, *y.shape[2:])[:rows] for y in groups]
+
+
+def with_keys(operands: Sequence[Array], generators: Sequence[Generator]) -> list[Array]:
+    return [
+        x if generator is None else jax.random.wrap_key_data(x, impl=generator)
+        for x, generator in zip(operands, generators, strict=True)
+    ]
+
+
+def _input_port(type_: tuple[Shape, DType, bool], axis: int | None) -> tuple[Port, Generator]:
+    shape, dtype, weak = type_
+    shape = shape if axis is None else without_axis(shape, axis)
+    if _leaves.is_key(dtype):
+        return key_port(shape, dtype, axis is not None)
+    return Port(tuple(shape), jax.dtypes.canonicalize_dtype(dtype), weak, axis is not None), None
+
+
+class TracedCalls:
+    """The traced calls of one decorated function, looked up by the type of one row."""
+
+    def __init__(self, func: Callable[..., PyTree], options: Options) -> None:
+        self.func, self.options = func, options
+        self.sorter = Sorter(func, options)
+        self._any_size: RecentCache[TracedCall] = RecentCache()
+        self._one_size: RecentCache[TracedCall] = RecentCache(32)
+
+    def sort(
+        self,
+        bound: tuple[object, ...],
+        args: tuple[PyTree, ...],
+        kwargs: dict[str, PyTree],
+        *,
+        lazy: bool = False,
+    ) -> Call:
+        """`bound` holds a method's `self`. With `lazy`, the rows are left unread."""
+        call = self.sorter.sort(bound + args, kwargs, method=bool(bound), lazy=lazy)
+        return call.counted(self.options.one_row.axis_size if self.options.one_row else None)
+
+    def get(self, call: Call, devices: int) -> tuple[TracedCall, Task]:
+        rows = kept_rows(call.rows, devices, self.options.remainder_strategy)
+        key: Hashable = call.key(with_rows=False), _context.settings_key()
+        traced = self._any_size.get(key) or self._one_size.get((key, rows, devices))
+        if traced is None:
+            traced = TracedCall(self.func, call, self.options, rows, devices)
+            if not traced.closes_over_tracers:
+                any_size = traced.traces.any_size
+                (self._any_size if any_size else self._one_size).put(
+                    key if any_size else (key, rows, devices), traced
+                )
+        return traced, traced.task(rows, devices)
+
+    def clear(self) -> None:
+        self._any_size.clear()
+        self._one_size.clear()

@@ -1,0 +1,281 @@
+"""Tracing the function for a number of rows, and finding out whether that number matters."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .._base._arrays import Array, Shape, without_axis
+from .._base._cache import RecentCache
+from .._jaxprs import _context, _sizes, _walk
+from .._jaxprs._fingerprint import content_digest
+from .._jaxprs._pieces import Formulas
+from .._jaxprs._rows import Analysis, Mixed, Rows, State
+from .._jaxprs._walk import Jaxpr
+from ._arguments import Call
+from ._flat import Flat
+from ._results import Result, find_row_axis, not_one_per_row
+
+_PRIMES = (53, 59, 61, 67, 71, 79, 83, 89, 97, 101, 103, 107, 109, 113, 127, 131)
+# Smaller closed-over arrays are compiled in as constants, which saves placing them at each call.
+_LARGE_CONSTANT_BYTES = 1 << 20
+
+
+class Trace(NamedTuple):
+    rows: int
+    jaxpr: Jaxpr  # from the constants, the row indices and the operands to the arrays
+    consts: list[Array]
+    result: Result
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return list(map(_walk.shape_of, self.jaxpr.outvars))
+
+
+class Traces:
+    """The traces of a function. The first is the one that is examined.
+
+    If the function allows it, that one has a symbol for the number of rows, and holds for any
+    batch. If not, as when it calls `len`, it has a prime, and is compared with the real size's.
+    """
+
+    def __init__(self, flat: Flat, call: Call, rows: int, shard: int, *, keep_mesh: bool) -> None:
+        self._flat, self._keep_mesh, self._types = flat, keep_mesh, call.types()
+        self._traces: RecentCache[Trace] = RecentCache(8)
+        self._result_varies = False
+        self.only: int | None = None  # the one size for which it can be traced, if not the batch's
+        self.mixing: str | None = None
+        symbolic = self._attempt(_sizes.symbol())
+        symbolic = None if symbolic and _sizes.scans_in_groups(symbolic.jaxpr) else symbolic
+        self.any_size = symbolic is not None
+        self.first, other = (
+            (symbolic, None) if symbolic else self._concrete(max(rows, 1), max(shard, 1))
+        )
+        self.row_axes = self._find_row_axes(other)
+        self.captured = [x for x in self.first.consts if _is_passed_in(x)]
+        sizes = _sizes.symbolic() if symbolic else other and self._compared(other)
+        self.sizes = sizes or _sizes.guessed(self.first.rows)
+        self.analysis = Analysis(self.sizes)
+        self.states: list[State] = [Rows()] * len(self.row_axes)
+        if sizes is not None:
+            self._follow_rows(self.first, self.analysis)
+        if self.only is None and (sizes is None or self.mixing) and not symbolic:
+            alike = other is not None and self._same_formulas(other)
+            unknown = "steps that change with the number of rows, in " + self._function_place()
+            self.mixing = None if alike else self.mixing or unknown
+
+    def _attempt(self, rows: int) -> Trace | None:
+        with contextlib.suppress(Exception):
+            return self._trace(rows)
+        return None
+
+    def _concrete(self, rows: int, shard: int) -> tuple[Trace, Trace | None]:
+        """A trace to examine, and another at the batch's own size."""
+        try:
+            real = self._traces.put(rows, self._trace(rows))
+        except Exception:
+            # A function may insist on its shard's size, say to reshape it.
+            if shard == rows or (only := self._attempt(shard)) is None:
+                raise
+            self.only = shard
+            return self._traces.put(shard, only), None
+        self._result_varies = True
+        sizes = [rows, *(size for shape, _, _ in self._types for size in shape if size)]
+        prime = next((p for p in _PRIMES if all(size % p for size in sizes)), _PRIMES[0])
+        for probe in (prime, 2 * prime, shard):
+            if probe != rows and (trace := self._attempt(probe)) is not None:
+                return self._traces.put(probe, trace), real
+        return real, None
+
+    def _find_row_axes(self, other: Trace | None) -> list[int | None]:
+        first, axes = self.first, []
+        if other is not None and list(map(len, other.shapes)) != list(map(len, first.shapes)):
+            first, other = other, None
+        for place, (leaf, shape) in enumerate(zip(first.result.leaves, first.shapes, strict=True)):
+            growing = [i for i, size in enumerate(shape) if _sizes.is_symbolic([size])]
+            if other is not None:
+                growing = list(_sizes.between(shape, other.shapes[place], (first.rows, other.rows)))
+            if leaf.wanted is None and growing:
+                raise ValueError(
+                    f"out_axes is None for `{leaf.name}`, which has a value for each row. "
+                    'Give it an integer, "sum" or "mean".'
+                )
+            if len(growing) > 1:
+                raise not_one_per_row(leaf.name, shape, first.rows)
+            shown, candidates = (
+                other or first,
+                growing if other or self.any_size else range(len(shape)),
+            )
+            axes.append(find_row_axis(leaf, shown.shapes[place], shown.rows, candidates))
+        return axes
+
+    def _compared(self, other: Trace) -> _sizes.Sizes | None:
+        first = self.first
+        return _sizes.compared(
+            (first.jaxpr, other.jaxpr), (first.consts, other.consts), (first.rows, other.rows)
+        )
+
+    def _mapped(self, trace: Trace) -> list[bool]:
+        own = (leaf.axis is not None for leaf in self._flat.form.operands)
+        return [*[False] * len(trace.consts), True, *own]
+
+    def _follow_rows(self, trace: Trace, analysis: Analysis) -> None:
+        self.states = analysis.outputs(
+            trace.jaxpr, [Rows() if x else None for x in self._mapped(trace)]
+        )
+        for state, axis in zip(self.states, self.row_axes, strict=True):
+            if axis is not None and isinstance(state, Mixed):
+                self.mixing = self.mixing or str(state)
+            elif axis is not None and (
+                not isinstance(state, Rows) or state.flat or (state.before or 1) > 1
+            ):
+                self.mixing = (
+                    self.mixing or "a reshape through the rows, in " + self._function_place()
+                )
+
+    def _same_formulas(self, other: Trace) -> bool:
+        formulas, found = Formulas(), []
+        for trace in (self.first, other):
+            names = [*map(content_digest, trace.consts), *range(len(self._types) + 1)]
+            found.append(formulas.of(trace.jaxpr, names, self._mapped(trace), trace.rows))
+        return found[0] is not None and found[0] == found[1] and not any(self.row_axes)
+
+    def _function_place(self) -> str:
+        last = self.first.jaxpr.eqns[-1:]
+        return _walk.quote(last[0]) if last else "the function"
+
+    def at(self, rows: int) -> Trace:
+        return self._traces.fetch(rows, lambda: self._checked(self._trace(rows)))
+
+    def for_chunk(self, rows: int) -> Trace:
+        """A trace for `rows` rows, or for another number if the function differs at this one."""
+        if self.mixing is not None or self.only is not None:
+            return self.at(rows)
+        try:
+            trace = self.at(rows)
+        except Exception:  # `squeeze` and its like drop the axis of a single row
+            if self.any_size and rows > 1:
+                raise
+            return self.for_chunk(2) if rows == 1 else self.first
+        if self.any_size or trace is self.first or self._does_the_same(trace):
+            return trace
+        return self.for_chunk(2) if rows == 1 else self.first
+
+    def _does_the_same(self, trace: Trace) -> bool:
+        if (sizes := self._compared(trace)) is not None:
+            given: list[State] = [Rows() if x else None for x in self._mapped(self.first)]
+            states = zip(
+                Analysis(sizes).outputs(self.first.jaxpr, given), self.row_axes, strict=True
+            )
+            if not any(isinstance(x, Mixed) for x, axis in states if axis is not None):
+                return True
+        return self._same_formulas(trace)
+
+    def result(self, rows: int) -> Result:
+        """A static field, such as a sparse array's shape, may hold the number of rows."""
+        varies = self._result_varies and self.only is None and rows
+        return self.at(rows).result if varies else self.first.result
+
+    def _checked(self, trace: Trace) -> Trace:
+        first = self.first
+        if len(trace.shapes) != len(first.shapes):
+            raise ValueError("the structure of the result changes with the number of rows.")
+        for leaf, axis, a, b in zip(
+            first.result.leaves, self.row_axes, first.shapes, trace.shapes, strict=True
+        ):
+            if b != (a if axis is None else (*a[:axis], trace.rows, *a[axis + 1 :])):
+                raise not_one_per_row(leaf.name, b, trace.rows)
+        self._result_varies |= not first.result.is_like(trace.result)
+        return trace
+
+    @functools.cached_property
+    def single_row(self) -> Trace | None:
+        """A function of one row without `vmap`, in which a `cond` is still a branch.
+
+        None if `vmap` gives the function a meaning of its own.
+        """
+        if self._flat.one_row is None or self.mixing is not None:
+            return None
+        try:
+            jaxpr, consts = self._run(lambda _, *xs: self._flat.of_one_row(xs), ())
+        except Exception:  # it uses its axis name
+            return None
+        shapes = [
+            s if axis is None else s[1:]
+            for s, axis in zip(self.first.shapes, self.row_axes, strict=True)
+        ]
+        trace = Trace(1, jaxpr, consts, self.first.result)
+        special = any(
+            eqn.primitive.name == "custom_vmap_call" or _walk.is_callback(eqn)
+            for eqn in _walk.all_equations(jaxpr)
+        )
+        return None if special or jaxpr.effects or trace.shapes != shapes else trace
+
+    def evaluator(self, trace: Trace) -> Callable[[Array, Sequence[Array]], list[Array]]:
+        """A trace as a function of the row indices and the operands, then the captured arrays."""
+        jaxpr, count = trace.jaxpr, len(self._types)
+        places = {id(x): count + i for i, x in enumerate(self.captured)}
+        sources = [places.get(id(x)) for x in trace.consts]
+        fixed = [None if id(x) in places else x for x in trace.consts]
+
+        def evaluate(index: Array, operands: Sequence[Array]) -> list[Array]:
+            consts = [x if i is None else operands[i] for i, x in zip(sources, fixed, strict=True)]
+            return jax.core.eval_jaxpr(jaxpr, (), *consts, index, *operands[:count])
+
+        return evaluate
+
+    def _trace(self, rows: int) -> Trace:
+        results = []
+
+        def func(index: Array, *operands: Array) -> list[Array]:
+            arrays, result = self._flat(index, operands)
+            results.append(result)
+            return arrays
+
+        return Trace(rows, *self._run(func, (rows,)), results[0])
+
+    def _run(self, func: Callable[..., list[Array]], rows: Shape) -> tuple[Jaxpr, list[Array]]:
+        types = [jax.ShapeDtypeStruct(rows, jnp.int32)]
+        for leaf, (shape, dtype, weak) in zip(self._flat.form.operands, self._types, strict=True):
+            shape = shape if leaf.axis is None else (*rows, *without_axis(shape, leaf.axis))
+            types.append(jax.ShapeDtypeStruct(shape, dtype, weak_type=weak))
+        try:
+            return _context.trace_apart(func, types, keep_mesh=self._keep_mesh)
+        except Exception as error:
+            self._add_advice(error)
+            raise
+
+    def _add_advice(self, error: Exception) -> None:
+        operands, text = self._flat.form.operands, str(error)
+        numbers = [leaf for leaf in operands if leaf.is_number]
+        tables = [leaf.name for leaf in operands if leaf.is_table]
+        if "IO effects not supported in while_loop" in text:
+            raise ValueError(
+                "vmap cannot run an io_callback in a loop whose length depends on the row. Use "
+                "jax.pure_callback, or vectorize with batch_size=None."
+            ) from error
+        if tables and ("string indexing" in text or isinstance(error, AttributeError)):
+            raise TypeError(
+                f"`{tables[0]}` is a table, which reaches the function as one array, without its "
+                f"column names. Pass a dict of columns instead, as in `dict({tables[0]})`."
+            ) from error
+        if numbers and isinstance(error, TypeError) and "trace" in text.lower():
+            names = ", ".join(f"`{leaf.name}`" for leaf in numbers)
+            parameters = tuple(dict.fromkeys(leaf.parameter for leaf in numbers))
+            error.args = (
+                f"{error}\n\nShared numbers are traced: here, {names}. If one sets a shape or "
+                f"steers Python code, make it static, as in static_argnames={parameters}.",
+            )
+
+
+def _is_passed_in(constant: Array) -> bool:
+    """Whether a closed-over value becomes a shared operand."""
+    if _context.is_ref(constant) or isinstance(constant, jax.core.Tracer):
+        return _context.is_ref(constant) or isinstance(constant, jax.Array)
+    if not isinstance(constant, jax.Array):
+        return False
+    size = constant.size * constant.dtype.itemsize
+    return size >= _LARGE_CONSTANT_BYTES or len(constant.sharding.device_set) > 1

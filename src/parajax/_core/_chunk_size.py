@@ -1,0 +1,130 @@
+"""The one place where a chunk size is chosen. docs/chunks.md explains the rule."""
+
+import math
+
+import jax
+
+from .._base import _compat, _cpu
+from .._base._arrays import ceil_div
+from .._base._messages import format_bytes
+from .._jaxprs._cost import MATRIX_WORK_LIMIT, Cost, Loop
+from ._job import Job, row_bytes
+from ._plan import Choice
+
+# A few values of this size fit a level-1 cache.
+_LOOP_VALUE_BYTES = 1 << 14
+# A row with a value of this size repays the fixed cost of an operation alone. Given several, XLA
+# hands parts of each operation to other threads, for which the busy cores have no time.
+_WIDE_ROW_BYTES = 1 << 16
+_MOST_STREAMED_BYTES = 1 << 26
+# In additions: about a second's work, so that a chunk does not outlast a block.
+_MOST_STREAMED_WORK_ON_CPU, _MOST_STREAMED_WORK = 4e9, 1e12
+
+
+def choose(job: Job, platform: str, shard: int) -> Choice:
+    """The chunk size before any limit on memory."""
+    if job.whole:
+        return Choice(shard, "the batch runs whole")
+    if job.only_chunk is not None:
+        return Choice(job.only_chunk, "the function is traced for this number of rows only")
+    # Going by the function itself spares tracing a solver's derivative twice.
+    cost = job.root.cost if job.root.cost.uneven or job.root.cost.branches else None
+    if job.chunk_size is None:
+        choice = Choice(shard, "chunk_size=None asks for the whole shard")
+    elif job.chunk_size != "auto":
+        choice = Choice(min(job.chunk_size, shard), f"chunk_size={job.chunk_size} was given")
+    elif platform != "cpu":
+        choice = Choice(shard, "an accelerator is fastest on the whole shard")
+    else:
+        choice = _for_cpu(cost or job.cost, shard)
+    if lapack_can_hang(platform) and jax.local_device_count() > 1:
+        work = job.cost.matrix_work if cost is None or cost.matrix_work else 0
+        if work and (most := max(MATRIX_WORK_LIMIT // work, 1)) < choice.chunk_size:
+            return Choice(most, "larger batches of matrices can deadlock this version of JAX")
+    return choice
+
+
+def for_any_batch(job: Job, shard: int) -> Choice:
+    """A chunk size that also suits batches several times as large or as small, on a CPU."""
+    choice = choose(job, "cpu", shard)
+    if isinstance(job.chunk_size, int) or job.cost.uneven:
+        return choice
+    return choice._replace(chunk_size=_power_of_two(min(choice.chunk_size, shard / 8)))
+
+
+def streamed_shard(job: Job, platform: str, rows: int, devices: int, block: int) -> int:
+    """The rows that stand for a shard when a run goes block by block."""
+    if job.chunk_size is None:
+        block = min(block, ceil_div(rows, devices))
+    elif job.chunk_size == "auto":
+        work = _MOST_STREAMED_WORK_ON_CPU if platform == "cpu" else _MOST_STREAMED_WORK
+        chunks = max(16, 4 * devices * jax.process_count())
+        block = min(block, ceil_div(rows, chunks), int(work / max(job.cost.row_work, 1)))
+    if not isinstance(job.chunk_size, int):
+        block = min(block, _MOST_STREAMED_BYTES // row_bytes([*job.inputs, *job.outputs]))
+    return max(block, 1)
+
+
+def worth_trying(cost: Cost, shard: int, auto: int) -> list[int]:
+    """For a search: powers of two, from a vector register's worth of rows to several caches'."""
+    width = max(cost.row_bytes, 1)
+    least = 1 if cost.uneven else 64 // width
+    most = max(16 * _cache_bytes() // width, 2 * auto)
+    powers = [2**n for n in range(31) if n <= 10 or n % 2 == 0]
+    sizes = [size for size in powers if least <= size < shard] + [shard]
+    return [size for size in sizes if size <= most and size != auto]
+
+
+def lapack_can_hang(platform: str) -> bool:
+    return _compat.BATCHED_LAPACK_CAN_HANG and platform == "cpu"
+
+
+def _cache_bytes() -> int:
+    # Processes must agree without talking, so they do not look at their own caches.
+    return _cpu.cache_bytes() if jax.process_count() == 1 else _cpu.TYPICAL_CACHE_BYTES
+
+
+def _for_cpu(cost: Cost, shard: int) -> Choice:
+    if cost.branches:
+        return Choice(1, "a single row skips the costly branches that it does not take")
+    size = _power_of_two(max(_cache_bytes(), cost.shared_bytes) / max(cost.row_bytes, 1))
+    reason = "a chunk fits the cache"
+    if cost.row_bytes >= max(_WIDE_ROW_BYTES, cost.shared_bytes):
+        size, reason = 1, "one row keeps a core busy"
+    reason = f"a row's largest value takes {format_bytes(cost.row_bytes)}; {reason}"
+    loop = cost.loop
+    if loop is not None and loop.uneven:
+        rows, body = _rows_for_uneven_loop(loop)
+        # With several chunks each, the devices get equal shares of a sorted sweep.
+        size = min(size, rows, _power_of_two(shard / 4))
+        return Choice(size, f"a loop runs longer for some rows than for others, and {body}")
+    if loop is not None:
+        rows = _power_of_two(max(_LOOP_VALUE_BYTES, loop.matrix_bytes) / max(loop.row_bytes, 1))
+        if rows < size and 2 * rows < shard:
+            size, reason = rows, "a loop is as long for all rows; its state fits the fastest cache"
+    if size >= shard:
+        return Choice(shard, "the whole shard fits the cache, and all rows take the same time")
+    # Shrink the chunks if the last one would add more than a few percent of padding.
+    chunks = ceil_div(shard, size)
+    return Choice(size if chunks >= 32 else ceil_div(shard, chunks), reason)
+
+
+def _rows_for_uneven_loop(loop: Loop) -> tuple[int, str]:
+    """A chunk runs as long as its slowest row, so take no more rows than make it efficient."""
+    cheap = loop.work_per_operation < 16
+    if not loop.matrix_bytes:
+        worth = 48 if _compat.SMALL_LOOPS_ARE_FUSED else 512  # the fixed cost of an operation
+        body = "its cheap body needs several rows" if cheap else "its costly body needs few rows"
+        return _power_of_two(worth / loop.work_per_operation), body
+    # A matrix times one vector is compiled inline. Times several, it is a library call, whose
+    # fixed cost a few rows do not repay.
+    if cheap:
+        return 256, "its small matrix product needs many rows"
+    if loop.matrix_bytes <= _LOOP_VALUE_BYTES:
+        return 1, "its matrix product is efficient for a single row"
+    return 32, "a few rows can share the reading of its large matrix"
+
+
+def _power_of_two(limit: float) -> int:
+    """The largest power of two up to `limit`, and at least 1."""
+    return 1 << int(math.log2(max(limit, 1)))

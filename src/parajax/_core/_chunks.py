@@ -1,0 +1,104 @@
+"""What one device does: the loop over its chunks, or one call of the SIMD engine in its place."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from .. import _simd
+from .._base._arrays import Array, ceil_div
+from . import _sums
+from ._job import Job
+
+
+class Chunks(NamedTuple):
+    """The chunks of one device: they start at `first + k * stride`, for as long as rows last."""
+
+    size: int
+    first: Array
+    stride: int
+    end: Array  # of the rows; a chunk that reaches past it repeats the last one
+    capacity: int  # the rows of each output
+    padded: bool
+    offset: Array = 0  # the position in the batch of the operands' first row
+    always_one: bool = False
+
+
+def trace_kernels(job: Job, chunk: int, end: int) -> None:
+    """Trace what `run_chunks` will need, before a mesh is entered."""
+    for size in {chunk, chunk if job.pads else end % chunk} - {0}:
+        job.kernel(size)
+
+
+def run_device(
+    job: Job, chunks: Chunks, operands: Sequence[Array], engine: _simd.Kernel | None
+) -> list[Array]:
+    """Compute a device's rows and its part of each sum."""
+    if engine is None:
+        return run_chunks(job, chunks, operands)
+    limits = chunks.first, chunks.stride, chunks.size, chunks.end, chunks.offset
+    types = [port._replace(weak=False).type(chunks.capacity) for port in job.outputs]
+    outputs, failed = _simd.call(engine, operands, limits, types)
+    # XLA stands in where the engine cannot be: for a row's error, `checkify` and `jax.export`.
+    results: list[Array] = lax.cond(
+        failed, lambda: run_chunks(job, chunks, operands), lambda: outputs
+    )
+    return results
+
+
+def run_chunks(job: Job, chunks: Chunks, operands: Sequence[Array]) -> list[Array]:
+    padded = chunks.padded and job.pads
+
+    def compute(step: Array, size: int = chunks.size) -> list[Array]:
+        start = chunks.first + step * chunks.stride
+        index = start + jnp.arange(size, dtype=jnp.int32)
+        weight = jnp.ones(size, jnp.float32)
+        if padded:
+            weight = jnp.where(index < chunks.end, weight, _sums.PADDING_WEIGHT)
+            index = jnp.minimum(index, chunks.end - 1)
+
+        def take(x: Array) -> Array:
+            if padded:
+                return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            return lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False)
+
+        inputs = [take(x) if p.per_row else x for p, x in zip(job.inputs, operands, strict=True)]
+        values = job.kernel(size)(index + chunks.offset, weight, *inputs)
+        return [
+            y if port.per_row else y.astype(_sums.accumulator_dtype(port.dtype))
+            for port, y in zip(job.outputs, values, strict=True)
+        ]
+
+    tail = chunks.end % chunks.size if chunks.padded and not job.pads else 0
+    if chunks.always_one and (padded or not chunks.padded):
+        return compute(jnp.int32(0))
+
+    def advance(step: Array, state: list[Array], size: int = chunks.size) -> list[Array]:
+        return [
+            _store(old, step * chunks.size, y, padded)
+            if port.per_row
+            else _sums.add_chunk(old, step, y)
+            for port, old, y in zip(job.outputs, state, compute(step, size), strict=True)
+        ]
+
+    parts = 2 if chunks.capacity > chunks.size * _sums.CHUNKS_PER_PARTIAL_SUM else 1
+    state: list[Array] = [
+        jnp.zeros(port.full_shape(chunks.capacity), port.dtype)
+        if port.per_row
+        else (jnp.zeros(port.shape, _sums.accumulator_dtype(port.dtype)),) * parts
+        for port in job.outputs
+    ]
+    steps = jnp.int32(ceil_div(chunks.end - tail - chunks.first, chunks.stride))
+    state = lax.fori_loop(jnp.int32(0), steps, advance, state)
+    if tail:
+        is_mine = chunks.first + steps * chunks.stride == chunks.end - tail
+        state = lax.cond(is_mine, lambda x: advance(steps, x, tail), lambda x: x, state)
+    return [x if p.per_row else sum(x[1:], x[0]) for p, x in zip(job.outputs, state, strict=True)]
+
+
+def _store(rows: Array, start: Array, chunk: Array, padded: bool) -> Array:
+    if len(rows) % len(chunk) == 0 or not padded:
+        return lax.dynamic_update_slice_in_dim(rows, chunk, start, 0, allow_negative_indices=False)
+    index = start + jnp.arange(len(chunk), dtype=jnp.int32)
+    return rows.at[index].set(chunk, mode="drop", unique_indices=True, indices_are_sorted=True)

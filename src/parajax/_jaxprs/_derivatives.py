@@ -1,0 +1,82 @@
+"""Whether a function's own derivative rules can be applied chunk by chunk."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Var
+
+from .._base._arrays import Array
+from .._base._messages import is_library_file
+from . import _context, _sizes, _walk
+from ._rows import Analysis, Mixed, Rows, State
+from ._walk import Equation
+
+
+class CustomRules(NamedTuple):
+    backward: bool = False  # there is a rule that need not be linear, and so must see no padding
+    on_shared: bool = False  # one gets the cotangent of a shared value, summed over all rows
+    mixing: bool = False  # one is not shown to keep the rows apart
+
+
+def read_rules(analysis: Analysis) -> CustomRules:
+    found = CustomRules()
+    for eqn, states, vmapped in analysis.custom.values():
+        backward = eqn.primitive.name == "custom_vjp_call"
+        if _walk.is_from_a_solver(eqn) or not (backward or _is_the_users(eqn)):
+            continue
+        consts = eqn.params["num_consts"]
+        pairs = zip(states[consts:], eqn.invars[consts:], strict=True)
+        shared = any(
+            x is None and jnp.issubdtype(atom.aval.dtype, jnp.inexact) for x, atom in pairs
+        )
+        by_hand = any(states) and not vmapped
+        found = CustomRules(
+            found.backward or backward,
+            found.on_shared or (backward and shared and (by_hand or not any(states))),
+            found.mixing or (by_hand and not _keeps_rows_apart(eqn, states)),
+        )
+    return found
+
+
+def _is_the_users(eqn: Equation) -> bool:
+    source = _walk.inner_jaxprs(eqn)[0].debug_info.func_src_info
+    return not is_library_file(source.partition(" at ")[2])
+
+
+def _keeps_rows_apart(eqn: Equation, states: Sequence[State]) -> bool:
+    """Trace the derivative of one call with respect to its rows, and follow them through it."""
+    moving = [
+        place
+        for place, (x, atom) in enumerate(zip(states, eqn.invars, strict=True))
+        if x is not None
+        and place >= eqn.params["num_consts"]
+        and jnp.issubdtype(atom.aval.dtype, jnp.inexact)
+    ]
+    avals = [atom.aval for atom in eqn.invars]
+    if not any(_sizes.is_symbolic(aval.shape) for aval in avals):
+        return False
+
+    fresh = [Var(aval) for aval in avals]
+    alone = _walk.inner_jaxprs(eqn)[0].replace(
+        constvars=[], invars=fresh, outvars=eqn.outvars, eqns=[eqn.replace(invars=fresh)]
+    )
+
+    def call(operands: Sequence[Array], *moved: Array) -> list[Array]:
+        given = dict(zip(moving, moved, strict=True))
+        arguments = [given.get(place, x) for place, x in enumerate(operands)]
+        results = jax.core.eval_jaxpr(alone, (), *arguments)
+        return [y for y in results if jnp.issubdtype(y.dtype, jnp.inexact)]
+
+    def derivative(*operands: Array) -> Sequence[Array]:
+        results, pull = jax.vjp(functools.partial(call, operands), *(operands[i] for i in moving))
+        return pull(results)  # type: ignore[no-any-return]
+
+    try:
+        jaxpr, consts = _context.trace_apart(derivative, avals)
+    except Exception:  # the rule needs a true number of rows
+        return False
+    given = [*[None] * len(consts), *(x and Rows() for x in states)]
+    return not any(isinstance(x, Mixed) for x in Analysis(_sizes.symbolic()).outputs(jaxpr, given))

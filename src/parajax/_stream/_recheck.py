@@ -1,0 +1,164 @@
+"""Telling whether a checkpoint's rows are this function's, by computing some of them again."""
+
+import copy
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._base._arrays import HostArray
+from .._base._messages import summarize
+from .._call._results import Output
+from .._core import _sums
+from ._block import Block
+from ._computer import CHUNKS_OF, Computer
+from ._format import Span
+
+# For a function that is not known to be the same: so many rows, or as many as fit in this time.
+_ROWS, _SECONDS = 256, 30.0
+
+Load = Callable[[Span], Block | None]
+
+
+class DifferenceError(Exception):
+    pass
+
+
+class Recheck:
+    """Each method raises `DifferenceError` at the first stored value that it cannot repeat."""
+
+    def __init__(self, computer: Computer, load: Load) -> None:
+        self._computer, self._load = computer, load
+        self.rows = 0  # that have been computed again
+
+    def lightly(self, spans: Sequence[Span]) -> None:
+        """Six rows. Even an unchanged program may call Python code that has changed."""
+        checked = set()
+        for first in (0, len(spans) // 2, len(spans) - 1):
+            blocks = map(self._load, spans[first:])
+            block = next((block for block in blocks if block is not None and block.samples), None)
+            if block is not None and block.start not in checked:
+                checked.add(block.start)
+                for row, stored in block.samples.items():
+                    self._compare_row(block, row, stored)
+
+    def thoroughly(self, spans: Sequence[Span]) -> None:
+        """Rows from all over the blocks, in an order that covers them evenly at any point."""
+        outputs, deadline = self._computer.outputs, time.monotonic() + _SECONDS
+        ends = np.cumsum([stop - start for start, stop in spans])
+        places = np.unique(np.linspace(0, ends[-1] - 1, _ROWS).round().astype(int))
+        summed, block = set(), None
+        for place in places[list(_spread(len(places)))]:
+            number = int(np.searchsorted(ends, place, "right"))
+            span, row = spans[number], int(spans[number][1] - (ends[number] - place))
+            block = block if block is not None and block.start == span[0] else self._load(span)
+            if time.monotonic() > deadline:
+                return
+            if block is None or row in block.failures:
+                continue
+            if not all(x.is_reduced for x in outputs):
+                stored = zip(outputs, block.values, strict=True)
+                self._compare_row(
+                    block, row, [None if x.is_reduced else y[row - span[0]] for x, y in stored]
+                )
+            if any(x.is_reduced for x in outputs) and span not in summed:
+                summed.add(span)
+                self._compare_totals(block)
+
+    def _like(self, block: Block) -> Computer:
+        """With the same rounding, even chaos repeats itself."""
+        computer = self._computer
+        build, _, chunk = block.setting.rpartition(CHUNKS_OF)
+        if (
+            build == computer.build
+            and computer.job.only_chunk is None
+            and block.setting != computer.setting
+        ):
+            computer = copy.copy(computer)
+            computer.use_xla(int(chunk))
+        return computer
+
+    def _compute(self, computer: Computer, start: int, stop: int) -> list[HostArray]:
+        pieces = computer.read(start, stop)
+        self.rows += stop - start
+        try:
+            return computer.compute(0, pieces, start, stop - start)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            raise DifferenceError(
+                f"the function now fails from row {start} on: {summarize(error)}"
+            ) from error
+
+    def _compare_row(self, block: Block, row: int, stored: Sequence[HostArray | None]) -> None:
+        computer = self._like(block)
+        new = self._compute(computer, row, row + 1)
+        for i, (output, old) in enumerate(zip(computer.outputs, stored, strict=True)):
+            if old is not None:
+                others = (
+                    np.stack([x[i] for x in block.samples.values()])
+                    if output.is_reduced
+                    else block.values[i]
+                )
+                _compare(f"row {row}", output, block, computer, old, new[i][0], others[:_ROWS])
+
+    def _compare_totals(self, block: Block) -> None:
+        """A sum keeps no rows, so it takes the whole block to check it."""
+        computer, again = (
+            self._like(block),
+            Block.empty(block.start, block.stop, self._computer.outputs),
+        )
+        edges = [block.start - 1, *sorted(block.failures), block.stop]
+        for before, stop in itertools.pairwise(edges):
+            for start in range(before + 1, stop, computer.capacity):
+                values = self._compute(computer, start, min(start + computer.capacity, stop))
+                again.add_rows(start, values, computer.outputs)
+        for i, output in enumerate(computer.outputs):
+            if output.is_reduced:
+                old, new = (_sums.finish(x.values[i], x.values[i].dtype) for x in (block, again))
+                others = (
+                    np.stack([x[i] for x in block.samples.values()]).astype(old.dtype)
+                    * block.good_rows**0.5
+                )
+                where = f"the sum of rows {block.start} to {block.stop - 1}"
+                _compare(where, output, block, computer, old, new, others)
+
+
+def _spread(count: int) -> Iterator[int]:
+    """The numbers below `count`, ordered by their reversed bits."""
+    return iter(sorted(range(count), key=lambda i: f"{i:016b}"[::-1]))
+
+
+def _compare(
+    where: str,
+    output: Output,
+    block: Block,
+    computer: Computer,
+    old: HostArray,
+    new: HostArray,
+    others: HostArray,
+) -> None:
+    """Element by element. `others` are more rows, which tell each element's usual size."""
+    same_rounding, inexact = block.setting == computer.setting, output.row.is_inexact
+    if np.array_equal(old, new):
+        return
+    if output.generator is None and (inexact or not same_rounding):
+        # Solvers amplify rounding, even into their step counts, so another build gets more room.
+        epsilon = float(jnp.finfo(output.row.dtype if inexact else np.float32).eps)
+        rtol = epsilon ** (2 / 3 if same_rounding else 1 / 4)
+        wide = np.complex128 if output.row.dtype.kind == "c" else np.float64
+        usual = np.median(np.nan_to_num(np.abs(others.astype(wide)), posinf=0), 0)
+        atol = usual * (4 * epsilon if same_rounding else rtol)
+        if np.isclose(
+            np.asarray(new, wide), np.asarray(old, wide), rtol, atol, equal_nan=True
+        ).all():
+            return
+    raise DifferenceError(
+        f"the function gives other values: for {where}, `{output.name}` was {_brief(old)} "
+        f"({block.setting}), and is now {_brief(new)}"
+    )
+
+
+def _brief(value: HostArray) -> str:
+    return np.array2string(np.asarray(value).ravel(), threshold=6)

@@ -1,0 +1,333 @@
+"""Watching, extending and trusting a long run."""
+
+import collections
+import errno
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import Spy, assert_same, child_command, child_environment, halvings, run_child
+from test_checkpoint import SAMPLES, run_every_kind, snapshot, stored_rows
+
+import parajax
+from parajax import stream
+from parajax._stream import _inputs
+
+X = np.arange(100.0, dtype="f4")
+
+
+def begin(func, folder, x=X, **options):
+    with stream(func, checkpoint=folder, block_size=10, max_devices=1, **options)(x) as run:
+        next(iter(run))
+
+
+def test_a_run_tells_its_progress_and_closes(tmp_path):
+    func = stream(jnp.negative, checkpoint=tmp_path, block_size=10, max_devices=1)
+    with func(X) as run:
+        assert run.finished == 0
+        blocks = iter(run)
+        next(blocks)
+    assert run.finished == len(stored_rows(tmp_path)) < 100
+    assert repr(run) == f"<Run of negative: {run.finished} of 100 rows done ({run.finished}%)>"
+    assert_same(func(X).collect(), -X)  # the lock is free
+    assert_same(run.collect(), -X)
+    assert run.finished == 100
+
+
+def test_load_while_a_run_is_writing(tmp_path):
+    def func(x):
+        y = Spy(lambda value: 1 / (value - 3))(x)
+        return {"both": [jnp.stack([y, -y]), (y.astype(int), "label")], "mean": y, "3": None}
+
+    axes = {"both": [1, 0], "mean": "mean", "3": None}
+    options = {"out_axes": axes, "block_size": 10, "max_devices": 1, "on_error": "skip"}
+    with stream(func, checkpoint=tmp_path, **options)(X) as run:
+        blocks = iter(run)
+        next(blocks)
+        assert parajax.load(tmp_path).done[:10].all()
+    (tmp_path / "notes.txt").touch()
+    before, saved = snapshot(tmp_path), parajax.load(str(tmp_path))
+    assert snapshot(tmp_path) == before
+    assert set(np.flatnonzero(saved.done)) == stored_rows(tmp_path)
+    assert list(saved.failures) == [3]
+    good = saved.done & (X != 3)
+    y = np.where(good, X, np.nan)
+    expected = {
+        "3": None,
+        "both": [np.stack([y, -y]), ((X * good).astype("i4"), "label")],
+        "mean": X[good].mean(),
+    }
+    assert_same(saved.results, expected)
+
+
+def test_load_names_the_outputs_of_other_containers(tmp_path):
+    pair = collections.namedtuple("Pair", "low high")
+    stream(lambda x: pair(x - 1, x + 1), checkpoint=tmp_path / "run")(X).collect()
+    assert_same(parajax.load(tmp_path / "run").results, {"result.low": X - 1, "result.high": X + 1})
+    with pytest.raises(ValueError, match="no checkpoint"):
+        parajax.load(tmp_path / "nothing")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_frozen_samples_load_and_resume(version, tmp_path):
+    folder = shutil.copytree(SAMPLES / f"checkpoint-v{version}", tmp_path / "copy")
+    saved, before = parajax.load(folder), snapshot(folder)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*the version of JAX has changed")
+        result, expected = run_every_kind(folder)
+    assert_same(result, expected)
+    assert snapshot(folder) == before
+    assert saved.done.all()
+    expected["keys"] = jax.random.key_data(expected["keys"])
+    np.testing.assert_array_equal(saved.results.pop("sum"), expected.pop("sum"))
+    assert_same(saved.results, expected)
+
+
+def test_a_version_1_folder_goes_on_with_xla_and_can_be_extended(tmp_path):
+    folder = shutil.copytree(SAMPLES / "checkpoint-v1-partial", tmp_path / "copy")
+    before, x = snapshot(folder), np.arange(9000, dtype="i4")
+    func = stream(
+        lambda x: (jax.vmap(halvings)(1.0 * x), x), out_axes=(0, "mean"), checkpoint=folder
+    )
+    assert 0 < parajax.load(folder).done.sum() < 6000
+    for rows in (6000, 9000):
+        assert_same(
+            func(x[:rows]).collect(), (jax.vmap(halvings)(1.0 * x[:rows]), jnp.mean(x[:rows]))
+        )
+    assert json.loads((folder / "manifest.json").read_text())["engine"] == "xla"
+    assert all(snapshot(folder)[name] == before[name] for name in before if name.startswith("rows"))
+
+
+def test_a_checkpoint_resumes_on_its_engine(tmp_path):
+    def func(x):
+        return jax.lax.fori_loop(0, 50, lambda _, v: 3.9 * jnp.sin(v) * jnp.cos(v), x)
+
+    for engine, other in [("simd", "xla"), ("xla", "simd")]:
+        begin(func, tmp_path / engine, engine=engine)
+        with pytest.raises(ValueError, match=f'begun with engine="{engine}"'):
+            stream(func, checkpoint=tmp_path / engine, engine=other)(X).collect()
+        resumed = stream(func, checkpoint=tmp_path / engine, block_size=10, max_devices=1)(
+            X
+        ).collect()
+        assert_same(
+            resumed, stream(func, engine=engine, block_size=10, max_devices=1)(X).collect(), 0, 0
+        )
+
+
+def test_a_sweep_can_be_extended(tmp_path):
+    def run(x, spy):
+        return stream(lambda x: (spy(x),) * 2, out_axes=(0, "mean"), checkpoint=tmp_path)(
+            x
+        ).collect()
+
+    run(X[:57], Spy())
+    with pytest.raises(ValueError, match="`x` has other values"):
+        run(X[::-1], Spy())
+    assert_same(run(X, spy := Spy()), (X, X.mean()))
+    assert len([row for row in spy.seen if row < 57]) <= 6
+    assert parajax.load(tmp_path).done.tolist() == [True] * 100
+
+
+def bumped(table):
+    return lambda x: jnp.stack([1e6 * x, jnp.asarray(table)[x.astype(int)]], 1)
+
+
+@pytest.mark.parametrize("out_axes", [0, "sum"])
+def test_a_changed_function_is_never_accepted_silently(tmp_path, out_axes):
+    def run(table):
+        return stream(bumped(table), checkpoint=tmp_path, out_axes=out_axes, block_size=40)(
+            X
+        ).collect()
+
+    table = np.ones(101, "f4")
+    expected = run(table)
+    with warnings.catch_warnings(action="error"):
+        assert_same(run(table.copy()), expected)
+    before = snapshot(tmp_path)
+    with pytest.raises(ValueError, match="gives other values"):
+        run(np.where(np.arange(101) == 27, 1.1, table).astype("f4"))
+    with pytest.warns(UserWarning, match="came out the same"):
+        assert_same(run(np.where(np.arange(101) == 100, 2, table).astype("f4")), expected)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_changed_static_function(tmp_path):
+    func = stream(lambda x, f: f(x), checkpoint=tmp_path)
+    func(X, lambda x: x).collect()
+    with pytest.raises(ValueError, match="for row 41"):
+        func(X, lambda x: jnp.where(x == 41, 0, x)).collect()
+
+
+def test_a_reused_buffer(monkeypatch):
+    buffer, runs = np.empty(50, "f4"), []
+    for value in (1, 2, 3):
+        buffer[:] = value
+        runs.append(stream(jnp.multiply, in_axes=(0, None))(buffer, buffer[:1]))
+    assert [run.collect()[0] for run in runs] == [1, 4, 9]
+    monkeypatch.setattr(_inputs, "_MOST_COPIED_BYTES", 0)
+    monkeypatch.setattr(_inputs, "_SEGMENT_BYTES", 28)
+    run = stream(jnp.negative, block_size=9)(buffer := X.copy())
+    assert_same(stream(jnp.negative, block_size=9)(buffer).collect(), -X)
+    buffer[60] = 0
+    with pytest.raises(ValueError, match="has changed since the call, in rows 56 to 62"):
+        run.collect()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"id": "another"}, "whose id is not that of its manifest.json"),
+        ({"rows": "100"}, "manifest.json whose field `rows`"),
+        ({"version": "2"}, "field `version`"),
+        ({"chunk_size": 0}, "field `chunk_size`"),
+        ({"engine": ["xla"]}, "field `engine`"),
+        ({"inputs": {"x": 3}}, r"field `inputs\.x\.axis`"),
+        (
+            {"outputs": [{"name": "result", "shape": [], "dtype": "object"}]},
+            r"field `outputs\[0\]\.dtype`",
+        ),
+        ({"result": {"tree": None, "axes": [7]}}, r"field `result\.axes`"),
+    ],
+)
+def test_a_bad_manifest_costs_no_block(tmp_path, change, words):
+    begin(jnp.negative, tmp_path)
+    path = tmp_path / "manifest.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), **change}))
+    before = snapshot(tmp_path)
+    for open_ in (
+        parajax.load,
+        lambda folder: stream(jnp.negative, checkpoint=folder)(X).collect(),
+    ):
+        with pytest.raises(ValueError, match=words):
+            open_(tmp_path)
+    assert snapshot(tmp_path) == before
+
+
+def test_hidden_entries_and_overlapping_blocks_are_left_alone(tmp_path):
+    folder, copy = tmp_path / "run", tmp_path / "copy"
+    begin(jnp.negative, folder)
+    shutil.copytree(folder, copy)
+    for path, size in ((folder, 20), (copy, 33)):
+        stream(jnp.negative, checkpoint=path, block_size=size)(X).collect()
+    shutil.copytree(copy, folder, dirs_exist_ok=True)
+    (folder / ".ipynb_checkpoints").mkdir()
+    names = set(os.listdir(folder))
+    assert_same(stream(jnp.negative, checkpoint=folder)(X).collect(), -X)
+    assert names <= set(os.listdir(folder))
+
+
+def test_a_forked_child_does_not_keep_the_lock(tmp_path):
+    run_child(
+        f"""
+        x = np.ones(99)
+        func = parajax.stream(jnp.negative, checkpoint={str(tmp_path)!r}, block_size=2)
+        blocks, (wait, release) = iter(func(x)), os.pipe()
+        next(blocks)
+        if not os.fork():
+            os.close(release)
+            os.read(wait, 1)
+            os._exit(0)
+        blocks.close()
+        assert (func(x).collect() == -1).all()
+        """
+    )
+
+
+@pytest.mark.parametrize("code", [errno.ENOTSUP, 524])
+def test_a_file_system_without_locks(tmp_path, monkeypatch, code):
+    def flock(*_):
+        raise OSError(code, "not here")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    with pytest.warns(UserWarning, match="has no locks"):
+        assert_same(stream(jnp.negative, checkpoint=tmp_path)(X).collect(), -X)
+
+
+def test_the_mean_of_large_integers():
+    with jax.enable_x64():
+        assert stream(lambda x: x, out_axes="mean")(np.full(8, 2**62)).collect() == 2.0**62
+
+
+@pytest.mark.parametrize("engine", ["xla", "simd"])
+def test_debug_nans_around_collect(engine):
+    run = stream(jnp.log, engine=engine)(50 - X)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="row 51"):
+        run.collect()
+
+
+def test_running_out_of_memory_is_no_fault_of_a_row(tmp_path):
+    def visit(value):
+        if value == 42:
+            raise MemoryError
+
+    with pytest.raises(Exception, match="MemoryError"):
+        stream(Spy(visit), checkpoint=tmp_path, on_error="skip")(X).collect()
+    assert not parajax.load(tmp_path).failures
+
+
+def test_one_file_is_read_by_one_thread_at_a_time():
+    class File:
+        shape, dtype, position = X.shape, X.dtype, 0
+
+        def __getitem__(self, rows):
+            self.position = rows.start
+            time.sleep(0.002)
+            return X[self.position :][: rows.stop - rows.start]
+
+    assert_same(stream(jnp.negative, block_size=3)(File()).collect(), -X)
+
+
+SWEEP = """
+folder, rows, engine = sys.argv[1:]
+
+def row(x):
+    return (jax.lax.fori_loop(0, 300, lambda _, v: v * 1664525 + 1013904223, x),) * 2
+
+options = dict(engine=engine, block_size=50)
+run = parajax.stream(jax.vmap(row), out_axes=(0, "sum"), checkpoint=folder, **options)
+parajax.stream(jax.vmap(row), **options)(np.arange(200, dtype="u4")).collect()
+print(flush=True)
+run(np.arange(int(rows), dtype="u4")).collect()
+time.sleep(60)
+"""
+
+
+@pytest.mark.any_jax
+def test_kills_at_random_moments(kill_seed, tmp_path):
+    """A first run, a resume and an extension are killed. `--kills` sets how many such trios."""
+    draw, engine = random.Random(kill_seed), ["xla", "simd"][kill_seed % 2]
+    expected = x = np.arange(40_000, dtype="u4")
+    for _ in range(300):
+        expected = expected * np.uint32(1664525) + np.uint32(1013904223)
+    blocks = {}
+    for rows in (20_000, 20_000, 40_000):
+        command = [*child_command(SWEEP, 2), str(tmp_path), str(rows), engine]
+        with subprocess.Popen(command, env=child_environment(), stdout=subprocess.PIPE) as child:
+            child.stdout.readline()
+            time.sleep(draw.uniform(0, 0.35))
+            child.kill()
+        assert child.returncode == -signal.SIGKILL
+        now = {path.name: path.read_bytes() for path in tmp_path.glob("*.npz")}
+        assert blocks.items() <= now.items()
+        if blocks := now:
+            saved = parajax.load(tmp_path)
+            assert set(np.flatnonzero(saved.done)) == stored_rows(tmp_path)
+            np.testing.assert_array_equal(
+                saved.results[0], expected[: len(saved.done)] * saved.done
+            )
+    namespace = {"jax": jax}
+    exec(SWEEP[SWEEP.index("def row") : SWEEP.index("options =")], namespace)
+    with warnings.catch_warnings(action="error"):
+        result = stream(jax.vmap(namespace["row"]), out_axes=(0, "sum"), checkpoint=tmp_path)(
+            x
+        ).collect()
+    assert_same(result, (expected, expected.sum(dtype="u4")))

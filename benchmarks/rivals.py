@@ -35,11 +35,6 @@ def published_version() -> str:
     return next(_install("parajax").glob("*.dist-info")).stem.partition("-")[2]
 
 
-def tune_jax():
-    sys.path.extend(str(_install(name)) for name in ("tune-jax", "tabulate", "protobuf"))
-    return importlib.import_module("tune_jax")
-
-
 def pad_and_shard_map(func):
     mesh = jax.make_mesh((jax.device_count(),), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
     spec = jax.P("rows")

@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+import sys
 
 import chart
 import jax
@@ -97,7 +98,11 @@ def _measure(name, workload, names, *, first_call=True, one_row=False):
 
 
 def _table(workloads, names, **options):
-    results = {name: _measure(name, make(), names, **options) for name, make in workloads.items()}
+    results = {}
+    for name, make in workloads.items():
+        results[name] = _measure(name, make(), names, **options)
+        print(f"{name}: {results[name]['ms']} ms", file=sys.stderr, flush=True)
+        jax.clear_caches()
     shown = "published", "jit(vmap)", "best rival", ON_XLA, ONE_ROW, "first call"
     columns = ["Engine", "ms", *(x for x in shown if any(x in row for row in results.values()))]
     rows = [[name, *(row.get(x, "-") for x in columns)] for name, row in results.items()]

@@ -1,15 +1,11 @@
-"""`tune` against hand-picked chunk sizes, and its model against an exhaustive search."""
+"""`tune` against hand-picked settings, and its model against an exhaustive search."""
 
 import functools
 import statistics
-import threading
 import time
 
 import jax
 import jax.numpy as jnp
-import rivals
-import tqdm
-from isolation import OverLimitError, in_new_process
 from timing import check_agreement, print_table, race, ratio, seconds
 from workloads import MAIN, normal
 
@@ -21,67 +17,37 @@ from parajax._tune._search import combinations, search
 HAND_PICKED = (1, 8, 32, 128, 512, 4096, None)
 
 
-def _time_tune_jax(name, candidates):
-    parajax.use_cpu_devices()
-    tqdm.tqdm.set_lock(threading.RLock())  # its usual lock would outlive a killed process
-    row, batch, *_ = MAIN[name]()
-
-    def variant(x, *, choice):
-        return parajax.parallelize(jax.vmap(row), **candidates[choice])(x)
-
-    tuned = rivals.tune_jax().tune(variant, hyperparams={"choice": list(range(len(candidates)))})
-    return f"{seconds(lambda: tuned(batch)):.1f}"
-
-
-def _try_tune_jax(name, candidates):
-    """It profiles every step of a loop, which on some workloads takes minutes and gigabytes."""
-    try:
-        return in_new_process(_time_tune_jax, name, candidates, seconds=40)
-    except OverLimitError as error:
-        return str(error)
-
-
 def _one(name, workload):
+    """On XLA, since the SIMD engine has no chunk size."""
     func, batch = jax.vmap(workload.row), workload.batch
     jax.clear_caches()
-    tuned = parajax.tune(parajax.parallelize(func))
+    on_xla = functools.partial(parajax.parallelize, func, engine="xla")
+    tuned, auto = parajax.tune(on_xla()), on_xla()
     tuning = seconds(lambda: tuned(batch))
-    published = rivals.published().parallelize(func)
-    check_agreement(f"tune on {name}", tuned(batch), published(batch), workload.tolerance)
+    check_agreement(f"tune on {name}", tuned(batch), auto(batch), workload.tolerance)
 
-    picks = {
-        size: functools.partial(parajax.parallelize(func, chunk_size=size), batch)
-        for size in HAND_PICKED
-    }
+    picks = {size: functools.partial(on_xla(chunk_size=size), batch) for size in HAND_PICKED}
     rough = {size: min(seconds(run) for _ in range(2)) for size, run in picks.items()}
     close = {size: picks[size] for size in picks if rough[size] < 2 * min(rough.values())}
     # The best is chosen in one race and judged in another, so that luck does not count for it.
-    heats = race(close, budget=3)
+    heats = race(close, budget=2)
     best = min(close, key=lambda size: statistics.median(heats[size]))
-    final = race({"tuned": lambda: tuned(batch), "hand": picks[best]})
-    versus = race({"tuned": lambda: tuned(batch), "published": lambda: published(batch)}, budget=3)
+    runs = {"tuned": lambda: tuned(batch), "hand": picks[best], "auto": lambda: auto(batch)}
+    final = race(runs, budget=3)
     return [
         name,
         tuned.report.best["chunk_size"],
         str(best or "shard"),
         ratio(final, "tuned", "hand"),
-        ratio(versus, "published", "tuned"),
+        ratio(final, "tuned", "auto"),
         len(tuned.report.rows),
         f"{tuning:.1f}",
-        _try_tune_jax(name, [row.values for row in tuned.report.rows]),
     ]
 
 
 def main():
-    rivals.tune_jax()  # installs it
-    rows = [_one(name, make()) for name, make in MAIN.items()]
-    header = ["Workload", "Tuned", "By hand", "Time ratio", "Over published", "Candidates"]
-    print_table([*header, "tune, s", "tune-jax, s"], rows)
-    print(
-        f"Worst time over the hand-picked size: {max(row[3] for row in rows):.2f} (target <= 1.1)"
-    )
-    mean = statistics.geometric_mean(row[4] for row in rows)
-    print(f"Geometric mean over the published package: {mean:.2f} (target >= 2.8)")
+    header = ["Workload", "Tuned", "By hand", "Time over by hand", "Time over auto", "Candidates"]
+    print_table([*header, "tune, s"], [_one(name, make()) for name, make in MAIN.items()])
 
 
 def attention(q, k, v, *, block_q, block_k, unroll, transposed):
@@ -133,4 +99,4 @@ def model():
         times = race({"model": prepare(found)[1], "exhaustive": prepare(best)[1]})
         rows.append([seed, measured, *found.values(), ratio(times, "model", "exhaustive")])
     print_table(["Seed", "Measured", *lists, "Time over the best"], rows)
-    print(f"Within 10%: {sum(row[-1] <= 1.1 for row in rows)} of 10 seeds (target >= 8)")
+    print(f"Within 10%: {sum(row[-1] <= 1.1 for row in rows)} of 10 seeds")

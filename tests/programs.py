@@ -3,6 +3,7 @@
 Floats only ever hold small whole numbers, so that rounding cannot excuse any difference.
 """
 
+import math
 import random
 
 import jax
@@ -15,16 +16,21 @@ DTYPES = ["float32", "float32", "int32", "int32", "uint32", "int8", "uint16", "b
 
 
 def cast(x, dtype):
-    whole = x.astype("int32")
-    return (
-        (whole % 17 - 8).astype(dtype)
-        if dtype == "float32"
-        else (whole & 1 if dtype == "bool" else whole).astype(dtype)
-    )
+    """These helpers are most of a program, so they use `lax`, which is quick to trace."""
+    whole = lax.convert_element_type(x, "int32")
+    if dtype == "float32":
+        whole = lax.rem(whole, np.int32(9))
+    elif dtype == "bool":
+        whole = lax.bitwise_and(whole, np.int32(1))
+    return lax.convert_element_type(whole, dtype)
 
 
 def fit(x, shape, dtype):
-    return cast(jnp.resize(x, shape), np.dtype(dtype).name)
+    size, line = math.prod(shape), lax.reshape(x, [x.size])
+    if size > x.size:
+        copies = -(-size // x.size)
+        line = lax.reshape(lax.broadcast(line, [copies]), [copies * x.size])
+    return cast(lax.reshape(lax.slice(line, [0], [size]), shape), np.dtype(dtype).name)
 
 
 def like(x, model):
@@ -55,8 +61,10 @@ class Writer:
         )
 
     def index(self, limit):
-        x = self.pick().ravel()
-        return x[self.draw.randrange(len(x))].astype("int32") % limit
+        x = self.pick()
+        place = self.draw.randrange(x.size)
+        element = cast(lax.index_in_dim(lax.reshape(x, [x.size]), place, keepdims=False), "uint32")
+        return cast(lax.rem(element, np.uint32(limit)), "int32")
 
     def run(self, steps):
         kinds = [self.arithmetic] * 3 + [self.move, self.reduce, self.read, self.write, self.write]
@@ -220,7 +228,7 @@ def random_program(seed):
     ]
 
     def row(*values):
-        writer = Writer(seed, values, depth=2)
+        writer = Writer(seed, map(jnp.asarray, values), depth=2)
         writer.run(writer.draw.randint(3, 9))
         return writer.values[-3:] + writer.values[4:-3:3]
 

@@ -107,6 +107,7 @@ TRANSFORMATIONS = {
     "jvp": lambda f: lambda w, x: jax.jvp(f, (w, x), (w, x)),
     "hessian": lambda f: jax.hessian(lambda w, x: f(w, x).mean()),
     "vmap": lambda f: lambda w, x: jax.vmap(f, (0, None))(jnp.stack([w, w / 2]), x),
+    "named vmap": lambda f: lambda w, x: jax.vmap(f, (0, None), axis_name="i")(w[None], x),
     "scan": lambda f: jax.grad(
         lambda w, x: lax.scan(lambda w, _: (w * f(w, x).mean() / 9, None), w, length=2)[0].sum()
     ),

@@ -1,6 +1,7 @@
 """Under the default options the result is the function's own, and only mixing gives a warning."""
 
 import dataclasses
+import operator
 import pickle
 import random
 import warnings
@@ -303,7 +304,7 @@ def test_unusual_contexts():
 
 def test_vectorize_can_be_pickled():
     assert_same(
-        pickle.loads(pickle.dumps(vectorize(jnp.dot, ndim=1)))(rows(4, 2), W[:2]),
+        pickle.loads(pickle.dumps(vectorize(operator.matmul, ndim=1)))(rows(4, 2), W[:2]),
         rows(4, 2) @ W[:2],
     )
 

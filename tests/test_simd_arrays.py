@@ -31,13 +31,7 @@ MOVES = {
 }
 REDUCTIONS = {
     "sums": lambda x: (x.sum(), x.sum(0), x.mean(1), jnp.sin(x).prod(0), x[:0].sum(0), x.var()),
-    "extremes": lambda x: (
-        x.max(),
-        x.min(0),
-        jnp.argmax(x),
-        jnp.argmin(x, 0),
-        jnp.argmax(x > 0, 1),
-    ),
+    "places": lambda x: (jnp.argmax(x), jnp.argmin(x, 0), jnp.argmax(x > 0, 1)),
     "flags": lambda x: ((x > 1).any(0), (x > -1).all(), (x > 0).sum(1), lax.reduce_xor(x > 0, [1])),
     "several": lambda x: lax.reduce(
         (x, -x), (0.0, -jnp.inf), lambda a, b: (a[0] + b[0], jnp.maximum(a[1], b[1])), [1]
@@ -68,6 +62,14 @@ def test_moves_and_reductions(name, shape):
     x = normal(ROWS, *shape)
     x[1], x[2, 0, 1], x[3, 1], x[4, 0, 0] = 0, np.nan, 1, np.inf
     check_simd({**MOVES, **REDUCTIONS}[name], x, rtol=1e-4, atol=1e-5)
+
+
+@sizes
+def test_extremes_keep_nan(shape):
+    """Against NumPy, since in JAX 0.10 XLA loses a NaN in the maximum of a long array."""
+    x = normal(ROWS, *shape)
+    x[2, 0, 1], x[4, 0, 0] = np.nan, np.inf
+    assert_same(on_simd(lambda x: (x.max(), x.min(0)), x), (x.max((1, 2)), x.min(1)), 0, 0)
 
 
 INDEXING = {

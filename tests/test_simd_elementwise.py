@@ -122,8 +122,11 @@ def test_bitcasts_between_widths():
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_math_at_the_edges(dtype):
-    names = "exp exp2 expm1 log log1p logistic tanh sin cos tan atan erf cbrt rsqrt lgamma"
+    names = "exp exp2 expm1 log log1p logistic tanh sin cos tan atan erf cbrt rsqrt"
     check(named(*names.split()), edges(dtype), rtol=1e-5 if dtype == "float32" else 1e-13)
+    roots = np.isin(edges(dtype), [1, 2])  # of lgamma, which XLA misses in JAX 0.8
+    check(named("lgamma"), edges(dtype)[~roots], rtol=1e-5 if dtype == "float32" else 1e-13)
+    assert not np.any(on_simd(lax.lgamma, edges(dtype)[roots]))
     x, y = combinations(dtype, 2)
     with np.errstate(all="ignore"):
         subnormal = np.abs(x / y) < np.finfo(dtype).tiny  # which the C library does not flush

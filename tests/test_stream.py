@@ -69,15 +69,17 @@ def test_refuses_transformations_and_bad_options():
 
 
 def test_a_slow_block_holds_up_no_other_device():
-    last_row_seen = threading.Event()
+    last_row_seen, waits = threading.Event(), []
 
     def visit(value):
         if value == 99:
             last_row_seen.set()
-        assert value != 0 or last_row_seen.wait(60)
+        if value == 0:
+            waits.append(last_row_seen.wait(60))
 
     x = np.arange(100.0, dtype="f4")
     assert_same(stream(Spy(visit), block_size=2, max_devices=2)(x).collect(), x)
+    assert waits == [True]
 
 
 def test_block_sizes_cost_no_compile(caplog):

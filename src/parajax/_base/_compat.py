@@ -53,5 +53,9 @@ def retyped(x: jax.Array, *, weak: bool, committed: bool) -> jax.Array:
 
 @contextlib.contextmanager
 def without_trace_or_mesh() -> Iterator[None]:
-    with jax.core.eval_context(), jax.set_mesh(_NO_MESH):
+    with jax.core.eval_context(), contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(jax.set_mesh(_NO_MESH))
+        except ValueError:  # it refuses under a `vmap` with an axis name, and in 0.8 under any
+            stack.enter_context(jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())))
         yield

@@ -57,10 +57,11 @@ class PieceProgram:
         ]
         with jax.enable_x64(self._x64), _context.detached():
             arguments = jax.device_put(np.int32(count), device), np.int32(start), *inputs
-            if device not in self._compiled:  # or each thread would compile it
+            if device not in self._compiled:
+                # JAX makes other threads wait until a first call has ended, so that has no rows.
                 with self._first_calls.setdefault(device, threading.Lock()):
                     if device not in self._compiled:
-                        self._run.lower(*arguments).compile()
+                        self._run(jax.device_put(np.int32(0), device), *arguments[1:])
                         self._compiled.add(device)
             return list(map(np.asarray, self._run(*arguments)))
 

@@ -170,13 +170,10 @@ def _dtype(atom: Atom) -> object:
 
 def same_content(a: Array, b: Array) -> bool:
     """Whether two constants are equal, or are both filled with one and the same value."""
-    if a is b or any(
-        not isinstance(x, np.ndarray | np.generic | int | float | complex) and not _is_concrete(x)
-        for x in (a, b)
-    ):
+    if a is b or not all(map(_is_concrete, (a, b))):
         return a is b
     a, b = (
-        np.asarray(jax.random.key_data(x) if _is_concrete(x) and is_key(x.dtype) else x)
+        np.asarray(jax.random.key_data(x) if isinstance(x, jax.Array) and is_key(x.dtype) else x)
         for x in (a, b)
     )
     if a.shape == b.shape:
@@ -185,7 +182,9 @@ def same_content(a: Array, b: Array) -> bool:
 
 
 def _is_concrete(x: object) -> bool:
-    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    """In JAX 0.8, a literal's value is of a class that only converts to an array."""
+    known = isinstance(x, jax.Array | int | float | complex) or hasattr(type(x), "__array__")
+    return known and not isinstance(x, jax.core.Tracer | jax.Ref)
 
 
 def same_parameter(a: object, b: object) -> bool:

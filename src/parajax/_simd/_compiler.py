@@ -51,7 +51,7 @@ class Compiler:
             if most_bytes is None or kernel.scratch_bytes <= most_bytes or not can_shrink:
                 return kernel
             per_part, parts = lanes
-            lanes = Lanes(per_part, parts // 2) if parts > 1 else Lanes(per_part // 2, 1)
+            lanes = Lanes(per_part, min(parts - 1, 2)) if parts > 1 else Lanes(per_part // 2, 1)
 
 
 def unavailable(through_xla: bool) -> str | None:

@@ -36,34 +36,36 @@ class Estimates:
 
     def lanes(self, rows: int) -> Lanes:
         """For `rows` rows on each device."""
-        per_part, graph = self._native, self._program.graph
+        per_part, parts = self._native, self._most_parts()
         while per_part > 2 and (
             per_part >= 2 * rows or per_part * self._row_bytes > 256 * _CACHE_BYTES
         ):
             per_part //= 2
-        code = sum(min(cost, 8 * _cost.per_element(op.name)) for op, _, cost in self._runs)
+        # A second part gains so much that it is worth spilling into the shared cache.
+        while parts > 1 and (
+            2 * parts * per_part > rows
+            or parts * per_part * self._row_bytes > _CACHE_BYTES * (4 if parts == 2 else 0.5)
+        ):
+            parts = min(parts - 1, 2)
+        return Lanes(per_part, parts)
+
+    def _most_parts(self) -> int:
+        graph, registers = self._program.graph, self._processor.registers
         loops = [op for op in graph.walk() if op.name == "while"]
-        state = max(
-            (sum(x.size for x in op.outputs if x.varying and x.size <= 16) for op in loops),
-            default=0,
-        )
         # Idle lanes wait for the slowest in a loop that is not refilled, and for any in a branch.
         waiting = [op for op in loops if is_uneven(op) and op is not self._program.refilled]
         waiting += [op for op in graph.walk() if op.name == "case" and op.inputs[0].varying]
-        waits = sum(_cost.op_cost(op) > 300 for op in waiting)
-        parts = (
-            4
-            if code < 1500 and state <= self._processor.registers // 4
-            else 2
-            if code < 4000
-            else 1
-        )
-        parts = min(parts, 1 if waits else 4)
-        while parts > 1 and (
-            2 * parts * per_part > rows or parts * per_part * self._row_bytes > _CACHE_BYTES // 8
-        ):
-            parts //= 2
-        return Lanes(per_part, parts)
+        code = sum(min(cost, 8 * _cost.per_element(op.name)) for op, _, cost in self._runs)
+        if code >= 4000 or any(_cost.op_cost(op) > 300 for op in waiting):
+            return 1
+        if code >= 1500 or any(_in_registers(op.outputs) > registers // 4 for op in loops):
+            return 2
+        parts = 4 if registers >= 32 else 3
+        for op in loops:  # a short step has no work behind which to hide a spill
+            live = _in_registers([*op.outputs, *op.captures()]) + is_uneven(op)
+            if sum(map(_cost.block_cost, op.blocks)) <= 24 and parts * live > registers - 4:
+                parts = 2
+        return parts
 
     def doubt(self, rows: int, lanes: Lanes) -> str | None:
         """Why XLA is the better choice, if it is."""
@@ -118,6 +120,10 @@ class Estimates:
             start = 20 * math.ceil(rows / 32) if cost else 0
             total += times * (start + each * (rows if op.outputs[0].varying else 1))
         return total
+
+
+def _in_registers(values: list[Value]) -> int:
+    return sum(x.size for x in values if x.varying and x.size <= 16)
 
 
 def _kept(op: Op) -> list[Value]:

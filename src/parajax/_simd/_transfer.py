@@ -13,7 +13,7 @@ from ._lanes._index import Index, Position
 from ._lanes._memory import Buffer, advance
 from ._lanes._scalar import Scalar
 
-_MOST_SHUFFLED = 4  # elements in a row; wider rows are copied one by one
+_MOST_INTERLEAVED = 4  # elements in a row
 
 
 class Column:
@@ -46,11 +46,44 @@ class Column:
     def copy_all(self, first: Index, *, inward: bool) -> None:
         """Copy a row for each lane, from `first` on."""
         builder, size, lanes = self._builder, self._size, self._builder.lanes
-        if not 0 < size <= _MOST_SHUFFLED:
+        if 0 < size <= _MOST_INTERLEAVED:
+            self._interleave(first, inward)
+        elif size >= lanes.per_part:
+            _index.repeat(builder, 0, lanes.parts, lambda k: self._transpose(first, k, inward))
+        else:
             _index.repeat(
                 builder, 0, lanes.total, lambda i: self.copy_one(first + i, i, inward=inward)
             )
-            return
+
+    def _transpose(self, first: Index, part: Index, inward: bool) -> None:
+        """Copy one part's wide rows, in squares. The last square may overlap the one before."""
+        builder, lanes, itemsize = self._builder, self._builder.lanes, self._dtype.itemsize
+        count = lanes.per_part
+        type_ = builder.vector(builder.type(self._dtype))
+
+        def square(number: Index) -> None:
+            start = _index.clamp(builder, number * count, self._size - count)
+            outside = self._pointer, (first + part * count) * self._size + start, self._size
+            inside = self.staged.buffer.pointer, start * lanes.total + part * count, lanes.total
+            sources, targets = (
+                [advance(builder, base, at + i * step, itemsize).parts[0] for i in range(count)]
+                for base, at, step in ((outside, inside) if inward else (inside, outside))
+            )
+            lines = [self._write(f"load {type_}, ptr {x}, align {itemsize}") for x in sources]
+            for bit in (1 << k for k in range(count.bit_length() - 1)):
+                low = [j + (count - bit if j & bit else 0) for j in range(count)]
+                picks = low, [j + bit for j in low]
+                lines = [
+                    self._shuffle(type_, lines[i & ~bit], lines[i | bit], picks[bool(i & bit)])
+                    for i in range(count)
+                ]
+            for line, target in zip(lines, targets, strict=True):
+                builder.do(f"store {type_} {line}, ptr {target}, align {itemsize}")
+
+        _index.repeat(builder, 0, -(-self._size // count), square)
+
+    def _interleave(self, first: Index, inward: bool) -> None:
+        builder, size, lanes = self._builder, self._size, self._builder.lanes
         count, element = lanes.per_part, builder.type(self._dtype)
         one, whole = builder.vector(element), f"<{count * size} x {element}>"
         align = f"align {self._dtype.itemsize}"

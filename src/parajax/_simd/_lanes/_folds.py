@@ -60,9 +60,11 @@ def fold(
     cost: float,
     varying: bool,
     merge: Merge | None = None,
+    *,
+    unroll: bool = True,
 ) -> State:
-    """Apply `step`, which costs `cost`, at each position of `shape`."""
-    if _arrays.unrolls(math.prod(shape), cost) or 0 in shape:
+    """Apply `step`, which costs `cost`, at each position of `shape`: if `unroll`, inline."""
+    if (unroll and _arrays.unrolls(math.prod(shape), cost)) or 0 in shape:
         for position in _arrays.positions(shape):
             state = step(position, state)
         return state

@@ -54,21 +54,21 @@ def _polynomial(x: Scalar, table: Mapping[int, Sequence[float]]) -> Scalar:
     return total
 
 
-def _nearest(x: Scalar, factor: float) -> tuple[Scalar, Scalar]:
-    """The whole number next to `x * factor`, as a float and as an integer."""
-    magic = x.like(1.5 * 2 ** _bits(x))
+def _nearest(x: Scalar, factor: float, offset: int = 0) -> tuple[Scalar, Scalar]:
+    """The whole number next to `x * factor`, and an integer whose low bits are it plus `offset`."""
+    magic = x.like(1.5 * 2 ** _bits(x) + offset)
     shifted = x.mul_add(factor, magic)
-    return shifted - magic, shifted.view("i") - magic.view("i")
+    return shifted - magic, shifted.view("u")
 
 
-def _power_of_two(exponent: Scalar, like: Scalar) -> Scalar:
-    return ((exponent + _bias(like)) << _bits(like)).view("f")
+def _scale(excess: Scalar, exponent: Scalar) -> Scalar:
+    """`(1 + excess) * 2**n`, where the low bits of `exponent` are `n` plus twice the bias.
 
-
-def _scale(x: Scalar, exponent: Scalar) -> Scalar:
-    """`x * 2**exponent`, in two steps, so that it overflows and underflows where it should."""
-    half = exponent >> 1
-    return x * _power_of_two(half, x) * _power_of_two(exponent - half, x)
+    It takes two steps, so that it overflows and underflows where it should.
+    """
+    half = exponent >> 1 << _bits(excess)
+    first, second = half.view("f"), ((exponent << _bits(excess)) - half).view("f")
+    return excess.mul_add(first, first) * second
 
 
 def _rarely(flag: Scalar, function: str, operands: Sequence[Scalar], usual: Scalar) -> Scalar:
@@ -83,10 +83,15 @@ def _rarely(flag: Scalar, function: str, operands: Sequence[Scalar], usual: Scal
     return result.get()
 
 
-def _exp_parts(x: Scalar, low: Scalar | None = None) -> tuple[Scalar, Scalar]:
-    """`p` and `n` such that `exp(x + low) = (1 + p) * 2**n`."""
-    limit = 1.5 * _bias(x) * math.log(2)
-    turns, exponent = _nearest(x := x.max(-limit).min(limit), 1 / math.log(2))
+def _bounded(x: Scalar, unit: float = math.log(2)) -> Scalar:
+    """Cut an exponent off well after its power has become zero or infinite."""
+    limit = 1.5 * _bias(x) * unit
+    return x.max(-limit).min(limit)
+
+
+def _exp_parts(x: Scalar, offset: int, low: Scalar | None = None) -> tuple[Scalar, Scalar]:
+    """`p` and `n + offset` such that `exp(x + low) = (1 + p) * 2**n`, for a bounded `x`."""
+    turns, exponent = _nearest(x, 1 / math.log(2), offset)
     for piece in _LOG_2[x.dtype.itemsize]:
         x = turns.mul_add(-piece, x)
     x = x if low is None else x + low
@@ -94,33 +99,29 @@ def _exp_parts(x: Scalar, low: Scalar | None = None) -> tuple[Scalar, Scalar]:
 
 
 def exp(x: Scalar, low: Scalar | None = None) -> Scalar:
-    excess, exponent = _exp_parts(x, low)
-    return _scale(excess + 1, exponent)
+    return _scale(*_exp_parts(_bounded(x), 2 * _bias(x), low))
 
 
 def exp2(x: Scalar) -> Scalar:
-    limit = 1.5 * _bias(x)
-    turns, exponent = _nearest(x := x.max(-limit).min(limit), 1)
+    turns, exponent = _nearest(x := _bounded(x, 1), 1, 2 * _bias(x))
     rest = (x - turns) * math.log(2)
-    return _scale((rest * rest).mul_add(_polynomial(rest, fitted.EXP), rest) + 1, exponent)
+    return _scale((rest * rest).mul_add(_polynomial(rest, fitted.EXP), rest), exponent)
 
 
-def _bounded_expm1(x: Scalar) -> Scalar:
-    """For `x` within 50 of zero."""
-    excess, exponent = _exp_parts(x)
-    scale = _power_of_two(exponent, x)
+def _small_expm1(excess: Scalar, biased: Scalar) -> Scalar:
+    """From the parts of an `x` within 50 of zero."""
+    scale = (biased << _bits(excess)).view("f")
     return excess.mul_add(scale, scale - 1)
 
 
 def expm1(x: Scalar) -> Scalar:
-    excess, exponent = _exp_parts(x.max(-50))
-    scale = _power_of_two(exponent, x)
-    result = (x > 50).select(_scale(excess + 1, exponent), excess.mul_add(scale, scale - 1))
-    return copysign(result, x)
+    excess, exponent = _exp_parts(_bounded(x.max(-50)), 2 * _bias(x))
+    small = _small_expm1(excess, exponent - _bias(x))
+    return copysign((x > 50).select(_scale(excess, exponent), small), x)
 
 
 def tanh(x: Scalar) -> Scalar:
-    grown = _bounded_expm1(abs(x).min(20) * 2)
+    grown = _small_expm1(*_exp_parts(abs(x).min(20) * 2, _bias(x)))
     return copysign(grown / (grown + 2), x)
 
 
@@ -186,7 +187,7 @@ def _wave(x: Scalar, function: str, lead: int) -> Scalar:
     odd = (count & 1).ne(0)
     value = odd.select(sine, cosine) if lead else odd.select(cosine, sine)
     sign = ((count + lead) & 2) << 8 * x.dtype.itemsize - 2
-    return _rarely(abs(x) > _LARGEST_ANGLE, function, [x], (value.view("i") ^ sign).view("f"))
+    return _rarely(abs(x) > _LARGEST_ANGLE, function, [x], (value.view("u") ^ sign).view("f"))
 
 
 def sin(x: Scalar) -> Scalar:

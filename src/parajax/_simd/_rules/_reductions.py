@@ -17,6 +17,7 @@ from ._elementwise import PLAIN
 from ._shapes import padded
 
 _LONG_RUN = 128  # beyond it, a running sum of floats is kept in double precision
+_MOST_UNROLLED_LOADS = 16
 
 
 def _merge(op: Op, start: State) -> Merge | None:
@@ -39,7 +40,9 @@ def _folded(
     count, varying = len(op.outputs), op.outputs[0].varying
     start = [x.at(()) for x in inputs[count:]]
     cost = _arrays.joint_cost(inputs) + max(block_cost(op.blocks[0]), 1)
-    merge = _merge(op, start)
+    merge, length = _merge(op, start), math.prod(window)
+    in_memory = length > _MOST_UNROLLED_LOADS and any(x.reads for x in inputs)
+    unroll = _arrays.unrolls(length, cost) and not in_memory
 
     def reduce_at(position: Position) -> State:
         def step(offset: Position, state: State) -> State:
@@ -47,9 +50,9 @@ def _folded(
                 return merge(state, list(elements(position, offset)))
             return emitter.apply(op.blocks[0], *state, *elements(position, offset))
 
-        return _folds.fold(emitter.builder, window, start, step, cost, varying, merge)
+        return _folds.fold(emitter.builder, window, start, step, cost, varying, merge, unroll=unroll)
 
-    total = cost * (math.prod(window) if _arrays.unrolls(math.prod(window), cost) else 16)
+    total = cost * (length if unroll else 16)
     if count == 1:
         result = emitter.lazy(op, lambda position: reduce_at(position)[0], inputs, total)
         if isinstance(result, Lazy):  # its inputs' steps are within its own

@@ -49,7 +49,7 @@ static inline F exponential(F x) {
   return (F)((I)(p * r * r + r + 1) + ((I)shifted << 23));
 }
 
-#define K (N == 8 ? 2 : 3)
+#define K (N == 8 ? 4 : 3)
 void lorenz(const float *in, float *out, int rows) {
 #pragma omp parallel for schedule(dynamic, 16)
   for (int first = 0; first < rows; first += K * N) {
@@ -80,7 +80,7 @@ void lorenz(const float *in, float *out, int rows) {
 #undef K
 
 // Neighbouring points take about as long, so refilling would not pay here.
-#define K (N == 8 ? 3 : 4)
+#define K 4
 void mandelbrot(const float *in, int32_t *out, int rows) {
 #pragma omp parallel for schedule(dynamic, 8)
   for (int first = 0; first < rows; first += K * N) {
@@ -111,22 +111,29 @@ void mandelbrot(const float *in, int32_t *out, int rows) {
 }
 #undef K
 
-// Threefry-2x32, as JAX's default generator uses it, on the counter (0, number).
-static inline void threefry(U k0, U k1, uint32_t number, U *a, U *b) {
-  const int turns[] = {13, 15, 26, 6, 17, 29, 16, 24};
-  U keys[] = {k0, k1, k0 ^ k1 ^ 0x1BD11BDA}, x = k0, y = k1 + number;
-  EACH(round, 5) {
-    EACH(i, 4) {
-      int turn = turns[round % 2 * 4 + i];
-      x += y;
-      y = (y << turn | y >> (32 - turn)) ^ x;
-    }
-    x += keys[(round + 1) % 3], y += keys[(round + 2) % 3] + (uint32_t)(round + 1);
-  }
-  *a = x, *b = y;
+static inline U rotate(U x, int turn) {
+#if N == 8  // whole bytes move in one instruction
+  U order = (U){0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101 + (turn == 16 ? 0x01000302 : 0x00030201);
+  if (turn == 16 || turn == 24) return (U)_mm256_shuffle_epi8((__m256i)x, (__m256i)order);
+#endif
+  return x << turn | x >> (32 - turn);
 }
 
-#define K 2
+#define K 3
+// Threefry-2x32, as JAX's default generator uses it, on the counter (0, number).
+static inline __attribute__((always_inline)) void threefry(U *k0, U *k1, uint32_t number, U *x, U *y) {
+  const int turns[] = {13, 15, 26, 6, 17, 29, 16, 24};
+  U keys[3][K];
+  EACH(k, K) {
+    keys[0][k] = k0[k], keys[1][k] = k1[k], keys[2][k] = k0[k] ^ k1[k] ^ 0x1BD11BDA;
+    x[k] = keys[0][k], y[k] = keys[1][k] + number;
+  }
+  EACH(round, 5) {
+    EACH(i, 4) EACH(k, K) x[k] += y[k], y[k] = rotate(y[k], turns[round % 2 * 4 + i]) ^ x[k];
+    EACH(k, K) x[k] += keys[(round + 1) % 3][k], y[k] += keys[(round + 2) % 3][k] + (uint32_t)(round + 1);
+  }
+}
+
 void epidemic(const uint32_t *in, int32_t *out, int rows) {
   int next = 0;
 #pragma omp parallel
@@ -146,13 +153,13 @@ void epidemic(const uint32_t *in, int32_t *out, int rows) {
       EACH(k, K) busy += count(ill[k] > 0);
       for (int wasted = 0, going = busy; going && (wasted < K * N || !more); wasted += K * N - going) {
         going = 0;
+        U d0[K], d1[K], a[K], b[K];
+        threefry(k0, k1, 1, d0, d1);
+        threefry(k0, k1, 0, k0, k1);
+        threefry(d0, d1, 0, a, b);
         EACH(k, K) {
-          U d0, d1, a, b;
-          threefry(k0[k], k1[k], 1, &d0, &d1);
-          threefry(k0[k], k1[k], 0, &k0[k], &k1[k]);
-          threefry(d0, d1, 0, &a, &b);
           F pressure = 1.3f * __builtin_convertvector(healthy[k], F);
-          F uniform = (F)((a ^ b) >> 9 | 0x3F800000) - 1;
+          F uniform = (F)((a[k] ^ b[k]) >> 9 | 0x3F800000) - 1;
           I active = ill[k] > 0, spreads = active & (uniform * (pressure + 1000) < pressure);
           healthy[k] += spreads, ill[k] += active - spreads - spreads;
           going += count(ill[k] > 0);

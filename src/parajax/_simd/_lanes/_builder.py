@@ -13,6 +13,7 @@ import numpy as np
 from .._graph import BOOL, F32, F64, I32, I64, DType
 from .._llvm import Processor
 from ._scalar import POINTER, Operand, Scalar, Scope
+from ._schedule import SHARED, Line, in_turns
 
 _RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 
@@ -57,7 +58,7 @@ class Builder:
         return f"<{self.lanes.per_part} x {element}>"
 
     def body(self) -> str:
-        return "\n".join(["entry:", *self._allocations, *self.root.lines])
+        return "\n".join(["entry:", *self._allocations, *in_turns(self.root.lines)])
 
     def argument(self, name: str, dtype: DType) -> Scalar:
         return Scalar(self, dtype, [name], False, self.root)
@@ -90,17 +91,23 @@ class Builder:
         varying: bool,
         text: Callable[[str, int], str],
         scope: Scope | None = None,
+        *,
+        pure: bool = False,
     ) -> Scalar:
-        """Write `text(name, part)` for each part. Its last line is the value for `name`."""
+        """Write `text(name, part)` for each part. Its last line is the value for `name`.
+
+        A part may need only that part of other values. A `pure` uniform value needs none.
+        """
         scope = scope or self.scope
         names = [self.name() for _ in range(self.lanes.parts if varying else 1)]
         for part, name in enumerate(names):
             steps, _, last = text(name, part).rpartition("\n")
-            scope.lines.append(f"{steps}\n{name} = {last}")
+            own = part if varying else SHARED if pure else None
+            scope.lines.append(Line(f"{steps}\n{name} = {last}", own))
         return Scalar(self, dtype, names, varying, scope)
 
     def do(self, text: str) -> None:
-        self.scope.lines.append(text)
+        self.scope.lines.append(Line(text))
 
     def recall(self, key: Hashable) -> Scalar | None:
         found = self.known.get(key)
@@ -134,8 +141,8 @@ class Builder:
         def text(name: str, part: int) -> str:
             return template.format(*(x.parts[part] for x in wide), r=name, **types)
 
-        result = self.write(dtype, varying, text, self.outermost(*(x.scope for x in wide)))
-        self.known[key] = result
+        scope = self.outermost(*(x.scope for x in wide))
+        result = self.known[key] = self.write(dtype, varying, text, scope, pure=True)
         return result
 
     def spread(self, x: Scalar) -> Scalar:
@@ -152,13 +159,14 @@ class Builder:
         else:
             scope, name = self.outermost(x.scope), self.name()
             if wide_flag:
-                scope.lines.append(f"{name}.w = sext i1 {value} to {element}")
+                scope.lines.append(Line(f"{name}.w = sext i1 {value} to {element}", SHARED))
                 value = f"{name}.w"
-            scope.lines.append(
+            text = (
                 f"{name}.0 = insertelement {type_} poison, {element} {value}, i64 0\n"
                 f"{name} = shufflevector {type_} {name}.0, {type_} poison, "
                 f"{self.vector('i32')} zeroinitializer"
             )
+            scope.lines.append(Line(text, SHARED))
         found = Scalar(self, x.dtype, [name] * self.lanes.parts, True, scope)
         self.known["spread", x] = found
         return found
@@ -230,7 +238,7 @@ class Builder:
             yield
         finally:
             self.scope, self.active, inner.is_open = outer, active, False
-        outer.lines += [before, *inner.lines, after]
+        outer.lines += [Line(before), *inner.lines, Line(after)]
 
     @contextlib.contextmanager
     def when(self, flag: Scalar, *, rarely: bool = False) -> Iterator[None]:

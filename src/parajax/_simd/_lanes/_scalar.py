@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from .._graph import BOOL, Bounds, DType
+from ._schedule import Line
 
 Operand: TypeAlias = "Scalar | float"
 POINTER = np.dtype(object)
@@ -47,7 +48,7 @@ class Scope:
         self.depth: int = 0 if parent is None else parent.depth + 1
         # How far out an instruction may move: out of loops, but not out of a branch.
         self.floor: Scope = self if conditional or parent is None else parent.floor
-        self.lines: list[str] = []
+        self.lines: list[Line] = []
 
 
 class Instructions(Protocol):

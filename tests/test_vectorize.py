@@ -1,3 +1,6 @@
+from typing import NamedTuple
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +8,7 @@ import pytest
 from helpers import assert_same, halvings, rows
 
 from parajax import vectorize
+from parajax._vectorize import _grid
 
 
 def apply(matrix, vector):
@@ -150,3 +154,74 @@ def test_bad_shapes():
         func(rows(4), rows(4))
     with pytest.raises(ValueError, match=r"broadcast: `matrix` has \(2,\), `vector` has \(3,\)"):
         func(rows(2, 3, 4), rows(3, 4))
+
+
+@pytest.fixture
+def traces():
+    with mock.patch.object(_grid, "_trace", wraps=_grid._trace) as spy:
+        yield spy
+
+
+def test_a_closed_function_is_traced_only_when_something_changes(traces):
+    scope = {"jnp": jnp, "SCALE": 2.0, "SHIFT": (jnp.ones(()),)}
+    exec("def inner(x, n=1): return SCALE * x if n == 0 else inner(x, n - 1) + SHIFT[0]", scope)
+    func = vectorize(
+        eval("lambda x, y, power: jnp.abs(inner(x)) ** power + y", scope), ndim=(0, 0, None)
+    )
+    x, y = rows(5), jnp.zeros(())
+
+    def check(*args, traced):
+        before = traces.call_count
+        assert_same(func(*args), func.__wrapped__(*args))
+        assert traces.call_count - before == traced
+
+    check(x, y, 2, traced=True)
+    check(rows(7), y, 2, traced=False)
+    check(x, y, 3, traced=True)
+    check(x, y := y + 1, 3, traced=True)
+    check(x, x, 3, traced=True)
+    for name, value in [("SCALE", 2), ("SHIFT", (jnp.zeros(()),)), ("inner", jnp.sin)]:
+        scope[name] = value
+        check(x, x, 3, traced=True)
+        check(x, x + 1, 3, traced=False)
+    check(x.astype("float16"), x, 3, traced=True)
+    with jax.enable_x64():
+        check(x.astype("float16"), x, 3, traced=True)
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "c = np.ones((), 'f4'); f = lambda x: x * c; change = lambda: c.fill(2)",
+        "c = [1]; f = lambda x: x * c[0]; change = lambda: c.insert(0, 2)",
+        "f = lambda x, c=[1]: x * c[0]; change = lambda: f.__defaults__[0].insert(0, 2)",
+        "f = lambda x: x * getattr(f, 'c', 1); change = lambda: setattr(f, 'c', 2)",
+        "f = lambda x: x * f.c; f.c = 1; change = lambda: setattr(f, 'c', 2)",
+        "c = jax.new_ref(1.0); f = lambda x: x * c[...]; change = lambda: c.__setitem__(..., 2.0)",
+        "c = 1; g = jax.tree_util.Partial(lambda x: x * c); f = lambda x: g(x)\n"
+        "change = lambda: globals().update(c=2)",
+        "c = 1; f = lambda x: [x * c for _ in range(1)][0]; change = lambda: globals().update(c=2)",
+        "c = 0; change = lambda: None\ndef f(x):\n global c; c += 1; return x * c",
+    ],
+)
+def test_no_change_goes_unseen(setup):
+    exec(setup, scope := {"np": np, "jax": jax})
+    func, x = vectorize(scope["f"]), rows(3)
+    assert_same(func(x), x)
+    scope["change"]()
+    assert_same(func(x), 2 * x)
+
+
+def test_an_arguments_method_may_read_what_changes():
+    scale = [1]
+
+    class Point(NamedTuple):
+        x: jax.Array
+
+        def scaled(self):
+            return scale[0] * self.x
+
+    func, point = vectorize(lambda point: point.scaled()), Point(rows(3))
+    func(point)
+    scale[0] = 2
+    assert_same(func(point), 2 * point.x)

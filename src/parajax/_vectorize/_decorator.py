@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar, overload
 
 import jax
@@ -11,13 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._base._arrays import Array, PyTree, Shape
+from .._base._cache import RecentCache
 from .._base._checks import check_count, is_integer
 from .._base._leaves import is_data
-from .._call._arguments import Parameters, Sorter
+from .._call._arguments import Call, Parameters, Sorter
 from .._call._options import Options
-from .._call._results import take_apart
+from .._call._results import Result, take_apart
 from .._call._wrapper import Wrapper
-from ._grid import map_grid
+from .._jaxprs import _context
+from ._closed import OpenError, check_plain, snapshot
+from ._grid import Row, RowType, map_grid, trace_row
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -48,7 +51,7 @@ def vectorize(
     """Map a function of one row over leading axes that broadcast as in NumPy.
 
     Args:
-        func: A function of one row. It is traced at each call, and compiled when the trace is new.
+        func: A function of one row. Each call sees its globals as they are then.
         ndim: How many trailing axes of each array belong to one row: one value for all
             parameters, a sequence with an entry for each, or a dict by name. `None`, or absence
             from the dict, passes the argument through untouched.
@@ -129,6 +132,8 @@ class Vectorized(Wrapper, Generic[P, R]):
         self._parameters = Parameters(func)
         self._ranks = _ranks_by_parameter(ndim, self._parameters)
         self._sorter = Sorter(func, Options(in_axes=None), lenient=True)
+        # Only the last one, since a trace keeps the arrays that it closes over alive.
+        self._traces: RecentCache[tuple[Row, list[Result]]] = RecentCache(1)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self._bind(instance)
@@ -172,23 +177,47 @@ class Vectorized(Wrapper, Generic[P, R]):
         if not ranks:
             return apply([])
         _check_names([leaves[call.form.operands[i].place] for i in ranks], shapes)
-        result: R = self._map(apply, [fixed[i] for i in ranks], list(ranks.values()), _grid(shapes))
+        operands, key = [fixed[i] for i in ranks], self._key(call, ranks, leaves)
+        result: R = self._map(apply, key, operands, list(ranks.values()), _grid(shapes))
         return result
+
+    def _key(self, call: Call, ranks: Mapping[int, int], leaves: list[object]) -> Hashable | None:
+        """All that the trace depends on besides the types of a row, if that can be told."""
+        if jax.config.jax_disable_jit or not _context.at_top_level():
+            return None
+        shared = (leaves[x.place] for i, x in enumerate(call.form.operands) if i not in ranks)
+        statics = (x.value if isinstance(x, _Untouched) else x for x in call.statics)
+        try:
+            seen = snapshot((self._func, *shared, *statics))
+            check_plain(call.form.tree)
+        except OpenError:
+            return None
+        return call.form, tuple(ranks), seen, _context.settings_key()
 
     def _map(
         self,
         apply: Callable[[Sequence[Array]], PyTree],
+        key: Hashable | None,
         operands: list[Array],
         ranks: list[int],
         grid: Shape,
     ) -> PyTree:
-        results = []
+        types: list[RowType] = [
+            (x.shape[x.ndim - rank :], x.dtype, jax.typeof(x).weak_type)
+            for x, rank in zip(operands, ranks, strict=True)
+        ]
 
-        def row(*rows: Array) -> list[Array]:
-            arrays, result = take_apart(apply(rows), 0, all_numbers=True)
-            results.append(result)
-            return arrays
+        def trace() -> tuple[Row, list[Result]]:
+            results = []
 
+            def row(*rows: Array) -> list[Array]:
+                arrays, result = take_apart(apply(rows), 0, all_numbers=True)
+                results.append(result)
+                return arrays
+
+            return trace_row(row, types), results
+
+        row, results = trace() if key is None else self._traces.fetch((key, *types), trace)
         arrays = map_grid(row, operands, ranks, grid, *self._limits)
         if "jax.experimental.sparse" not in sys.modules:
             return results[0].fill(arrays)

@@ -5,10 +5,11 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 
-from .._base._arrays import Array, Shape
+from .._base._arrays import Array, DType, Shape
 from .._base._cache import RecentCache
 from .._base._leaves import RowIndex
 from .._call._options import Options
@@ -17,6 +18,8 @@ from .._core._job import ChunkSize
 from .._jaxprs import _context, _sizes, _walk
 from .._jaxprs._fingerprint import fingerprint
 from .._parallelize import Parallelized
+
+RowType = tuple[Shape, DType, bool]  # and whether it is weak
 
 _MOST_SLAB_BYTES = 8 << 20
 _identities: RecentCache[object] = RecentCache()  # a cheap stand-in for each fingerprint
@@ -61,8 +64,27 @@ class _Slabs:
         return rows
 
 
+class Row(NamedTuple):
+    """A function of some constants and one row."""
+
+    func: Callable[..., list[Array]]
+    consts: list[Array]
+    identity: Hashable
+    jaxpr: _walk.Jaxpr | None
+
+
+def trace_row(func: Callable[..., list[Array]], types: Sequence[RowType]) -> Row:
+    if jax.config.jax_disable_jit or _context.in_manual_mesh():
+        return Row(func, [], func, None)
+    jaxpr, consts = _trace(func, types)
+    consts = [x[...] if _context.is_ref(x) else x for x in consts]
+    top_level = _context.at_top_level()  # where no derivative can be taken
+    identity = _identities.fetch((top_level, fingerprint(jaxpr, with_rules=not top_level)), object)
+    return Row(functools.partial(jax.core.eval_jaxpr, jaxpr, ()), consts, identity, jaxpr)
+
+
 def map_grid(
-    row: Callable[..., list[Array]],
+    row: Row,
     operands: Sequence[Array],
     ranks: Sequence[int],
     grid: Shape,
@@ -75,18 +97,9 @@ def map_grid(
         (1,) * (len(grid) + rank - x.ndim) + x.shape[: x.ndim - rank]
         for x, rank in zip(operands, ranks, strict=True)
     )
-    devices = max_devices or jax.device_count()
-    identity: Hashable = row
-    consts: list[Array] = []
-    depth = len(grid)
-    if not jax.config.jax_disable_jit and not _context.in_manual_mesh():
-        jaxpr, consts = _trace(row, operands, tails)
-        row = functools.partial(jax.core.eval_jaxpr, jaxpr, ())
-        top_level = _context.at_top_level()  # where no derivative can be taken
-        key = top_level, fingerprint(jaxpr, with_rules=not top_level)
-        identity = _identities.get(key) or _identities.put(key, object())
-        if batch_size == 0 and depth > 1:
-            depth = _outer_axes(jaxpr, grid, devices)
+    devices, depth = max_devices or jax.device_count(), len(grid)
+    if row.jaxpr is not None and batch_size == 0 and depth > 1:
+        depth = _outer_axes(row.jaxpr, grid, devices)
 
     outer = grid[:depth]
     mapped, shared = [], []
@@ -102,9 +115,9 @@ def map_grid(
             _devices.count_devices(max_devices)
             max_devices = devices = batch_size
         chunk_size = batch_size // devices
-    slabs = _Slabs(row, identity, outer, grid[depth:], leading, batch_size is None)
+    slabs = _Slabs(row.func, row.identity, outer, grid[depth:], leading, batch_size is None)
     outputs = _core(max_devices, chunk_size)(
-        slabs, consts, RowIndex(math.prod(outer)), mapped, shared
+        slabs, row.consts, RowIndex(math.prod(outer)), mapped, shared
     )
     return [_reshaped(y, (*outer, *y.shape[1:])) for y in outputs]
 
@@ -123,12 +136,9 @@ def _core(max_devices: int | None, chunk_size: ChunkSize) -> Parallelized[..., l
 
 
 def _trace(
-    row: Callable[..., list[Array]], operands: Sequence[Array], tails: Sequence[Shape]
+    row: Callable[..., list[Array]], row_types: Sequence[RowType]
 ) -> tuple[_walk.Jaxpr, list[Array]]:
-    types = [
-        jax.ShapeDtypeStruct(tail, x.dtype, weak_type=jax.typeof(x).weak_type)
-        for x, tail in zip(operands, tails, strict=True)
-    ]
+    types = [jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in row_types]
 
     def eagerly(*args: Array) -> list[Array]:
         with jax.ensure_compile_time_eval():

@@ -50,7 +50,9 @@ def _folded(
                 return merge(state, list(elements(position, offset)))
             return emitter.apply(op.blocks[0], *state, *elements(position, offset))
 
-        return _folds.fold(emitter.builder, window, start, step, cost, varying, merge, unroll=unroll)
+        return _folds.fold(
+            emitter.builder, window, start, step, cost, varying, merge, unroll=unroll
+        )
 
     total = cost * (length if unroll else 16)
     if count == 1:

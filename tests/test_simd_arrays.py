@@ -263,3 +263,19 @@ def test_an_idle_lane_does_no_harm():
 
     counts = np.array([1, 9, 0, 30, 2], np.int32)
     assert on_simd(row, counts).tolist() == list(map(exact, counts))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32", "uint8", "bool"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_sorts_keep_the_bits_of_equal_keys(dtype, axis):
+    x = np.round(normal(ROWS, 9, 11) * 2)
+    if dtype == "float32":
+        x[:, ::2, ::3], x[:, 1::4, 1::4], x[:, 3, 5] = -0.0, np.nan, -np.nan
+    x = x if dtype == "float32" else x.astype("int32").astype(dtype)
+
+    def row(x, shared):
+        both = lax.sort_key_val(x, shared, axis), lax.sort_key_val(shared, x, axis)
+        results = jnp.sort(x, axis), jnp.argsort(x, axis, descending=True), jnp.sort(shared), both
+        return jax.tree.map(lambda y: y.view("int32") if y.dtype == "float32" else y, results)
+
+    check_simd(row, x, x[0, ::-1], in_axes=(0, None))

@@ -17,7 +17,7 @@ _PER_ELEMENT = {
     **dict.fromkeys(("power", "cbrt", "lgamma", "digamma"), 100),
 }
 # Reading or writing where each lane has an index of its own.
-_SCATTERED = 24
+SCATTERED = 24
 # Operations for each element and each column.
 LAPACK = {
     **dict.fromkeys(("potrf", "trsm"), 0.5),
@@ -46,9 +46,7 @@ def op_cost(op: Op) -> float:
             size = op.inputs[-1 if name == "scatter" else 1].size
             indices = [op.inputs[len(op.outputs)]] if name == "scatter" else indices
         scattered = any(x.varying for x in indices)
-        return (
-            size * inner * (min(_SCATTERED, op.inputs[0].size / max(size, 1)) if scattered else 1)
-        )
+        return size * inner * (min(SCATTERED, op.inputs[0].size / max(size, 1)) if scattered else 1)
     if name == "reduce" or (name == "reduce_window" and running_axis(op) is not None):
         return op.inputs[0].size * inner
     if name == "reduce_window":

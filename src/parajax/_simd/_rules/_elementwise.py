@@ -124,7 +124,7 @@ def convert(x: Scalar, dtype: DType) -> Scalar:
     return inside.select(inside.select(x, 0).to(dtype), edge)
 
 
-def _total_order(x: Scalar) -> Scalar:
+def total_order(x: Scalar) -> Scalar:
     bits = x.view("i")
     return bits ^ ((bits >> 8 * x.dtype.itemsize - 1).view("u") >> 1).view("i")
 
@@ -142,7 +142,7 @@ def _compare(op: Op, x: Scalar, y: Scalar) -> Scalar:
         }
         return table[direction]
     if op["total_order"] and x.dtype.kind == "f":
-        x, y = _total_order(x), _total_order(y)
+        x, y = total_order(x), total_order(y)
     return x.compare(direction, y)
 
 

@@ -1,14 +1,19 @@
 """Sorting by Batcher's network, whose comparisons are the same for all lanes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from .._emitter import Emitter, Mutable
-from .._graph import I32, Op, Value
+from .._graph import I32, Block, Op, Value
 from .._lanes import _index
 from .._lanes._arrays import Array, Lazy
 from .._lanes._index import Index, Position
+from .._lanes._scalar import Scalar
+from .._passes._cost import SCATTERED, block_cost
+from ._elementwise import total_order
+
+Pairs = list[tuple[Scalar, Scalar]]  # of each array, the two elements that may change places
 
 _MOST_UNROLLED = 6  # elements
 
@@ -24,27 +29,97 @@ def _passes(length: int) -> Iterator[tuple[int, int, int, int]]:
 
 
 def sort(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+    if inputs[0].size > _MOST_UNROLLED and _compares_keys(op.blocks[0]):
+        return _by_keys(emitter, op, inputs)
+    count = len(inputs)
+
+    def swaps(pairs: Pairs) -> Scalar:
+        (swap,) = emitter.apply(op.blocks[0], *(x for a, b in pairs[:count] for x in (b, a)))
+        if len(pairs) == count:
+            return swap
+        (ordered,) = emitter.apply(op.blocks[0], *(x for pair in pairs[:count] for x in pair))
+        return swap | ~ordered & (pairs[-1][1] < pairs[-1][0])
+
+    # In a stable sort, ties are settled by the first position.
+    ties = [_positions(emitter, op)] if op.attributes.get("is_stable") else []
+    return _network(emitter, op, [*inputs, *ties], swaps)[:count]
+
+
+def _positions(emitter: Emitter, op: Op) -> Array:
+    def element(at: Position) -> Scalar:
+        return _index.scalar(emitter.builder, at[op["dimension"]]).to(I32)
+
+    return Lazy(emitter.builder, op.shape, I32, False, element, [], 0)
+
+
+def _compares_keys(block: Block) -> bool:
+    """Whether the comparator computes one key from each side in the same way, and orders them."""
+    last = block.results[0].made_by("compare")
+    if last is None or last not in block.ops or last["direction"] not in ("LT", "GT"):
+        return False
+    kind = last.inputs[0].dtype.kind
+
+    def recipe(x: Value, side: int) -> object:
+        if x in block.params[side::2]:
+            return block.params[side::2].index(x)
+        if x.op is None or x.op not in block.ops or x.op.blocks:
+            return x if x not in block.params else object()
+        return x.op.name, x.op.attributes, x.dtype, [recipe(y, side) for y in x.op.inputs]
+
+    ordered = kind in "iu" or (kind == "f" and last["total_order"])
+    return ordered and recipe(last.inputs[0], 0) == recipe(last.inputs[1], 1)
+
+
+def _by_keys(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+    """Compute each key once, sort the keys with their positions, and look the elements up."""
+    builder, (block,), axis = emitter.builder, op.blocks, op["dimension"] % len(op.shape)
+    last, varying = block.results[0].op, op.outputs[0].varying
+    assert last is not None
+    inputs = [emitter.reusable(x, strictly=True) for x in inputs]
+
+    def key(at: Position) -> Scalar:
+        elements = (x.at(at) for x in inputs for _ in range(2))
+        (x,) = emitter.apply(Block(block.params, block.ops, last.inputs[:1]), *elements)
+        return total_order(x) if x.dtype.kind == "f" else x
+
+    def swaps(pairs: Pairs) -> Scalar:
+        (a, b), *places = pairs
+        swap = b.compare(last["direction"], a)
+        if places and op.attributes.get("is_stable"):
+            swap |= a.eq(b) & (places[0][1] < places[0][0])
+        return swap
+
+    dtype = np.dtype(last.inputs[0].dtype.str.replace("f", "i"))
+    keys = Lazy(builder, op.shape, dtype, varying, key, inputs, block_cost(block))
+    if last.inputs == block.params and dtype == inputs[0].dtype:  # integers are their own keys
+        return _network(emitter, op, [keys], swaps)
+    order = _network(emitter, op, [keys, _positions(emitter, op)], swaps)[1]
+
+    def look_up(x: Array) -> Array:
+        def element(at: Position) -> Scalar:
+            place = _index.within(order.at(at), 0, op.shape[axis] - 1)
+            return x.at((*at[:axis], place, *at[axis + 1 :]))
+
+        return Lazy(builder, op.shape, x.dtype, varying, element, [x, order], SCATTERED)
+
+    return list(map(look_up, inputs))
+
+
+def _network(
+    emitter: Emitter, op: Op, sources: list[Array], swaps: Callable[[Pairs], Scalar]
+) -> list[Array]:
     builder, axis = emitter.builder, op["dimension"] % len(op.shape)
-    length, unroll = op.shape[axis], inputs[0].size <= _MOST_UNROLLED
-    like, sources = list(op.outputs), list(inputs)
-    if op.attributes.get("is_stable"):  # ties are settled by the first position
-        like.append(Value(op.shape, I32))
-        like[-1].varying = op.outputs[0].varying
-        element = lambda at: _index.scalar(builder, at[axis]).to(I32)  # noqa: E731
-        sources.append(Lazy(builder, op.shape, I32, False, element, [], 0))
-    arrays: list[Mutable] = [
-        emitter.mutable(x, value, in_registers=unroll)
-        for x, value in zip(sources, like, strict=True)
-    ]
+    length, unroll = op.shape[axis], sources[0].size <= _MOST_UNROLLED
+    arrays: list[Mutable] = []
+    for source in sources:
+        like = Value(op.shape, source.dtype)
+        like.varying = op.outputs[0].varying
+        arrays.append(emitter.mutable(source, like, in_registers=unroll))
 
     def exchange(others: Position, i: Index, j: Index) -> None:
         first, second = ((*others[:axis], index, *others[axis:]) for index in (i, j))
         pairs = [(x.get(first), x.get(second)) for x in arrays]
-        compared = pairs[: len(inputs)]
-        (swap,) = emitter.apply(op.blocks[0], *(x for a, b in compared for x in (b, a)))
-        if len(pairs) > len(inputs):
-            (ordered,) = emitter.apply(op.blocks[0], *(x for pair in compared for x in pair))
-            swap |= ~ordered & (pairs[-1][1] < pairs[-1][0])
+        swap = swaps(pairs)
         for array, (a, b) in zip(arrays, pairs, strict=True):
             array.set(first, swap.select(b, a))
             array.set(second, swap.select(a, b))
@@ -73,4 +148,4 @@ def sort(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
 
     others = op.shape[:axis] + op.shape[axis + 1 :]
     _index.for_each(builder, others, unrolled if unroll else looped, unroll=unroll)
-    return list(arrays[: len(inputs)])
+    return list(arrays)

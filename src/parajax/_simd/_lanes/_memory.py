@@ -86,11 +86,13 @@ class Buffer:
         assert self.varying or not (value.varying or offsets is not None)
         value = builder.spread(value) if self.varying else value
         type_ = builder.type(self._stored, self.varying)
+        # LLVM would make a select and a store into AVX's masked store, which is slow on AMD.
+        store = "store volatile" if self.varying and not builder.has_mask_registers else "store"
         for part, content in enumerate(value.parts):
             name = builder.name()
             builder.do(self._at(name, part, pointer, offsets))
             if offsets is None:
-                builder.do(f"store {type_} {content}, ptr {name}.p, align {self.dtype.itemsize}")
+                builder.do(f"{store} {type_} {content}, ptr {name}.p, align {self.dtype.itemsize}")
                 continue
             flags = builder.flags(builder.constant(True, BOOL) if mask is None else mask, part)
             builder.do(

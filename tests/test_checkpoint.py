@@ -254,7 +254,6 @@ parajax.stream(func, out_axes=(0, "sum"), **options)(np.arange(400.0)).collect()
 """
 
 
-@pytest.mark.any_jax
 @pytest.mark.parametrize("seed", range(20))
 def test_sigkill_loses_no_finished_block(seed, tmp_path):
     draw, folder, log = random.Random(seed), tmp_path / "run", tmp_path / "log"

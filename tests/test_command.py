@@ -52,7 +52,6 @@ def results(folder):
         return list(csv.DictReader(file))
 
 
-@pytest.mark.any_jax
 def test_crashes_and_wrong_results_are_rows(tmp_path):
     modes = {"mode": ["good", "crash", "wrong"]}
     process = start(write(tmp_path, hyperparams=modes, cpu_devices=3, save_best_k=1))
@@ -69,7 +68,6 @@ def test_crashes_and_wrong_results_are_rows(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "results", "work.py"]
 
 
-@pytest.mark.any_jax
 def test_a_time_out_is_a_row(tmp_path):
     process = start(write(tmp_path, hyperparams={"mode": "hang"}, timeout=1))
     process.communicate()
@@ -77,7 +75,6 @@ def test_a_time_out_is_a_row(tmp_path):
     assert [row["status"] for row in results(tmp_path)] == ["timed out"]
 
 
-@pytest.mark.any_jax
 def test_ctrl_c_keeps_the_rows_so_far(tmp_path):
     process = start(write(tmp_path, hyperparams={"mode": ["good", "hang"]}))
     while not any(log.read_text() for log in tmp_path.glob("results/*/0001/log.txt")):

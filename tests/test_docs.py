@@ -74,13 +74,11 @@ def run_script(name):
     return run_child(code, devices=None).stdout
 
 
-@pytest.mark.any_jax
 @pytest.mark.parametrize("name", ["ode_sweep", "curve_fits", "mcmc_chains"])
 def test_script(name, tmp_path):
     run_script(name)
     assert (tmp_path / f"{name}.png").stat().st_size > 10_000
 
 
-@pytest.mark.any_jax
 def test_demo():
     assert "speed-up" in run_script("demo")

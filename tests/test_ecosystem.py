@@ -91,7 +91,6 @@ def test_numpyro_chains(numpyro):
     np.testing.assert_allclose([chains.mean(), chains.std()], [3, 0.5], atol=0.1)
 
 
-@pytest.mark.any_jax
 def test_a_stiff_solve():
     def robertson(t, y, k):
         slow, fast, mixed = k * y[0], 3e7 * y[1] ** 2, 1e4 * y[1] * y[2]
@@ -114,7 +113,6 @@ def test_a_stiff_solve():
             np.testing.assert_allclose(result[i], exact.y[:, -1], 1e-6)
 
 
-@pytest.mark.any_jax
 def test_fits_and_their_gradients():
     grid, y = np.linspace(0, 1, 12, dtype="f4"), normal(33, 12)
 
@@ -130,7 +128,6 @@ def test_fits_and_their_gradients():
     np.testing.assert_allclose(gradients, np.tile(weights, (33, 1)), atol=1e-3)
 
 
-@pytest.mark.any_jax
 def test_nuts_samples_its_target():
     nuts = blackjax.nuts(lambda x: -jnp.sum((x - 1) ** 2 / jnp.array([2.0, 8.0])), 0.7, jnp.ones(2))
 
@@ -143,7 +140,6 @@ def test_nuts_samples_its_target():
         assert scipy.stats.kstest((column - 1) / scale, "norm").pvalue > 0.001
 
 
-@pytest.mark.any_jax
 def test_a_kalman_filter():
     """A random walk that is seen through noise, against the joint density of all observations."""
     y, times = normal(15, 2), np.arange(1, 16)

@@ -155,7 +155,6 @@ WRAPPERS = [
 ]
 
 
-@pytest.mark.any_jax
 @pytest.mark.parametrize("seed", range(60))
 def test_random_compositions(seed):
     draw = random.Random(seed)

@@ -301,7 +301,6 @@ time.sleep(60)
 """
 
 
-@pytest.mark.any_jax
 def test_kills_at_random_moments(kill_seed, tmp_path):
     """A first run, a resume and an extension are killed. `--kills` sets how many such trios."""
     draw, engine = random.Random(kill_seed), ["xla", "simd"][kill_seed % 2]

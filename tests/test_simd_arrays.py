@@ -189,7 +189,6 @@ SAMPLERS = {
 }
 
 
-@pytest.mark.any_jax
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_samplers(name):
     draw, law, parameters = SAMPLERS[name]

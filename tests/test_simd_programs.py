@@ -3,14 +3,12 @@
 import warnings
 
 import jax
-import pytest
 from helpers import assert_same
 from programs import random_program
 
 import parajax
 
 
-@pytest.mark.any_jax
 def test_random_programs(program_seed):
     row, args, in_axes = random_program(program_seed)
     # Under `parajax.vmap`, a branch reaches the engine as a branch, and not as a `select`.

@@ -257,7 +257,6 @@ def test_bad_options(options, error, words):
         tune(lambda x, n: x, **options)
 
 
-@pytest.mark.any_jax
 def test_the_model_finds_a_good_candidate_in_a_fifth_of_the_space():
     def seconds(a, b, c, layout):
         valley = 0.15 * (math.log2(a * b) - 8) ** 2 + 0.1 * (math.log2(a) - 5) ** 2

@@ -1,8 +1,6 @@
 import subprocess
 import sys
 
-import pytest
-
 # Under `--strict`, an ignore that is not needed is an error too.
 PROGRAM = """
 from typing import assert_type
@@ -55,7 +53,6 @@ DECORATED = {
 }
 
 
-@pytest.mark.any_jax
 def test_decorators_keep_types(tmp_path):
     calls = "".join(CALLS.format(*item) for item in DECORATED.items())
     (tmp_path / "program.py").write_text(PROGRAM + calls)

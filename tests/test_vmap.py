@@ -36,7 +36,6 @@ def scaled(w, x):
 scaled.defvjp(lambda w, x: (scaled(w, x), (w, x)), lambda r, g: (2 * r[1] * g, r[0] * g))
 
 
-@pytest.mark.any_jax
 @pytest.mark.parametrize("seed", range(24))
 def test_random_axes_and_derivatives(seed):
     draw = random.Random(seed)

@@ -290,7 +290,8 @@ def cbrt(x: Scalar) -> Scalar:
 
 def erf(x: Scalar) -> Scalar:
     size = abs(x).min(6)
-    near = size.mul_add(_polynomial(size * size, fitted.ERF), size)
+    # As `size + size * p`, the product of a tiny `size` is flushed to zero where it is not fused.
+    near = size * (_polynomial(size * size, fitted.ERF) + 1)
     far = 1 - exp(-(size * size)) * _polynomial(1 / size - 0.6, fitted.ERFC)
     return copysign((size < 1).select(near, far), x)
 

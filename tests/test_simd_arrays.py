@@ -278,3 +278,14 @@ def test_sorts_keep_the_bits_of_equal_keys(dtype, axis):
         return jax.tree.map(lambda y: y.view("int32") if y.dtype == "float32" else y, results)
 
     check_simd(row, x, x[0, ::-1], in_axes=(0, None))
+
+
+@pytest.mark.parametrize("size", [3, 100])
+def test_closed_over_flags(size):
+    mask, t = np.arange(size) % 3 == 0, np.linspace(0, 1, size, dtype="f4")
+
+    def row(p):
+        wave = jnp.sin(p * t)
+        return jnp.where(mask, wave, 0).sum(), wave.sum(where=mask), (wave > 0) & mask, mask
+
+    check_simd(row, normal(ROWS), atol=1e-5)

@@ -236,8 +236,9 @@ def _data(attribute: Mlir) -> Data:
     if element not in _DTYPES or 0 in shape:
         return np.zeros(shape, _DTYPES.get(element))  # an unknown type is refused by its value
     if element == "i1":  # older bindings pack flags into bits, and offer no buffer
-        flags = attribute.get_splat_value().value if attribute.is_splat else list(attribute)
-        return np.full(shape, flags) if attribute.is_splat else np.reshape(flags, shape)
+        if attribute.is_splat:
+            return np.full(shape, attribute.get_splat_value().value, bool)
+        return np.array(list(attribute), bool).reshape(shape)
     return np.array(attribute).astype(_DTYPES[element], copy=False).reshape(shape)
 
 

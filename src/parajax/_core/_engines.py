@@ -42,7 +42,7 @@ def choose(
         if isinstance(compiler, str):
             obstacle = f"the SIMD engine cannot compile {compiler}"
         elif reason is None:
-            return _with_kernel(job, compiler, ceil_div(rows, devices))
+            return _with_kernel(job, compiler, ceil_div(rows, devices), devices)
     if job.engine == "simd":
         raise ValueError(f'engine="simd" was given, but {obstacle}. Or pass engine="auto".')
     return EngineChoice(None, obstacle or reason or "")
@@ -102,12 +102,12 @@ def _describe(job: Job, error: Exception) -> str:
     return f"this function for one row ({type(error).__name__}: {summarize(error)})"
 
 
-def _with_kernel(job: Job, compiler: _simd.Compiler, shard: int) -> EngineChoice:
+def _with_kernel(job: Job, compiler: _simd.Compiler, shard: int, threads: int) -> EngineChoice:
     forced = job.engine == "simd"
     if not forced and (doubt := compiler.doubt(shard)) is not None:
         return EngineChoice(None, doubt)
     try:
-        kernel = compiler.kernel(shard, job.max_memory, narrow=forced)
+        kernel = compiler.kernel(shard, job.max_memory, threads=threads, narrow=forced)
     except Exception as error:
         problem = f"the SIMD engine cannot compile {_describe(job, error)}"
     else:

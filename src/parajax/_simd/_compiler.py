@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from . import _ffi, _llvm
-from ._estimates import Estimates
+from ._estimates import Estimates, scratch_budget
 from ._kernel import Kernel
 from ._lanes._builder import Lanes
 from ._program import read_program
@@ -37,21 +37,29 @@ class Compiler:
         """Why XLA is the better choice for `rows` rows on each device, if it is."""
         return self._estimates.doubt(rows, self._estimates.lanes(rows))
 
-    def kernel(self, rows: int, most_bytes: int | None = None, *, narrow: bool = False) -> Kernel:
-        """The kernel for `rows` rows on each device.
+    def kernel(
+        self, rows: int, most_bytes: int | None = None, *, threads: int = 1, narrow: bool = False
+    ) -> Kernel:
+        """The kernel for `rows` rows on each of `threads` threads.
 
-        If scratch memory is short it has fewer lanes, and with `narrow` even part of one register.
+        If a thread's scratch memory would pass `most_bytes`, it has fewer lanes, and with `narrow`
+        even part of one register. So it has if all threads together would pass their budget.
         """
         lanes = self._estimates.lanes(rows)
         while True:
             with self._lock:
                 kernel = self._kernels.get(lanes) or Kernel(self._program, self._processor, lanes)
                 self._kernels[lanes] = kernel
-            can_shrink = lanes.parts > 1 or (narrow and lanes.per_part > 2)
-            if most_bytes is None or kernel.scratch_bytes <= most_bytes or not can_shrink:
-                return kernel
             per_part, parts = lanes
-            lanes = Lanes(per_part, min(parts - 1, 2)) if parts > 1 else Lanes(per_part // 2, 1)
+            budget = scratch_budget(rows * threads * kernel.scratch_bytes // lanes.total)
+            over_budget = threads * kernel.scratch_bytes > budget
+            over_limit = most_bytes is not None and kernel.scratch_bytes > most_bytes
+            if parts > 1 and (over_budget or over_limit):
+                lanes = Lanes(per_part, min(parts - 1, 2))
+            elif per_part > 2 and (over_budget or (over_limit and narrow)):
+                lanes = Lanes(per_part // 2, 1)
+            else:
+                return kernel
 
 
 def unavailable(through_xla: bool) -> str | None:

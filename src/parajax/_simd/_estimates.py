@@ -1,6 +1,7 @@
 """How many lanes suit a program, and whether it is likely to beat XLA."""
 
 import math
+import os
 
 from ._graph import F64, UPDATES, Op, Value
 from ._lanes._builder import Lanes
@@ -11,8 +12,19 @@ from ._program import Program
 from ._rules import ELEMENTWISE
 
 _CACHE_BYTES = 1 << 20  # a core's own
+_ALWAYS_AFFORDABLE_BYTES = 64 << 20
 _LARGEST_MATRIX = {"syevd": 16, "gesdd": 16}  # columns; Jacobi's method loses to LAPACK early
 _LARGEST_OTHER_MATRIX = 96
+
+
+def scratch_budget(batch_bytes: int) -> int:
+    """The scratch memory for all threads together, if all rows at once would take `batch_bytes`.
+
+    `jax.vmap` takes about that much, so a quarter of it is no burden.
+    """
+    pages = ("SC_PHYS_PAGES", "SC_PAGE_SIZE")
+    machine = math.prod(map(os.sysconf, pages)) if hasattr(os, "sysconf") else 8 << 30
+    return max(_ALWAYS_AFFORDABLE_BYTES, min(batch_bytes // 4, machine // 8))
 
 
 class Estimates:
@@ -37,9 +49,7 @@ class Estimates:
     def lanes(self, rows: int) -> Lanes:
         """For `rows` rows on each device."""
         per_part, parts = self._native, self._most_parts()
-        while per_part > 2 and (
-            per_part >= 2 * rows or per_part * self._row_bytes > 256 * _CACHE_BYTES
-        ):
+        while per_part > 2 and per_part >= 2 * rows:
             per_part //= 2
         # A second part gains so much that it is worth spilling into the shared cache.
         while parts > 1 and (

@@ -21,7 +21,7 @@ from ._rows import SIGNATURE, write_rows
 FFI_VERSION = (0, 1)
 
 _ENTRANCE = ctypes.CFUNCTYPE(
-    ctypes.c_int32, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 4, ctypes.c_bool
+    ctypes.c_int32, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 4, ctypes.c_bool
 )
 # XLA keeps the address of a target for good, so its code must never be freed.
 _registered: dict[str, Library] = {}
@@ -72,7 +72,7 @@ class Kernel:
             scratch = np.empty(self.scratch_bytes + ALIGNMENT, np.uint8)
             start = -(-scratch.ctypes.data // ALIGNMENT) * ALIGNMENT
             addresses = (ctypes.c_void_p * len(arrays))(*buffers, start)
-            return not function(addresses, position, *limits, False)
+            return not function(addresses, position, ctypes.byref(ctypes.c_int32()), *limits, False)
 
         return run
 
@@ -145,6 +145,8 @@ define ptr @handle(ptr %frame) #0 {{
 entry:
 %buffers = alloca ptr, i64 {len(places)}
 %cursor = alloca i64
+%stop = alloca i32
+store i32 0, ptr %stop
 {field("extension", "frame", 8)}
 %plain = icmp eq ptr %extension, null
 br i1 %plain, label %compute, label %extended

@@ -26,8 +26,11 @@ from ._rules._control import Cell, Loop
 from ._transfer import Column, Total
 
 # The buffers are the inputs, the table of constants, the outputs and the scratch memory. The
-# result is 1 if a row has an error.
-SIGNATURE = "ptr %buffers, ptr %cursor, i64 %stride, i64 %stripe, i64 %end, i64 %offset, i1 %packed"
+# result is 1 if a row has an error, and 2 if the 32-bit number at `%stop` has turned nonzero.
+SIGNATURE = (
+    "ptr %buffers, ptr %cursor, ptr %stop, i64 %stride, i64 %stripe, i64 %end, i64 %offset, "
+    "i1 %packed"
+)
 _REFILL_COST = 250  # instructions, to hand over the rows and for the jumps that are mispredicted
 
 
@@ -165,6 +168,7 @@ class _Rows:
         if program.refilled is not None:
             compute = self._refilling(ops, program.refilled, graph.results)
         with builder.forever() as go_on_if:
+            builder.leave_if_stopped()
             fresh = feed.fill()
             go_on_if(feed.occupied.get().ne(0))
             builder.active = builder.mask(fresh)

@@ -271,6 +271,12 @@ class Builder:
     def leave_function(self, status: int) -> None:
         self.do(f"ret i32 {status}\n{self.name()[1:]}:")
 
+    def leave_if_stopped(self) -> None:
+        """Another thread may ask for an end, after Ctrl-C or an error in one of its rows."""
+        flag = self.write(I32, False, lambda *_: "load atomic i32, ptr %stop monotonic, align 4")
+        with self.when(flag.ne(0), rarely=True):
+            self.leave_function(2)
+
     def library_call(self, function: str, operands: Sequence[Scalar]) -> Scalar:
         """Call a function of the C library on doubles, lane by lane."""
         count = len(operands)

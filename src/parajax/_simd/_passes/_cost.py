@@ -8,6 +8,7 @@ from ._bounds import counted_steps
 
 # A guess at the length of a loop that does not count, to weigh it against the rest.
 UNKNOWN_STEPS = 50
+_LONG = 1e6  # instructions
 _FREE = (*MOVES, "constant", "iota", "reinterpret", "fail")
 _PER_ELEMENT = {
     **dict.fromkeys(("divide", "sqrt", "rsqrt", "sign", "next_after"), 4),
@@ -68,6 +69,11 @@ def op_cost(op: Op) -> float:
 def steps_of(loop: Op) -> float:
     counted = counted_steps(loop)
     return UNKNOWN_STEPS if counted is None else counted
+
+
+def may_be_long(loop: Op) -> bool:
+    """Whether a loop can run for longer than a user would wait after Ctrl-C."""
+    return counted_steps(loop) is None or op_cost(loop) > _LONG
 
 
 def runs(block: Block, times: float = 1) -> Iterator[tuple[Op, float]]:

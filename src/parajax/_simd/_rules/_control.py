@@ -12,6 +12,7 @@ from .._lanes._builder import Variable
 from .._lanes._index import Position
 from .._lanes._memory import Buffer
 from .._lanes._scalar import Scalar
+from .._passes._cost import may_be_long
 from .._passes._variance import is_uneven
 
 _MOST_VARIABLES = 16  # elements of one array
@@ -209,6 +210,8 @@ class Loop:
                 flag = builder.active = builder.spread(flag & builder.active)
                 running.set(flag)
             go_on_if(goes_on(flag))
+            if may_be_long(self._op):
+                builder.leave_if_stopped()
             lent = {}
             for param, cell, array in zip(body.params, self._cells, state, strict=True):
                 if isinstance(array, Stored) and not isinstance(cell, _Swapped):

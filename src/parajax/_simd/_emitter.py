@@ -1,19 +1,19 @@
-"""The loop over a block's operations, which decides where each array lives."""
+"""The loop over a region's operations, which decides where each array lives."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-from ._graph import CONTROL, MOVES, Block, Op, Shape, Value
+from ._graph import CONTROL, MOVES, Op, Region, Shape, Value
 from ._lanes import _arrays
-from ._lanes._arrays import Array, Lazy, Registers, Stored
+from ._lanes._arrays import Lazy, Registers, Stored, Tensor
 from ._lanes._index import Position
 from ._lanes._memory import Buffer, Memory
 from ._lanes._scalar import Scalar
 
 # From an operation and its inputs, in the shapes that it declares, to its outputs.
-Rule: TypeAlias = Callable[["Emitter", Op, list[Array]], Sequence[Array]]
+Rule: TypeAlias = Callable[["Emitter", Op, list[Tensor]], Sequence[Tensor]]
 Mutable: TypeAlias = Stored | Registers
 
 _ALWAYS_IN_REGISTERS = 4  # elements
@@ -22,7 +22,7 @@ _FITS_THE_CACHE = 512  # elements; a larger array is worth more recomputing
 
 @dataclasses.dataclass
 class _Frame:
-    """The state of the block that is being written."""
+    """The state of the region that is being written."""
 
     last_use: dict[Value, int]
     owned: set[Buffer]  # that nothing outside it needs, so that it may overwrite them
@@ -37,45 +37,48 @@ class Emitter:
     ) -> None:
         self.builder, self.memory = memory.builder, memory
         self._rules, self._elementwise = rules, frozenset(elementwise)
-        self.arrays: dict[Value, Array] = {}
+        self.arrays: dict[Value, Tensor] = {}
         self._frames = [_Frame({}, set())]
 
     def run(
-        self, block: Block, arguments: Sequence[Array], lent: Mapping[Value, Array] | None = None
-    ) -> list[Array]:
-        """Write a block. It may overwrite the arrays that are `lent` to it."""
-        last_use = {x: step for step, op in enumerate(block.ops) for x in op.uses()}
-        last_use.update(dict.fromkeys(block.results, len(block.ops)))
+        self,
+        region: Region,
+        arguments: Sequence[Tensor],
+        lent: Mapping[Value, Tensor] | None = None,
+    ) -> list[Tensor]:
+        """Write a region. It may overwrite the arrays that are `lent` to it."""
+        last_use = {x: step for step, op in enumerate(region.ops) for x in op.uses()}
+        last_use.update(dict.fromkeys(region.results, len(region.ops)))
         lent = lent or {}
         borrowed = {x.buffer for x in lent.values() if isinstance(x, Stored)}
         frame = _Frame(last_use, set(borrowed))
         self._frames.append(frame)
         try:
-            for value, array in [*zip(block.params, arguments, strict=True), *lent.items()]:
+            for value, array in [*zip(region.params, arguments, strict=True), *lent.items()]:
                 self._define(value, array)
-            for frame.step, frame.op in enumerate(block.ops):
+            for frame.step, frame.op in enumerate(region.ops):
                 self._step(frame.op, frame, borrowed)
         finally:
             self._frames.pop()
         self._frames[-1].owned |= frame.owned - borrowed
-        return [self.arrays[x] for x in block.results]
+        return [self.arrays[x] for x in region.results]
 
-    def apply(self, block: Block, *scalars: Scalar) -> list[Scalar]:
-        """Write a block of scalars, such as a reduction's."""
-        for op in block.ops:
+    def apply(self, region: Region, *scalars: Scalar) -> list[Scalar]:
+        """Write a region of scalars, such as a reduction's."""
+        for op in region.ops:
             for value in op.outputs:
                 value.varying = True
         arguments = [Registers(self.memory, (), x.dtype, True, [x]) for x in scalars]
-        return [x.at(()) for x in self.run(block, arguments)]
+        return [x.at(()) for x in self.run(region, arguments)]
 
-    def _define(self, value: Value, array: Array) -> None:
+    def _define(self, value: Value, array: Tensor) -> None:
         array = self.arrays[value] = array.reshape(value.shape)
         if (array.pending or array.reads) and value in self._frames[-1].last_use:
             self._frames[-1].live[value] = None
 
     def _step(self, op: Op, frame: _Frame, borrowed: set[Buffer]) -> None:
         if op.name not in self._elementwise and frame.live:
-            self._untangle(op, frame)
+            self._materialize_shared(op, frame)
         inputs = [
             self.arrays[x].reshape(shape) for x, shape in zip(op.inputs, op.shapes, strict=True)
         ]
@@ -91,8 +94,8 @@ class Emitter:
                 frame.owned.remove(buffer)
                 self.memory.release(buffer)
 
-    def _untangle(self, op: Op, frame: _Frame) -> None:
-        """Settle the lazy inputs whose work something else would otherwise repeat.
+    def _materialize_shared(self, op: Op, frame: _Frame) -> None:
+        """Compute the lazy inputs whose work something else would otherwise repeat.
 
         Elementwise operations share work within one loop. Any other has a loop of its own.
         """
@@ -108,16 +111,16 @@ class Emitter:
                 and not _is_cheap(array, _shared_cost(array, self.arrays[other]))
             ]
             if others or op.name in CONTROL or op.uses().count(value) > 1:
-                self.settle([value, *others])
+                self.materialize([value, *others])
 
-    def settle(self, values: Sequence[Value]) -> None:
+    def materialize(self, values: Sequence[Value]) -> None:
         """Compute values of one shape now, together."""
         values = list(dict.fromkeys(values))
         self.arrays.update(
             zip(values, self.computed([self.arrays[x] for x in values]), strict=True)
         )
 
-    def computed(self, arrays: Sequence[Array]) -> list[Array]:
+    def computed(self, arrays: Sequence[Tensor]) -> list[Tensor]:
         """Copies of arrays of one shape, which depend on no other array."""
         if _arrays.unrolls(arrays[0].size, _arrays.joint_cost(arrays)):
             return [self.registers(x, x.elements()) for x in arrays]
@@ -125,16 +128,16 @@ class Emitter:
         _arrays.store_together(targets, arrays, None)
         return list(targets)
 
-    def reusable(self, array: Array, *, strictly: bool = False) -> Array:
+    def reusable(self, array: Tensor, *, strictly: bool = False) -> Tensor:
         """The array in a form in which its elements can be read again and again."""
         free = not array.pending if strictly else _is_cheap(array, array.cost)
         return array if free else self.computed([array])[0]
 
-    def registers(self, like: Array | Value, values: list[Scalar]) -> Registers:
+    def registers(self, like: Tensor | Value, values: list[Scalar]) -> Registers:
         return Registers(self.memory, like.shape, like.dtype, like.varying, values)
 
     def stored(
-        self, like: Array | Value, shape: Shape | None = None, varying: bool = False
+        self, like: Tensor | Value, shape: Shape | None = None, varying: bool = False
     ) -> Stored:
         """Room for an array."""
         shape = like.shape if shape is None else shape
@@ -152,9 +155,9 @@ class Emitter:
         self,
         op: Op,
         element: Callable[[Position], Scalar],
-        sources: Sequence[Array],
+        sources: Sequence[Tensor],
         cost: float = 0,
-    ) -> Array:
+    ) -> Tensor:
         """The output of `op`, given as a function from a position to its element."""
         (shape, dtype), varying = op.types[0], op.outputs[0].varying
         size = op.outputs[0].size
@@ -166,7 +169,7 @@ class Emitter:
             return Registers(self.memory, shape, dtype, varying, values)
         return Lazy(self.builder, shape, dtype, varying, element, sources, cost)
 
-    def mutable(self, source: Array, like: Value, *, in_registers: bool) -> Mutable:
+    def mutable(self, source: Tensor, like: Value, *, in_registers: bool) -> Mutable:
         """A copy of `source` that may be changed."""
         if in_registers:
             return Registers(self.memory, source.shape, like.dtype, like.varying, source.elements())
@@ -191,7 +194,7 @@ class Emitter:
             return copy
         for other in list(frame.live):
             if other is not value and array.buffer in self.arrays[other].reads:
-                self.settle([other])
+                self.materialize([other])
         frame.live.pop(value, None)
         # Another output of this operation must not take it over as well.
         frame.last_use[value] = -1
@@ -204,9 +207,9 @@ class Emitter:
         return None
 
 
-def _is_cheap(array: Array, cost: float) -> bool:
+def _is_cheap(array: Tensor, cost: float) -> bool:
     return cost <= (1 if array.size <= _FITS_THE_CACHE else 4)
 
 
-def _shared_cost(a: Array, b: Array) -> float:
+def _shared_cost(a: Tensor, b: Tensor) -> float:
     return sum(a.pending[step] for step in a.pending.keys() & b.pending.keys())

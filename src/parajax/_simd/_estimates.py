@@ -73,7 +73,7 @@ class Estimates:
         parts = 4 if registers >= 32 else 3
         for op in loops:  # a short step has no work behind which to hide a spill
             live = _in_registers([*op.outputs, *op.captures()]) + is_uneven(op)
-            if sum(map(_cost.block_cost, op.blocks)) <= 24 and parts * live > registers - 4:
+            if sum(map(_cost.region_cost, op.regions)) <= 24 and parts * live > registers - 4:
                 parts = 2
         return parts
 

@@ -44,14 +44,14 @@ def squeezed(shape: Sequence[int]) -> Shape:
 class Value:
     """An array. It is `varying` if it can differ between rows, and otherwise uniform."""
 
-    __slots__ = ("block", "bounds", "dtype", "op", "shape", "size", "varying")
+    __slots__ = ("bounds", "dtype", "op", "region", "shape", "size", "varying")
 
     def __init__(self, shape: Sequence[int], dtype: DType, op: "Op | None" = None) -> None:
         self.shape, self.dtype, self.op = squeezed(shape), dtype, op
         self.size = math.prod(shape)
         self.varying = False
         self.bounds: Bounds | None = None  # of all elements, for integers and flags
-        self.block: Block | None = None  # that defines it; known while a graph is being written
+        self.region: Region | None = None  # that defines it; known while a graph is being written
 
     @property
     def type(self) -> Type:
@@ -62,8 +62,8 @@ class Value:
 
 
 @dataclasses.dataclass(eq=False)
-class Block:
-    """A function body. Its operations may also use values from the blocks around it."""
+class Region:
+    """A function body. Its operations may also use values from the regions around it."""
 
     params: list[Value]
     ops: "list[Op]" = dataclasses.field(default_factory=list)
@@ -72,8 +72,8 @@ class Block:
     def walk(self) -> "Iterator[Op]":
         for op in self.ops:
             yield op
-            for block in op.blocks:
-                yield from block.walk()
+            for region in op.regions:
+                yield from region.walk()
 
     def captures(self) -> list[Value]:
         """The values that it uses from outside."""
@@ -88,10 +88,10 @@ class Op:
     __slots__ = (
         "_captures",
         "attributes",
-        "blocks",
         "inputs",
         "name",
         "outputs",
+        "regions",
         "shapes",
         "types",
     )
@@ -102,11 +102,11 @@ class Op:
         inputs: Sequence[Value],
         types: Sequence[Type],
         attributes: Attributes | None = None,
-        blocks: Sequence[Block] = (),
+        regions: Sequence[Region] = (),
         shapes: Sequence[Shape] | None = None,
     ) -> None:
         self.name, self.inputs, self.types = name, list(inputs), list(types)
-        self.attributes, self.blocks = attributes or {}, list(blocks)
+        self.attributes, self.regions = attributes or {}, list(regions)
         self.shapes = [x.shape for x in inputs] if shapes is None else list(shapes)
         self.outputs = [Value(shape, dtype, self) for shape, dtype in types]
         self._captures: list[Value] | None = None
@@ -120,23 +120,23 @@ class Op:
 
     def captures(self) -> list[Value]:
         if self._captures is None:
-            self._captures = list(dict.fromkeys(x for b in self.blocks for x in b.captures()))
+            self._captures = list(dict.fromkeys(x for b in self.regions for x in b.captures()))
         return self._captures
 
     def uses(self) -> list[Value]:
-        return self.inputs + self.captures() if self.blocks else self.inputs
+        return self.inputs + self.captures() if self.regions else self.inputs
 
     def changed(self) -> None:
-        """Must follow any change to its blocks."""
+        """Must follow any change to its regions."""
         self._captures = None
 
 
-def simple_reducer(block: Block) -> str | None:
-    """The name of the operation, if `block` only applies one to its two parameters."""
-    if len(block.ops) == 1 and block.results == block.ops[0].outputs:
-        (op,) = block.ops
+def simple_reducer(region: Region) -> str | None:
+    """The name of the operation, if `region` only applies one to its two parameters."""
+    if len(region.ops) == 1 and region.results == region.ops[0].outputs:
+        (op,) = region.ops
         commutes = op.name in ("add", "multiply", "maximum", "minimum", "and", "or", "xor")
-        if commutes and set(op.inputs) == set(block.params):
+        if commutes and set(op.inputs) == set(region.params):
             return op.name
     return None
 
@@ -157,28 +157,28 @@ def origin(value: Value) -> Value:
 
 
 def is_updated_in_place(loop: Op, place: int) -> bool:
-    body = loop.blocks[1]
+    body = loop.regions[1]
     return origin(body.results[place]) is body.params[place]
 
 
 def common_origin(case: Op, place: int) -> Value | None:
     """The outer value that every branch returns at `place`, as it is or updated."""
-    branches = [block for block in case.blocks if not always_fails(block)]
+    branches = [region for region in case.regions if not always_fails(region)]
     found = set()
-    for block in branches:
-        value = block.results[place]
-        inner = {x for op in block.ops for x in op.outputs}
+    for region in branches:
+        value = region.results[place]
+        inner = {x for op in region.ops for x in op.outputs}
         while value in inner and value.op is not None and value.op.name in UPDATES:
             value = value.op.inputs[0]
         found.add(origin(value) if value in inner else value)
     return found.pop() if len(found) == 1 and found <= set(case.captures()) else None
 
 
-def always_fails(block: Block) -> bool:
-    return any(op.name == "fail" for op in block.ops)
+def always_fails(region: Region) -> bool:
+    return any(op.name == "fail" for op in region.ops)
 
 
-def show(block: Block) -> str:
+def show(region: Region) -> str:
     """The graph as text, for those who work on the compiler."""
     numbers: dict[Value, int] = {}
 
@@ -189,13 +189,13 @@ def show(block: Block) -> str:
             for x in values
         )
 
-    def lines(block: Block, indent: str) -> Iterator[str]:
-        yield f"{indent}({names(block.params, True)}):"
-        for op in block.ops:
+    def lines(region: Region, indent: str) -> Iterator[str]:
+        yield f"{indent}({names(region.params, True)}):"
+        for op in region.ops:
             details = " ".join(str(op.attributes or "").split())[:100]
             yield f"{indent}  {names(op.outputs, True)} = {op.name}({names(op.inputs)}) {details}"
-            for inner in op.blocks:
+            for inner in op.regions:
                 yield from lines(inner, indent + "    ")
-        yield f"{indent}  return {names(block.results)}"
+        yield f"{indent}  return {names(region.results)}"
 
-    return "\n".join(lines(block, ""))
+    return "\n".join(lines(region, ""))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ._front._complex import without_complex
 from ._front._stablehlo import read
-from ._graph import Block, Op, UnsupportedError, Value
+from ._graph import Op, Region, UnsupportedError, Value
 from ._passes import _cost, optimize
 from ._passes._variance import find_varying, is_uneven
 from ._rules import ELEMENTWISE, RULES
@@ -17,7 +17,7 @@ _NAMES = {"fft": "an FFT (`fft`)", "xla_ffi_python_cpu_callback": "a Python call
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    graph: Block  # from a row's number and the inputs to the outputs
+    graph: Region  # from a row's number and the inputs to the outputs
     mapped: tuple[bool, ...]  # for each input; the others are shared
     by_row: tuple[bool, ...]  # for each output; the others are summed over the rows
     refilled: Op | None  # the loop in which finished lanes take new rows
@@ -50,21 +50,21 @@ def read_program(
 
 
 def _needs(op: Op) -> list[Value]:
-    return [*op.inputs, *(x for block in op.blocks for x in block.results)]
+    return [*op.inputs, *(x for region in op.regions for x in region.results)]
 
 
-def _choose_refilled(graph: Block) -> Op | None:
+def _choose_refilled(graph: Region) -> Op | None:
     """The costliest uneven loop, unless it relies on its lanes being in step."""
     loops = [op for op in graph.ops if op.name == "while" and is_uneven(op)]
     if not loops:
         return None
     loop = max(loops, key=_cost.op_cost)
     values = [
-        x for op in graph.walk() for x in (*op.outputs, *(p for b in op.blocks for p in b.params))
+        x for op in graph.walk() for x in (*op.outputs, *(p for b in op.regions for p in b.params))
     ]
     uniform, in_step = [x for x in values if not x.varying], _cost.op_cost(loop)
-    for block in loop.blocks:
-        for param in block.params:
+    for region in loop.regions:
+        for param in region.params:
             param.varying = True
     find_varying(graph)
     if _cost.op_cost(loop) <= 1.5 * in_step:

@@ -11,15 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ._emitter import Emitter
-from ._graph import BOOL, I32, I64, Block, Op, Value
+from ._graph import BOOL, I32, I64, Op, Region, Value
 from ._lanes import _index
-from ._lanes._arrays import Array, Stored
+from ._lanes._arrays import Stored, Tensor
 from ._lanes._builder import Builder, Lanes, Variable
 from ._lanes._index import Index
 from ._lanes._memory import Buffer, Memory
 from ._lanes._scalar import POINTER, Scalar
 from ._llvm import Processor
-from ._passes._cost import block_cost
+from ._passes._cost import region_cost
 from ._program import Program
 from ._rules import ELEMENTWISE, RULES
 from ._rules._control import Cell, Loop
@@ -147,7 +147,7 @@ class _Rows:
         self._emitter, self._builder = emitter, emitter.builder
         builder, graph = emitter.builder, program.graph
         number, *params = graph.params
-        used, columns = set(Block([], graph.ops, graph.results).captures()), []
+        used, columns = set(Region([], graph.ops, graph.results).captures()), []
         for value, pointer, mapped in zip(params, inputs, program.mapped, strict=True):
             if mapped and value in used:
                 columns.append(Column(emitter, value, pointer))
@@ -163,7 +163,7 @@ class _Rows:
         emitter.arrays[number] = Stored(builder, (), feed.numbers)
 
         once, ops = _split(graph)
-        self._run_once(once, Block([], ops, graph.results))
+        self._run_once(once, Region([], ops, graph.results))
         compute = self._whole(ops, graph.results)
         if program.refilled is not None:
             compute = self._refilling(ops, program.refilled, graph.results)
@@ -173,7 +173,7 @@ class _Rows:
             go_on_if(feed.occupied.get().ne(0))
             builder.active = builder.mask(fresh)
             done, results = compute(fresh)
-            for sink, array in zip(sinks, _settled_together(emitter, results), strict=True):
+            for sink, array in zip(sinks, _materialized_together(emitter, results), strict=True):
                 if isinstance(sink, Total):
                     sink.add(array, builder.active)
                 else:
@@ -183,22 +183,22 @@ class _Rows:
             if isinstance(sink, Total):
                 sink.finish()
 
-    def _run_once(self, ops: list[Op], rest: Block) -> None:
+    def _run_once(self, ops: list[Op], rest: Region) -> None:
         """Compute what depends on no row."""
         emitter, needed = self._emitter, rest.captures()
         own = {x for op in ops for x in op.outputs}
-        block = Block([], ops, [x for x in needed if x in own])
-        for value, array in zip(block.results, emitter.run(block, []), strict=True):
+        region = Region([], ops, [x for x in needed if x in own])
+        for value, array in zip(region.results, emitter.run(region, []), strict=True):
             emitter.arrays[value] = emitter.reusable(array, strictly=True)
 
     def _whole(self, ops: list[Op], results: list[Value]) -> "Compute":
-        return lambda fresh: (fresh, self._emitter.run(Block([], ops, results), []))
+        return lambda fresh: (fresh, self._emitter.run(Region([], ops, results), []))
 
     def _refilling(self, ops: list[Op], op: Op, results: list[Value]) -> "Compute":
         emitter, builder, feed = self._emitter, self._builder, self._feed
         before, after = (
-            Block([], ops[: ops.index(op)]),
-            Block([], ops[ops.index(op) + 1 :], results),
+            Region([], ops[: ops.index(op)]),
+            Region([], ops[ops.index(op) + 1 :], results),
         )
         later = after.captures()
         own = {x for earlier in before.ops for x in earlier.outputs}
@@ -206,12 +206,12 @@ class _Rows:
         before.results = [*kept, *op.inputs]
         loop = Loop(emitter, op, [x in later for x in op.outputs], take_over=False)
         # Leave the loop once the steps that idle lanes have wasted would have paid for new rows.
-        price = block_cost(before) + block_cost(after) + _REFILL_COST / builder.lanes.parts
-        patience = int(builder.lanes.total * price / max(sum(map(block_cost, op.blocks)), 1))
+        price = region_cost(before) + region_cost(after) + _REFILL_COST / builder.lanes.parts
+        patience = int(builder.lanes.total * price / max(sum(map(region_cost, op.regions)), 1))
 
-        def compute(fresh: Scalar) -> tuple[Scalar, list[Array]]:
+        def compute(fresh: Scalar) -> tuple[Scalar, list[Tensor]]:
             with builder.when(fresh.ne(0)):
-                arrays = _settled_together(emitter, emitter.run(before, []))
+                arrays = _materialized_together(emitter, emitter.run(before, []))
                 for cell, array in zip(kept.values(), arrays, strict=False):
                     cell.set(array, builder.active)
                 loop.start(arrays[len(kept) :], builder.active)
@@ -234,10 +234,10 @@ class _Rows:
 
 
 # From the lanes that have new rows, to those that have finished and their results.
-Compute = Callable[[Scalar], tuple[Scalar, list[Array]]]
+Compute = Callable[[Scalar], tuple[Scalar, list[Tensor]]]
 
 
-def _split(graph: Block) -> tuple[list[Op], list[Op]]:
+def _split(graph: Region) -> tuple[list[Op], list[Op]]:
     """The operations that need no row, and the others. A loop may have outputs of both kinds."""
     late, parts = {x for x in graph.params if x.varying}, (list[Op](), list[Op]())
     for op in graph.ops:
@@ -247,7 +247,7 @@ def _split(graph: Block) -> tuple[list[Op], list[Op]]:
     return parts
 
 
-def _settled_together(emitter: Emitter, arrays: Sequence[Array]) -> list[Array]:
+def _materialized_together(emitter: Emitter, arrays: Sequence[Tensor]) -> list[Tensor]:
     """Compute lazy arrays that share work in one loop."""
     settled = list(arrays)
     for i, array in enumerate(settled):

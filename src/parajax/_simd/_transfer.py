@@ -8,7 +8,7 @@ import numpy as np
 from ._emitter import Emitter
 from ._graph import BOOL, F64, Value
 from ._lanes import _folds, _index, _math
-from ._lanes._arrays import Array, Stored
+from ._lanes._arrays import Stored, Tensor
 from ._lanes._index import Index, Position
 from ._lanes._memory import Buffer, advance
 from ._lanes._scalar import Scalar
@@ -141,7 +141,7 @@ class Total:
         for part in self._parts:
             _index.for_each(builder, part.shape, functools.partial(part.set, value=self._zero))
 
-    def add(self, rows: Array, mask: Scalar) -> None:
+    def add(self, rows: Tensor, mask: Scalar) -> None:
         def step(position: Position) -> None:
             flat, (high, *low) = (_index.flatten(position, rows.shape),), self._parts
             old, value = high.get(flat), mask.select(rows.at(position).to(self._zero.dtype), 0)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
-from .._graph import MOVES, Block, Op, Type, UnsupportedError, Value
+from .._graph import MOVES, Op, Region, Type, UnsupportedError, Value
 from .._passes._writer import Writer
 
 Parts = tuple[Value, ...]  # one for a real array, and two for a complex one
@@ -20,7 +20,7 @@ _LINEAR = (
 _VARIADIC = ("while", "case", "fail", "reduce", "reduce_window", "scatter")
 
 
-def without_complex(graph: Block, elementwise: Container[str]) -> Block:
+def without_complex(graph: Region, elementwise: Container[str]) -> Region:
     """At the graph's edge, a complex array becomes a real one with a last axis of size 2."""
     values = (*graph.params, *(x for op in graph.walk() for x in op.outputs))
     if not any(x.dtype.kind == "c" for x in values):
@@ -223,18 +223,18 @@ class _Splitter:
         types, attributes = [Type((*shape, 2), dtype)], {"dimension": len(shape)}
         return self._writer.add("concatenate", parts, types, attributes, (), [(*shape, 1)] * 2)[0]
 
-    def inline(self, block: Block, arguments: Sequence[Parts]) -> list[Parts]:
-        self._parts.update(zip(block.params, arguments, strict=True))
-        for op in block.ops:
+    def inline(self, region: Region, arguments: Sequence[Parts]) -> list[Parts]:
+        self._parts.update(zip(region.params, arguments, strict=True))
+        for op in region.ops:
             outputs = self._operation(op, [self._parts[x] for x in op.inputs])
             self._parts.update(zip(op.outputs, outputs, strict=True))
-        return [self._parts[x] for x in block.results]
+        return [self._parts[x] for x in region.results]
 
-    def _copy(self, block: Block) -> Block:
-        types = [x.type for x in block.params]
-        with self._writer.block(_split_types(types)) as copy:
+    def _copy(self, region: Region) -> Region:
+        types = [x.type for x in region.params]
+        with self._writer.region(_split_types(types)) as copy:
             copy.results = [
-                x for parts in self.inline(block, _regroup(copy.params, types)) for x in parts
+                x for parts in self.inline(region, _regroup(copy.params, types)) for x in parts
             ]
         return copy
 
@@ -243,12 +243,12 @@ class _Splitter:
         real = all(len(parts) == 1 for parts in inputs) and len(types) == len(op.types)
         if op.name in _VARIADIC or (real and op.name not in ("real", "imag")):
             shapes = [shape for shape, parts in zip(op.shapes, inputs, strict=True) for _ in parts]
-            values, blocks = (
+            values, regions = (
                 [x for parts in inputs for x in parts],
-                list(map(self._copy, op.blocks)),
+                list(map(self._copy, op.regions)),
             )
             return _regroup(
-                writer.add(op.name, values, types, op.attributes, blocks, shapes), op.types
+                writer.add(op.name, values, types, op.attributes, regions, shapes), op.types
             )
 
         def on(*values: Value) -> Value:

@@ -12,7 +12,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from ..._base._compat import lower_with_constants_inside
 from ..._base._messages import is_library_file
-from .._graph import Attributes, Block, Data, Op, Type, UnsupportedError, Value
+from .._graph import Attributes, Data, Op, Region, Type, UnsupportedError, Value
 
 Mlir: TypeAlias = Any  # the bindings have no usable types
 
@@ -55,7 +55,7 @@ _FIELDS = {
 _MOST_OPERATIONS = 200_000  # with calls inlined; the largest solver in the tests has 20,000
 
 
-def read(func: Callable[..., object], types: Sequence[object], known: Container[str]) -> Block:
+def read(func: Callable[..., object], types: Sequence[object], known: Container[str]) -> Region:
     """The graph of `func`. Operations whose names are not `known` remember the user's line."""
     traced = jax.jit(func, keep_unused=True).trace(*types)
     module = lower_with_constants_inside(traced).compiler_ir("stablehlo")
@@ -113,13 +113,13 @@ class _Reader:
         self._calls: list[tuple[str, Mlir]] = []  # being inlined, with their places
         self._current: Mlir = None
 
-    def main(self) -> Block:
-        return self._block(self._functions["main"].regions[0], {})
+    def main(self) -> Region:
+        return self._region(self._functions["main"].regions[0], {})
 
-    def _block(self, region: Mlir, values: dict[Mlir, Value]) -> Block:
-        block = Block([Value(*self._type(x)) for x in region.blocks[0].arguments])
-        block.results = self._inline(region, block.params, values, block.ops)
-        return block
+    def _region(self, region: Mlir, values: dict[Mlir, Value]) -> Region:
+        body = Region([Value(*self._type(x)) for x in region.blocks[0].arguments])
+        body.results = self._inline(region, body.params, values, body.ops)
+        return body
 
     def _inline(
         self, region: Mlir, arguments: list[Value], values: dict[Mlir, Value], ops: list[Op]
@@ -163,8 +163,8 @@ class _Reader:
             t.dtype.kind == "c" for t in [*(x.type for x in inputs), *types]
         ):
             attributes["place"] = self._place(op)
-        blocks = [self._block(region, values) for region in op.regions]
-        ops.append(Op(name, inputs, types, attributes, blocks, shapes))
+        regions = [self._region(region, values) for region in op.regions]
+        ops.append(Op(name, inputs, types, attributes, regions, shapes))
         return ops[-1].outputs
 
     def _raises_for_equinox(self, op: Mlir) -> bool:

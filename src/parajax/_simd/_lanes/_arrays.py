@@ -36,7 +36,7 @@ def positions(shape: Sequence[int]) -> Iterable[tuple[int, ...]]:
     return itertools.product(*map(range, shape))
 
 
-class Array(abc.ABC):
+class Tensor(abc.ABC):
     def __init__(self, builder: Builder, shape: Shape, dtype: DType, varying: bool) -> None:
         self.builder, self.shape, self.dtype, self.varying = builder, shape, dtype, varying
         self.size = math.prod(shape)
@@ -51,16 +51,16 @@ class Array(abc.ABC):
     def at(self, position: Position) -> Scalar: ...
 
     @abc.abstractmethod
-    def _as(self, shape: Shape) -> "Array": ...
+    def _as(self, shape: Shape) -> "Tensor": ...
 
-    def reshape(self, shape: Shape) -> "Array":
+    def reshape(self, shape: Shape) -> "Tensor":
         return self if shape == self.shape else self._as(shape)
 
     def elements(self) -> list[Scalar]:
         return list(map(self.at, positions(self.shape)))
 
 
-class Stored(Array):
+class Stored(Tensor):
     def __init__(self, builder: Builder, shape: Shape, buffer: Buffer) -> None:
         super().__init__(builder, shape, buffer.dtype, buffer.varying)
         self.buffer, self.reads = buffer, frozenset([buffer])
@@ -68,7 +68,7 @@ class Stored(Array):
     def at(self, position: Position) -> Scalar:
         return self.buffer.load(_index.flatten(position, self.shape))
 
-    def _as(self, shape: Shape) -> Array:
+    def _as(self, shape: Shape) -> Tensor:
         return Stored(self.builder, shape, self.buffer)
 
     def get(self, position: Position) -> Scalar:
@@ -78,12 +78,12 @@ class Stored(Array):
     def set(self, position: Position, value: Scalar, mask: Scalar | None = None) -> None:
         self.buffer.store(_index.flatten(position, self.shape), value, mask)
 
-    def fill(self, source: Array, mask: Scalar | None = None) -> None:
+    def fill(self, source: Tensor, mask: Scalar | None = None) -> None:
         store_together([self], [source], mask)
 
 
 def store_together(
-    targets: Sequence[Stored], sources: Sequence[Array], mask: Scalar | None
+    targets: Sequence[Stored], sources: Sequence[Tensor], mask: Scalar | None
 ) -> None:
     """Store arrays of one shape in one loop, so that they share what they have in common."""
     shape, cost = sources[0].shape, joint_cost(sources)
@@ -97,11 +97,11 @@ def store_together(
     _index.for_each(sources[0].builder, shape, store, unroll=unroll, cut=may_cut(cost))
 
 
-def joint_cost(arrays: Iterable[Array]) -> float:
+def joint_cost(arrays: Iterable[Tensor]) -> float:
     return sum({step: cost for x in arrays for step, cost in x.pending.items()}.values())
 
 
-class Registers(Array):
+class Registers(Tensor):
     """One scalar for each element."""
 
     def __init__(
@@ -111,7 +111,7 @@ class Registers(Array):
         self._memory, self.values = memory, values
         self._copies: list[Buffer] = []  # in memory, once something has needed one
 
-    def _as(self, shape: Shape) -> Array:
+    def _as(self, shape: Shape) -> Tensor:
         other = Registers(self._memory, shape, self.dtype, self.varying, self.values)
         other._copies = self._copies
         return other
@@ -173,7 +173,7 @@ def _candidates(index: Index) -> range:
     return range(low, high + 1)
 
 
-class Lazy(Array):
+class Lazy(Tensor):
     """Computes each element where it is used."""
 
     def __init__(
@@ -183,7 +183,7 @@ class Lazy(Array):
         dtype: DType,
         varying: bool,
         element: Callable[[Position], Scalar],
-        sources: Iterable[Array],
+        sources: Iterable[Tensor],
         cost: float,
     ) -> None:
         super().__init__(builder, shape, dtype, varying)
@@ -201,7 +201,7 @@ class Lazy(Array):
             found = self.builder.known[key] = self._element(position)
         return found
 
-    def _as(self, shape: Shape) -> Array:
+    def _as(self, shape: Shape) -> Tensor:
         def element(position: Position) -> Scalar:
             if squeezed(shape) != squeezed(self.shape):
                 flat = _index.flatten(position, shape)
@@ -212,7 +212,7 @@ class Lazy(Array):
         return Lazy(self.builder, shape, self.dtype, self.varying, element, [self], 0)
 
 
-def constant(memory: Memory, data: Data) -> Array:
+def constant(memory: Memory, data: Data) -> Tensor:
     builder = memory.builder
     if data.size > MOST_IN_REGISTERS:
         return Stored(builder, data.shape, memory.constant(data))

@@ -13,7 +13,7 @@ import numpy as np
 from .._graph import BOOL, F32, F64, I32, I64, DType
 from .._llvm import Processor
 from ._scalar import POINTER, Operand, Scalar, Scope
-from ._schedule import SHARED, Line, in_turns
+from ._schedule import SHARED, Line, interleave
 
 _RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 
@@ -58,7 +58,7 @@ class Builder:
         return f"<{self.lanes.per_part} x {element}>"
 
     def body(self) -> str:
-        return "\n".join(["entry:", *self._allocations, *in_turns(self.root.lines)])
+        return "\n".join(["entry:", *self._allocations, *interleave(self.root.lines)])
 
     def argument(self, name: str, dtype: DType) -> Scalar:
         return Scalar(self, dtype, [name], False, self.root)

@@ -38,7 +38,7 @@ class Buffer:
         self.size, self.dtype, self.varying = size, dtype, varying
         self._stored = _BYTE if dtype == BOOL else dtype
         self._width = builder.lanes.total if varying else 1
-        self.regions: list[tuple[int, int]] = []  # of the scratch memory: offsets and lengths
+        self.extents: list[tuple[int, int]] = []  # of the scratch memory: offsets and lengths
         self.mask = builder.active  # the lanes whose content anyone will look at
         self._version, self._written_in = object(), pointer.scope
 
@@ -144,13 +144,13 @@ class Memory:
         else:
             offset, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + length
         buffer = Buffer(builder, self._pointer(self._scratch, offset), size, dtype, varying)
-        buffer.regions.append((offset, length))
+        buffer.extents.append((offset, length))
         return buffer
 
     def release(self, buffer: Buffer) -> None:
-        for offset, length in buffer.regions:
+        for offset, length in buffer.extents:
             self._free[length].append(offset)
-        buffer.regions = []
+        buffer.extents = []
 
     def constant(self, content: ArrayLike) -> Buffer:
         data = np.asarray(content)

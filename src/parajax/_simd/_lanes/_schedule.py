@@ -20,7 +20,7 @@ class Line(NamedTuple):
     part: int | None = None  # a line without one stays in its place, and no other passes it
 
 
-def in_turns(lines: Iterable[Line]) -> Iterator[str]:
+def interleave(lines: Iterable[Line]) -> Iterator[str]:
     for movable, group in itertools.groupby(lines, lambda line: line.part is not None):
         run = list(group)
         starts = [i for i, line in enumerate(run) if line.part == 0] if movable else []

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._graph import MOVES, Block, Bounds, Op, Value
+from .._graph import MOVES, Bounds, Op, Region, Value
 
 
 def of_result(op: Op, known: Sequence[Bounds | None]) -> Bounds | None:
@@ -74,7 +74,7 @@ def steps(
 
     `state` has the bounds of its inputs, and `known` those of the values that it captures.
     """
-    cond, body = loop.blocks
+    cond, body = loop.regions
     for step in range(most + 1):
         (goes_on,) = _evaluate(cond, state, known)
         if goes_on != (1, 1):
@@ -84,18 +84,18 @@ def steps(
 
 
 def _evaluate(
-    block: Block, state: Sequence[Bounds | None], outer: dict[Value, Bounds | None]
+    region: Region, state: Sequence[Bounds | None], outer: dict[Value, Bounds | None]
 ) -> list[Bounds | None]:
-    known = {**outer, **dict(zip(block.params, state, strict=True))}
-    for op in block.ops:
-        if len(op.outputs) == 1 and not op.blocks:
+    known = {**outer, **dict(zip(region.params, state, strict=True))}
+    for op in region.ops:
+        if len(op.outputs) == 1 and not op.regions:
             known[op.outputs[0]] = of_result(op, list(map(known.get, op.inputs)))
-    return list(map(known.get, block.results))
+    return list(map(known.get, region.results))
 
 
 def counter_step(loop: Op, place: int) -> int | None:
     """What each step adds to a carried integer, if that is a constant."""
-    body = loop.blocks[1]
+    body = loop.regions[1]
     add = body.results[place].made_by("add")
     if add is None or body.params[place] not in add.inputs:
         return None
@@ -105,7 +105,7 @@ def counter_step(loop: Op, place: int) -> int | None:
 
 def counted_steps(loop: Op) -> int | None:
     """The length of a loop that counts from one constant to another, as `scan` does."""
-    cond = loop.blocks[0]
+    cond = loop.regions[0]
     test = cond.results[0].made_by("compare")
     if test is None or test["direction"] != "LT" or test.inputs[0] not in cond.params:
         return None

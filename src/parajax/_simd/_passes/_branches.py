@@ -5,28 +5,28 @@
 
 import collections
 
-from .._graph import UPDATES, Block, Op, Value
+from .._graph import UPDATES, Op, Region, Value
 from ._cost import op_cost
 
 _WORTH_A_BRANCH = 200
 
 
-def recover_branches(block: Block) -> None:
-    choices = (op.inputs[0] for op in block.ops if op.name == "select")
+def recover_branches(region: Region) -> None:
+    choices = (op.inputs[0] for op in region.ops if op.name == "select")
     for flag in dict.fromkeys(x for x in choices if not x.shape):
-        _branch_on(flag, block)
-    for op in block.ops:
-        for inner in op.blocks:
+        _branch_on(flag, region)
+    for op in region.ops:
+        for inner in op.regions:
             recover_branches(inner)
         op.changed()
 
 
-def _branch_on(flag: Value, block: Block) -> None:
-    selects = [op for op in block.ops if op.name == "select" and op.inputs[0] is flag]
+def _branch_on(flag: Value, region: Region) -> None:
+    selects = [op for op in region.ops if op.name == "select" and op.inputs[0] is flag]
     if not selects:
         return
-    first = block.ops.index(selects[0])
-    later = {x for op in block.ops[first:] for x in op.outputs}
+    first = region.ops.index(selects[0])
+    later = {x for op in region.ops[first:] for x in op.outputs}
     selects = [
         op
         for op in selects
@@ -35,10 +35,10 @@ def _branch_on(flag: Value, block: Block) -> None:
     chosen = set(selects)
     # For each value, the sides that need it: 1 and 2 as in `select`, and 0 for anything else.
     sides: dict[Value, set[int]] = collections.defaultdict(set)
-    for value in block.results:
+    for value in region.results:
         sides[value].add(0)
     own: dict[int, list[Op]] = {0: [], 1: [], 2: []}
-    for op in reversed(block.ops):
+    for op in reversed(region.ops):
         if op in chosen:
             for side, value in enumerate(op.inputs):
                 sides[value].add(side)
@@ -50,14 +50,14 @@ def _branch_on(flag: Value, block: Block) -> None:
             sides[value].add(side)
     if max(sum(map(_saving, own[side])) for side in (1, 2)) < _WORTH_A_BRANCH:
         return
-    blocks = [Block([], own[side][::-1], [op.inputs[side] for op in selects]) for side in (2, 1)]
-    case = Op("case", [flag], [op.types[0] for op in selects], {}, blocks)
+    regions = [Region([], own[side][::-1], [op.inputs[side] for op in selects]) for side in (2, 1)]
+    case = Op("case", [flag], [op.types[0] for op in selects], {}, regions)
     case.outputs = [op.outputs[0] for op in selects]
     for value in case.outputs:
         value.op = case
     kept = set(own[0])
-    before, after = block.ops[:first], block.ops[first:]
-    block.ops = [op for op in [*before, case, *after] if op in kept or op is case]
+    before, after = region.ops[:first], region.ops[first:]
+    region.ops = [op for op in [*before, case, *after] if op in kept or op is case]
 
 
 def _saving(op: Op) -> float:

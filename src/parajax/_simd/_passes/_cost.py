@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from .._graph import CONTROL, MOVES, UPDATES, Block, Op, always_fails
+from .._graph import CONTROL, MOVES, UPDATES, Op, Region, always_fails
 from ._bounds import counted_steps
 
 # A guess at the length of a loop that does not count, to weigh it against the rest.
@@ -31,16 +31,16 @@ def per_element(name: str) -> int:
     return 0 if name in _FREE else _PER_ELEMENT.get(name, 1)
 
 
-def block_cost(block: Block) -> float:
-    return sum(map(op_cost, block.ops))
+def region_cost(region: Region) -> float:
+    return sum(map(op_cost, region.ops))
 
 
 def op_cost(op: Op) -> float:
     """The instructions for one run of the operation, with the loops in it."""
     if op.name in CONTROL:
-        return sum(times * op_cost(inner) for inner, times in runs(Block([], [op])))
+        return sum(times * op_cost(inner) for inner, times in runs(Region([], [op])))
     name, size = op.name, op.outputs[0].size
-    inner = max(block_cost(op.blocks[0]), 1) if op.blocks else 1
+    inner = max(region_cost(op.regions[0]), 1) if op.regions else 1
     if name in ("gather", "dynamic_slice", *UPDATES):
         indices = op.inputs[2:] if name == "dynamic_update_slice" else op.inputs[1:]
         if name in UPDATES:
@@ -76,13 +76,13 @@ def may_be_long(loop: Op) -> bool:
     return counted_steps(loop) is None or op_cost(loop) > _LONG
 
 
-def runs(block: Block, times: float = 1) -> Iterator[tuple[Op, float]]:
+def runs(region: Region, times: float = 1) -> Iterator[tuple[Op, float]]:
     """Each operation other than loops and branches, with how often it is expected to run."""
-    for op in block.ops:
+    for op in region.ops:
         if op.name not in CONTROL:
             yield op, times
             continue
-        for inner in op.blocks:
+        for inner in op.regions:
             if not always_fails(inner):
                 yield from runs(inner, times * steps_of(op) if op.name == "while" else times)
 

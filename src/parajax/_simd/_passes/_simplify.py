@@ -2,9 +2,9 @@
 
 from collections.abc import Container, Sequence
 
-from .._graph import CONTROL, I32, Block, Op, Value, always_fails
+from .._graph import CONTROL, I32, Op, Region, Value, always_fails
 from . import _bounds
-from ._cost import block_cost
+from ._cost import region_cost
 from ._writer import Writer, as_flag
 
 _MOST_UNROLLED_STEPS = 16
@@ -13,7 +13,7 @@ _MOST_UNROLLED_OPERATIONS = 700  # enough for threefry's rounds and an explicit 
 _CHEAP_BRANCHES = 24
 
 
-def simplify(graph: Block, elementwise: Container[str]) -> Block:
+def simplify(graph: Region, elementwise: Container[str]) -> Region:
     writer = Writer([x.type for x in graph.params], elementwise)
     writer.root.results = _Copier(writer).inline(graph, writer.root.params)
     return writer.root
@@ -28,61 +28,63 @@ class _Copier:
         facts = self._writer.facts
         return [facts.get(new := self._new[x], new) for x in values]
 
-    def inline(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
-        self._new.update(zip(block.params, arguments, strict=True))
-        for op in block.ops:
+    def inline(self, region: Region, arguments: Sequence[Value]) -> list[Value]:
+        self._new.update(zip(region.params, arguments, strict=True))
+        for op in region.ops:
             inputs = self._look_up(op.inputs)
             if op.name == "while":
                 outputs = self._loop(op, inputs)
             elif op.name == "case":
                 outputs = self._case(op, inputs[0])
             else:
-                blocks = list(map(self._copy, op.blocks))
+                regions = list(map(self._copy, op.regions))
                 outputs = self._writer.add(
-                    op.name, inputs, op.types, op.attributes, blocks, op.shapes
+                    op.name, inputs, op.types, op.attributes, regions, op.shapes
                 )
             self._new.update(zip(op.outputs, outputs, strict=True))
-        return self._look_up(block.results)
+        return self._look_up(region.results)
 
-    def _copy(self, block: Block) -> Block:
-        with self._writer.block([x.type for x in block.params]) as copy:
-            copy.results = self.inline(block, copy.params)
+    def _copy(self, region: Region) -> Region:
+        with self._writer.region([x.type for x in region.params]) as copy:
+            copy.results = self.inline(region, copy.params)
         return copy
 
     def _case(self, op: Op, index: Value) -> list[Value]:
         if index.bounds is not None and index.bounds[0] == index.bounds[1]:
-            taken = index.bounds[0] if 0 <= index.bounds[0] < len(op.blocks) else -1
-            return self.inline(op.blocks[taken], [])
-        plain = not any(x.name in (*CONTROL, "fail") for block in op.blocks for x in block.ops)
+            taken = index.bounds[0] if 0 <= index.bounds[0] < len(op.regions) else -1
+            return self.inline(op.regions[taken], [])
+        plain = not any(x.name in (*CONTROL, "fail") for region in op.regions for x in region.ops)
         small = all(x.size <= _CHEAP_BRANCHES for x in op.outputs)
-        if not (plain and small and sum(map(block_cost, op.blocks)) < _CHEAP_BRANCHES):
-            return self._branch(index, list(map(self._copy, op.blocks)))
-        writer, results = self._writer, self.inline(op.blocks[-1], [])
-        for number, block in enumerate(op.blocks[:-1]):
+        if not (plain and small and sum(map(region_cost, op.regions)) < _CHEAP_BRANCHES):
+            return self._branch(index, list(map(self._copy, op.regions)))
+        writer, results = self._writer, self.inline(op.regions[-1], [])
+        for number, region in enumerate(op.regions[:-1]):
             chosen = writer.compare("EQ", index, writer.constant(number, index.dtype))
-            pairs = zip(self.inline(block, []), results, strict=True)
+            pairs = zip(self.inline(region, []), results, strict=True)
             results = [writer.apply("select", chosen, x, y) for x, y in pairs]
         return results
 
-    def _branch(self, index: Value, blocks: list[Block]) -> list[Value]:
+    def _branch(self, index: Value, regions: list[Region]) -> list[Value]:
         """Add a `case` for the results on which the branches differ."""
-        columns = list(zip(*(block.results for block in blocks), strict=True))
+        columns = list(zip(*(region.results for region in regions), strict=True))
         results = [column[0] for column in columns]
         differing = [i for i, column in enumerate(columns) if len(set(column)) > 1]
-        for block in blocks:
-            block.results = [block.results[i] for i in differing]
+        for region in regions:
+            region.results = [region.results[i] for i in differing]
         if differing:
             types = [results[i].type for i in differing]
-            index = as_flag(index) or index if len(blocks) == 2 else index
-            outputs = self._writer.add("case", [index], types, {}, blocks)
-            returning = [block for block in blocks if not always_fails(block)]
+            index = as_flag(index) or index if len(regions) == 2 else index
+            outputs = self._writer.add("case", [index], types, {}, regions)
+            returning = [region for region in regions if not always_fails(region)]
             for place, (i, output) in enumerate(zip(differing, outputs, strict=True)):
-                output.bounds = _bounds.union([block.results[place].bounds for block in returning])
+                output.bounds = _bounds.union(
+                    [region.results[place].bounds for region in returning]
+                )
                 results[i] = output
         return results
 
     def _loop(self, op: Op, state: list[Value]) -> list[Value]:
-        cond, body = op.blocks
+        cond, body = op.regions
         size = sum(1 if x.name != "while" else 200 for x in body.walk())
         most = min(_MOST_UNROLLED_STEPS, _MOST_UNROLLED_OPERATIONS // max(size, 1))
         if self._steps(op, state, 1)[0]:
@@ -106,9 +108,9 @@ class _Copier:
             places = dict(zip(moving, values, strict=True))
             return [places.get(i, x) for i, x in enumerate(state)]
 
-        with writer.block(types, movable=True) as new_cond:
+        with writer.region(types, movable=True) as new_cond:
             new_cond.results = self.inline(cond, replaced(new_cond.params))
-        with writer.block(types, movable=True) as new_body:
+        with writer.region(types, movable=True) as new_body:
             # `vmap` makes a body test the condition again, to keep the state of finished rows.
             if not any(x.name in CONTROL for x in cond.ops):
                 self._assume(self.inline(cond, replaced(new_body.params))[0])
@@ -140,11 +142,11 @@ class _Copier:
                 continue
             first, second = (writer.constant(x, counter.dtype) for x in (low, high))
             behind = writer.apply("convert", writer.compare("EQ", counter, first), dtype=I32)
-            with writer.block([]) as skip:
+            with writer.region([]) as skip:
                 skip.results = [*state[:place], second, *state[place + 1 :]]
-            with writer.block([]) as step:
+            with writer.region([]) as step:
                 step.results = self.inline(
-                    op.blocks[1], [*state[:place], first, *state[place + 1 :]]
+                    op.regions[1], [*state[:place], first, *state[place + 1 :]]
                 )
             return self._branch(behind, [skip, step])
         return state

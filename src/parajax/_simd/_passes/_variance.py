@@ -1,21 +1,21 @@
 """Finding which values differ between rows. The others stay scalars."""
 
-from .._graph import Block, Op
+from .._graph import Op, Region
 
 # Loop state up to this size can stay uniform while lanes leave the loop at different times.
 _MOST_UNIFORM_STATE = 4
 
 
-def find_varying(block: Block) -> None:
+def find_varying(region: Region) -> None:
     """Mark all that depends on a varying value. Marks are only ever added."""
-    for op in block.ops:
+    for op in region.ops:
         if op.name == "while":
             _loop(op)
         elif op.name == "case":
-            for inner in op.blocks:
+            for inner in op.regions:
                 find_varying(inner)
             for i, value in enumerate(op.outputs):
-                results = (inner.results[i] for inner in op.blocks)
+                results = (inner.results[i] for inner in op.regions)
                 value.varying |= op.inputs[0].varying or any(x.varying for x in results)
         elif any(x.varying for x in op.uses()):
             for value in op.outputs:
@@ -23,12 +23,12 @@ def find_varying(block: Block) -> None:
 
 
 def is_uneven(loop: Op) -> bool:
-    return loop.blocks[0].results[0].varying
+    return loop.regions[0].results[0].varying
 
 
 def _loop(op: Op) -> None:
     """A counter stays uniform even in an uneven loop: the lanes still in it are all in step."""
-    cond, body = op.blocks
+    cond, body = op.regions
     changed = True
     while changed:
         find_varying(cond)

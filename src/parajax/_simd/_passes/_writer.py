@@ -14,10 +14,10 @@ from .._graph import (
     CONTROL,
     MOVES,
     Attributes,
-    Block,
     Data,
     DType,
     Op,
+    Region,
     Shape,
     Type,
     Value,
@@ -30,25 +30,25 @@ from . import _bounds
 class Writer:
     def __init__(self, params: Sequence[Type], elementwise: Container[str]) -> None:
         self._elementwise = elementwise
-        self._depths: dict[Block | None, int] = {}  # of the blocks that are open
-        self._open: list[Block] = []
+        self._depths: dict[Region | None, int] = {}  # of the regions that are open
+        self._open: list[Region] = []
         self._floors: list[int] = []  # for each, how far out its operations may move
         self._seen: dict[Hashable, list[Value]] = {}
-        self.facts: dict[Value, Value] = {}  # flags whose value is known in the open block
+        self.facts: dict[Value, Value] = {}  # flags whose value is known in the open region
         self.root = self._push(params, movable=False)
 
-    def _push(self, params: Sequence[Type], movable: bool) -> Block:
-        block = Block([Value(*type_) for type_ in params])
-        for value in block.params:
-            value.block, value.bounds = block, (0, 1) if value.dtype.kind == "b" else None
+    def _push(self, params: Sequence[Type], movable: bool) -> Region:
+        region = Region([Value(*type_) for type_ in params])
+        for value in region.params:
+            value.region, value.bounds = region, (0, 1) if value.dtype.kind == "b" else None
         self._floors.append(self._floors[-1] if movable else len(self._open))
-        self._depths[block] = len(self._open)
-        self._open.append(block)
-        return block
+        self._depths[region] = len(self._open)
+        self._open.append(region)
+        return region
 
     @contextlib.contextmanager
-    def block(self, params: Sequence[Type], *, movable: bool = False) -> Iterator[Block]:
-        """Write an inner block. If `movable`, operations may leave it for an outer one."""
+    def region(self, params: Sequence[Type], *, movable: bool = False) -> Iterator[Region]:
+        """Write an inner region. If `movable`, operations may leave it for an outer one."""
         facts = dict(self.facts)
         yield self._push(params, movable)
         del self._depths[self._open.pop()]
@@ -85,7 +85,7 @@ class Writer:
         inputs: Sequence[Value],
         types: Sequence[Type],
         attributes: Attributes | None = None,
-        blocks: Sequence[Block] = (),
+        regions: Sequence[Region] = (),
         shapes: Sequence[Shape] | None = None,
     ) -> list[Value]:
         if name == "constant" and attributes:
@@ -99,25 +99,25 @@ class Writer:
             if shape and not any(x.shape for x in inputs):
                 scalar = self.add(name, inputs, [Type((), types[0].dtype)], attributes)[0]
                 return [self.broadcast(scalar, shape)]
-        op = Op(name, inputs, types, attributes, blocks, shapes)
+        op = Op(name, inputs, types, attributes, regions, shapes)
         if len(types) == 1 and (simpler := self._simpler(op)) is not None:
             value = op.outputs[0]
             return [simpler if simpler.shape == value.shape else self.broadcast(simpler, op.shape)]
         if name in CONTROL or name == "fail":
             return self._place(op, len(self._open) - 1)
-        key = name, *inputs, *op.types, *op.shapes, *op.attributes.items(), *blocks
+        key = name, *inputs, *op.types, *op.shapes, *op.attributes.items(), *regions
         found = self._seen.get(key)
-        if found is None or found[0].block not in self._depths:
-            depth = max([self._floors[-1], *(self._depths[x.block] for x in op.uses())])
+        if found is None or found[0].region not in self._depths:
+            depth = max([self._floors[-1], *(self._depths[x.region] for x in op.uses())])
             found = self._seen[key] = self._place(op, depth)
         return [self.facts.get(x, x) for x in found]
 
     def _place(self, op: Op, depth: int) -> list[Value]:
         self._open[depth].ops.append(op)
         for value in op.outputs:
-            value.block = self._open[depth]
+            value.region = self._open[depth]
             value.bounds = (0, 1) if value.dtype.kind == "b" else None
-        if len(op.outputs) == 1 and not op.blocks:
+        if len(op.outputs) == 1 and not op.regions:
             op.outputs[0].bounds = _bounds.of_result(op, [x.bounds for x in op.inputs])
         return op.outputs
 
@@ -143,7 +143,7 @@ class Writer:
         if name == "iota" and op.shape[op["iota_dimension"]] == 1:
             return self.constant(0, output.dtype)
         if name == "reduce" and math.prod(op.shapes[0][i] for i in op["dimensions"]) == 1:
-            reducer = simple_reducer(op.blocks[0])
+            reducer = simple_reducer(op.regions[0])
             return self.apply(reducer, *inputs) if reducer else None
         return None
 

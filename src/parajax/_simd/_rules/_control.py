@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from .._emitter import Emitter
 from .._graph import BOOL, Op, Value, always_fails, common_origin, is_updated_in_place
 from .._lanes import _arrays
-from .._lanes._arrays import Array, Lazy, Stored
+from .._lanes._arrays import Lazy, Stored, Tensor
 from .._lanes._builder import Variable
 from .._lanes._index import Position
 from .._lanes._memory import Buffer
@@ -36,16 +36,16 @@ class Cell:
     def of(cls, emitter: Emitter, like: Value) -> "Cell":
         return cls(emitter, like, small=like.size <= _MOST_VARIABLES)
 
-    def get(self) -> Array:
+    def get(self) -> Tensor:
         if self.stored is None:
             return self._emitter.registers(self._like, [x.get() for x in self._variables])
         self.stored.buffer.touch()
         return self.stored
 
-    def holds(self, array: Array) -> bool:
+    def holds(self, array: Tensor) -> bool:
         return isinstance(array, Stored) and bool(self.stored and self.stored.reads == array.reads)
 
-    def set(self, array: Array, mask: Scalar | None = None) -> None:
+    def set(self, array: Tensor, mask: Scalar | None = None) -> None:
         mask = mask if self._like.varying else None
         if self.stored is None:
             for variable, value in zip(self._variables, array.elements(), strict=True):
@@ -55,7 +55,10 @@ class Cell:
 
 
 def assign(
-    emitter: Emitter, cells: Sequence[Cell], arrays: Sequence[Array], masks: Sequence[Scalar | None]
+    emitter: Emitter,
+    cells: Sequence[Cell],
+    arrays: Sequence[Tensor],
+    masks: Sequence[Scalar | None],
 ) -> None:
     """Set all cells at once: no array sees another's new content."""
     targets = {cell.stored.buffer for cell in cells if cell.stored is not None}
@@ -71,20 +74,20 @@ def assign(
         cell.set(array, mask)
 
 
-def fail(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def fail(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     """A row has an error. The call ends, and XLA computes it again to raise that error."""
     builder = emitter.builder
     with builder.when(builder.any(builder.active), rarely=True):
         builder.leave_function(1)
 
-    def zeros(value: Value) -> Array:
+    def zeros(value: Value) -> Tensor:
         zero = builder.constant(0, value.dtype)
         return Lazy(builder, value.shape, value.dtype, value.varying, lambda _: zero, [], 0)
 
     return list(map(zeros, op.outputs))
 
 
-def case(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def case(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     builder, index = emitter.builder, inputs[0].at(())
     cells, lent = [], {}
     for place, output in enumerate(op.outputs):
@@ -95,16 +98,16 @@ def case(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
             lent[common] = emitter.take_over(common, output.varying, captured=True)
             cells.append(Cell(emitter, output, lent[common]))
     before = {value: emitter.arrays[value] for value in lent}
-    last = len(op.blocks) - 1
+    last = len(op.regions) - 1
     flags = [~index] if index.dtype.kind == "b" else [index.eq(i) for i in range(last)]
     flags.append(~functools.reduce(operator.or_, flags, builder.constant(False, BOOL)))
     first = True
-    for block, flag in zip(op.blocks, flags, strict=True):
+    for region, flag in zip(op.regions, flags, strict=True):
         lanes = flag & builder.active if flag.varying else flag
-        with builder.when(builder.any(lanes), rarely=always_fails(block)):
+        with builder.when(builder.any(lanes), rarely=always_fails(region)):
             builder.active = lanes if flag.varying else builder.active
-            results = emitter.run(block, [], lent)
-            if not always_fails(block):
+            results = emitter.run(region, [], lent)
+            if not always_fails(region):
                 masks = [
                     emitter.guard(cell.stored)
                     if cell.stored in lent.values() and cell.stored is not None
@@ -135,7 +138,7 @@ class _Swapped(Cell):
         self.stored = self._side(0)
         return self.stored
 
-    def set(self, array: Array, mask: Scalar | None = None) -> None:
+    def set(self, array: Tensor, mask: Scalar | None = None) -> None:
         self._side(0).fill(array, mask)
 
     def next(self) -> Stored:
@@ -151,8 +154,8 @@ class _Swapped(Cell):
         """The current side, which inherits the memory of both."""
         stored = self.get()
         for buffer in self._buffers:
-            stored.buffer.regions += buffer.regions
-            buffer.regions = []
+            stored.buffer.extents += buffer.extents
+            buffer.extents = []
         self._emitter.adopt(stored.buffer)
         return stored
 
@@ -164,7 +167,7 @@ class Loop:
         """`used` says which results anything reads. Only those need to outlast a lane's exit."""
         self._emitter, self._op, self._used = emitter, op, used
         self._cells: list[Cell] = []
-        params = op.blocks[1].params
+        params = op.regions[1].params
         total, small = 0, set()
         for param in sorted(params, key=lambda x: x.size):
             total += param.size
@@ -187,7 +190,7 @@ class Loop:
             if used[place] and output.varying and not param.varying
         }
 
-    def start(self, inputs: Sequence[Array | None], mask: Scalar | None = None) -> None:
+    def start(self, inputs: Sequence[Tensor | None], mask: Scalar | None = None) -> None:
         for place, (cell, array) in enumerate(zip(self._cells, inputs, strict=True)):
             if array is not None:
                 cell.set(self._emitter.reusable(array) if cell.stored is None else array, mask)
@@ -200,7 +203,7 @@ class Loop:
     def run(self, running: Variable | None, goes_on: Callable[[Scalar], Scalar]) -> None:
         """Advance while `goes_on` says so. In an uneven loop, `running` holds its lanes."""
         emitter, builder = self._emitter, self._emitter.builder
-        cond, body = self._op.blocks
+        cond, body = self._op.regions
         outer = builder.active
         with builder.forever() as go_on_if:
             state = [cell.get() for cell in self._cells]
@@ -218,10 +221,10 @@ class Loop:
                     lent[param] = array
             self._advance(state, emitter.run(body, state, lent), None if running is None else flag)
 
-    def _advance(self, state: list[Array], results: list[Array], running: Scalar | None) -> None:
+    def _advance(self, state: list[Tensor], results: list[Tensor], running: Scalar | None) -> None:
         emitter = self._emitter
         masks = [running if used else None for used in self._used]
-        turns: dict[tuple[int, ...], list[tuple[Stored, Array]]] = {}
+        turns: dict[tuple[int, ...], list[tuple[Stored, Tensor]]] = {}
         plain = []
         for cell, old, new, mask in zip(self._cells, state, results, masks, strict=True):
             if isinstance(cell, _Swapped):
@@ -239,19 +242,19 @@ class Loop:
             if isinstance(cell, _Swapped):
                 cell.swap()
 
-    def results(self, *, final: bool = True) -> list[Array]:
+    def results(self, *, final: bool = True) -> list[Tensor]:
         cells = [self._exits.get(place, cell) for place, cell in enumerate(self._cells)]
         return [x.finish() if final and isinstance(x, _Swapped) else x.get() for x in cells]
 
 
-def _chosen(mask: Scalar, new: Array, old: Array) -> Array:
+def _chosen(mask: Scalar, new: Tensor, old: Tensor) -> Tensor:
     def element(position: Position) -> Scalar:
         return mask.select(new.at(position), old.at(position))
 
     return Lazy(new.builder, new.shape, new.dtype, True, element, [new, old], 1)
 
 
-def while_(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def while_(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     builder = emitter.builder
     loop = Loop(emitter, op, list(map(emitter.is_used, op.outputs)), take_over=True)
     loop.start(

@@ -9,7 +9,7 @@ import numpy as np
 from .._emitter import Emitter
 from .._graph import F64, DType, Op
 from .._lanes import _index, _math
-from .._lanes._arrays import Array
+from .._lanes._arrays import Tensor
 from .._lanes._index import Position
 from .._lanes._scalar import Scalar
 from .._passes._cost import per_element
@@ -224,7 +224,7 @@ _WITH_OP: dict[str, Callable[..., Scalar]] = {
 NAMES = frozenset(PLAIN) | frozenset(_WITH_OP)
 
 
-def rule(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def rule(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     function = _fusable_product if op.attributes.get("fusable") else PLAIN.get(op.name)
 
     def element(position: Position) -> Scalar:
@@ -234,7 +234,7 @@ def rule(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
     return [emitter.lazy(op, element, inputs, per_element(op.name))]
 
 
-def bitcast_convert(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def bitcast_convert(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     """Between dtypes of different widths, where the narrow side has one more axis."""
     (x,), dtype = inputs, op.outputs[0].dtype
     unsigned = np.dtype(f"u{dtype.itemsize}")

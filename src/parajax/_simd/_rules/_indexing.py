@@ -7,14 +7,14 @@ import numpy as np
 from .._emitter import Emitter, Mutable
 from .._graph import BOOL, Op
 from .._lanes import _arrays, _index
-from .._lanes._arrays import Array, Registers, Stored
+from .._lanes._arrays import Registers, Stored, Tensor
 from .._lanes._index import Index, Position
 from .._lanes._scalar import Scalar
 
 _MOST_SELECTS = 128  # for an update in registers
 
 
-def _starts(indices: Sequence[Array], whole: Sequence[int], part: Sequence[int]) -> list[Index]:
+def _starts(indices: Sequence[Tensor], whole: Sequence[int], part: Sequence[int]) -> list[Index]:
     axes = zip(indices, whole, part, strict=True)
     return [_index.clamped(index.at(()), size - length) for index, size, length in axes]
 
@@ -23,14 +23,14 @@ def _shifted(position: Position, starts: Sequence[Index]) -> Position:
     return tuple(index + start for index, start in zip(position, starts, strict=True))
 
 
-def dynamic_slice(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def dynamic_slice(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     x, *indices = inputs
     starts = _starts(indices, x.shape, op.shape)
     cost = 8 if any(map(_index.is_varying, starts)) else 0
     return [emitter.lazy(op, lambda position: x.at(_shifted(position, starts)), [x], cost)]
 
 
-def _targets(emitter: Emitter, op: Op, indices: Sequence[Array], count: int) -> list[Mutable]:
+def _targets(emitter: Emitter, op: Op, indices: Sequence[Tensor], count: int) -> list[Mutable]:
     """The arrays that an operation changes, at `count` positions."""
     known = all(
         isinstance(x, Registers) and all(v.const is not None for v in x.values) for x in indices
@@ -47,12 +47,12 @@ def _targets(emitter: Emitter, op: Op, indices: Sequence[Array], count: int) -> 
     return targets
 
 
-def _current(emitter: Emitter, op: Op) -> list[Array]:
-    """The inputs once more: taking an array over has settled those that were to read it."""
+def _current(emitter: Emitter, op: Op) -> list[Tensor]:
+    """The inputs once more: taking an array over has computed those that were to read it."""
     return [emitter.arrays[x].reshape(shape) for x, shape in zip(op.inputs, op.shapes, strict=True)]
 
 
-def dynamic_update_slice(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def dynamic_update_slice(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     starts = _starts(inputs[2:], op.shape, inputs[1].shape)
     (target,) = _targets(emitter, op, inputs[2:], inputs[1].size)
     update, guard = _current(emitter, op)[1], emitter.guard(target)
@@ -78,7 +78,7 @@ class _Windows:
         self._rank = len(op.shapes[0])
         self.inner = [i for i in range(self._rank) if i not in dropped and i not in self._batch]
 
-    def locate(self, position: Position, indices: Array) -> tuple[list[Index], dict[int, Scalar]]:
+    def locate(self, position: Position, indices: Tensor) -> tuple[list[Index], dict[int, Scalar]]:
         """For an element of the windows, its offsets in the array and its window's starts."""
         outer = [index for axis, index in enumerate(position) if axis not in self.axes]
         offsets: list[Index] = [0] * self._rank
@@ -94,7 +94,7 @@ class _Windows:
         }
 
 
-def gather(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def gather(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     x, indices = inputs
     x = emitter.reusable(x)
     names = "offset_dims collapsed_slice_dims operand_batching_dims start_indices_batching_dims"
@@ -111,7 +111,7 @@ def gather(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
     return [emitter.lazy(op, element, [x, indices], 8 if indices.varying else 1)]
 
 
-def scatter(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def scatter(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     count, builder = len(op.outputs), emitter.builder
     shape = inputs[-1].shape
     if inputs[-1].size == 0:
@@ -135,7 +135,7 @@ def scatter(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
             fits &= (start >= 0) & (start <= last)
             place[axis] += _index.clamped(start, last)
         old = [target.get(tuple(place)) for target in targets]
-        new = emitter.apply(op.blocks[0], *old, *(x.at(position) for x in updates))
+        new = emitter.apply(op.regions[0], *old, *(x.at(position) for x in updates))
         for target, value in zip(targets, new, strict=True):
             guard = emitter.guard(target)
             target.set(tuple(place), value, fits if guard is None else fits & guard)

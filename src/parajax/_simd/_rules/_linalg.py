@@ -6,7 +6,7 @@ from collections.abc import Callable
 from .._emitter import Emitter, Rule
 from .._graph import Op, Value
 from .._lanes import _index, _math
-from .._lanes._arrays import Array, Lazy
+from .._lanes._arrays import Lazy, Tensor
 from .._lanes._folds import State
 from .._lanes._index import Index, Position
 from .._lanes._matrices import Loops, Matrix
@@ -26,14 +26,14 @@ def routine(
     operation, and matrices for the outputs, the other inputs and the shapes of its `workspace`.
     """
 
-    def rule(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+    def rule(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         builder, first = emitter.builder, op.outputs[0]
         stack, sides = op.shape[:-2], op.shape[-2:]
         work = max(x.size for x in inputs) * min(op.shapes[0][-2:])
         unroll = workspace is None and work <= _MOST_UNROLLED
         extra = [(*stack, *shape) for shape in (workspace(*sides) if workspace else [])]
 
-        def blank(shape: tuple[int, ...], like: Value) -> Array:
+        def blank(shape: tuple[int, ...], like: Value) -> Tensor:
             zero = builder.constant(0, like.dtype)
             return Lazy(builder, shape, like.dtype, False, lambda _: zero, [], 0)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from .._emitter import Emitter
 from .._graph import Op, Shape
 from .._lanes import _arrays, _folds, _index
-from .._lanes._arrays import Array, Lazy
+from .._lanes._arrays import Lazy, Tensor
 from .._lanes._folds import Merge, State
 from .._lanes._index import Index, Position
 from .._lanes._scalar import Scalar
@@ -21,11 +21,11 @@ Factors = Callable[[Position, Position], tuple[Scalar, Scalar]]
 def _sums(
     emitter: Emitter,
     op: Op,
-    inputs: Sequence[Array],
+    inputs: Sequence[Tensor],
     inner: Shape,
     factors: Factors,
     axes: Sequence[int],
-) -> Array:
+) -> Tensor:
     """For each position of the output, the sum over `inner` of the product of two `factors`.
 
     Neighbours along each of `axes` share one factor, so a tile of them is computed at once.
@@ -75,7 +75,7 @@ def _add_product(total: Scalar, x: Scalar, y: Scalar) -> Scalar:
     return total | x & y if total.dtype.kind == "b" else x.mul_add(y, total)
 
 
-def dot_general(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def dot_general(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     batch = [op[f"{side}_batching_dimensions"] for side in ("lhs", "rhs")]
     summed = [op[f"{side}_contracting_dimensions"] for side in ("lhs", "rhs")]
     long = [i for i, axis in enumerate(summed[0]) if inputs[0].shape[axis] != 1]
@@ -106,7 +106,7 @@ def _product(op: Op, x: Scalar, y: Scalar) -> Scalar:
     return multiply(convert(x, op.outputs[0].dtype), convert(y, op.outputs[0].dtype))
 
 
-def convolution(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def convolution(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     builder = emitter.builder
     x, kernel = (emitter.reusable(array, strictly=True) for array in inputs)
     spatial, taps = op["input_spatial_dimensions"], op["kernel_spatial_dimensions"]

@@ -8,11 +8,11 @@ import numpy as np
 from .._emitter import Emitter
 from .._graph import F32, F64, Op, Shape, simple_reducer
 from .._lanes import _arrays, _folds, _index
-from .._lanes._arrays import Array, Lazy
+from .._lanes._arrays import Lazy, Tensor
 from .._lanes._folds import Merge, State
 from .._lanes._index import Index, Position
 from .._lanes._scalar import Scalar
-from .._passes._cost import block_cost, running_axis
+from .._passes._cost import region_cost, running_axis
 from ._elementwise import PLAIN
 from ._shapes import padded
 
@@ -21,7 +21,7 @@ _MOST_UNROLLED_LOADS = 16
 
 
 def _merge(op: Op, start: State) -> Merge | None:
-    name = simple_reducer(op.blocks[0])
+    name = simple_reducer(op.regions[0])
     if name is None or name == "xor":
         return None
     neutral = {"add": 0, "multiply": 1}.get(name)
@@ -32,14 +32,14 @@ def _merge(op: Op, start: State) -> Merge | None:
 def _folded(
     emitter: Emitter,
     op: Op,
-    inputs: list[Array],
+    inputs: list[Tensor],
     window: Shape,
     elements: Callable[[Position, Position], Sequence[Scalar]],
-) -> list[Array]:
+) -> list[Tensor]:
     """For each position of the outputs, reduce the `elements` at each position of `window`."""
     count, varying = len(op.outputs), op.outputs[0].varying
     start = [x.at(()) for x in inputs[count:]]
-    cost = _arrays.joint_cost(inputs) + max(block_cost(op.blocks[0]), 1)
+    cost = _arrays.joint_cost(inputs) + max(region_cost(op.regions[0]), 1)
     merge, length = _merge(op, start), math.prod(window)
     in_memory = length > _MOST_UNROLLED_LOADS and any(x.reads for x in inputs)
     unroll = _arrays.unrolls(length, cost) and not in_memory
@@ -48,7 +48,7 @@ def _folded(
         def step(offset: Position, state: State) -> State:
             if merge is not None:
                 return merge(state, list(elements(position, offset)))
-            return emitter.apply(op.blocks[0], *state, *elements(position, offset))
+            return emitter.apply(op.regions[0], *state, *elements(position, offset))
 
         return _folds.fold(
             emitter.builder, window, start, step, cost, varying, merge, unroll=unroll
@@ -73,7 +73,7 @@ def _folded(
     return list(results)
 
 
-def reduce(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def reduce(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     shape, sources = inputs[0].shape, inputs[: len(op.outputs)]
     axes = [axis for axis in sorted(op["dimensions"]) if shape[axis] != 1]
     kept = [axis for axis in range(len(shape)) if axis not in op["dimensions"]]
@@ -89,7 +89,7 @@ def window_attribute(op: Op, name: str, rank: int) -> tuple[int, ...]:
     return tuple(op.attributes.get(name) or ((0,) * 2 * rank if name == "padding" else (1,) * rank))
 
 
-def reduce_window(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def reduce_window(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     count, rank = len(op.outputs), len(op.shape)
     if count == 1 and (running := running_axis(op)) is not None:
         return [_cumulative(emitter, op, inputs, *running)]
@@ -106,10 +106,12 @@ def reduce_window(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
     return _folded(emitter, op, inputs, op["window_dimensions"], elements)
 
 
-def _cumulative(emitter: Emitter, op: Op, inputs: list[Array], axis: int, backwards: bool) -> Array:
+def _cumulative(
+    emitter: Emitter, op: Op, inputs: list[Tensor], axis: int, backwards: bool
+) -> Tensor:
     (x, start), output, length = inputs, op.outputs[0], op.shape[axis]
-    unroll = _arrays.unrolls(x.size, x.cost + block_cost(op.blocks[0]))
-    name = simple_reducer(op.blocks[0])
+    unroll = _arrays.unrolls(x.size, x.cost + region_cost(op.regions[0]))
+    name = simple_reducer(op.regions[0])
     dtype = F64 if name == "add" and x.dtype == F32 and length > _LONG_RUN else np.dtype(x.dtype)
     result = emitter.stored(output, op.shape) if not unroll else None
     values: dict[Position, Scalar] = {}
@@ -121,7 +123,7 @@ def _cumulative(emitter: Emitter, op: Op, inputs: list[Array], axis: int, backwa
             state = (
                 [PLAIN[name](state[0], value)]
                 if name
-                else emitter.apply(op.blocks[0], *state, value)
+                else emitter.apply(op.regions[0], *state, value)
             )
             if result is None:
                 values[at] = state[0]

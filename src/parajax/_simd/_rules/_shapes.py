@@ -5,38 +5,38 @@ import itertools
 from .._emitter import Emitter
 from .._graph import Op
 from .._lanes import _arrays, _index
-from .._lanes._arrays import Array
+from .._lanes._arrays import Tensor
 from .._lanes._index import Index, Position
 from .._lanes._scalar import Scalar
 
 
-def constant(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def constant(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     return [_arrays.constant(emitter.memory, op["value"])]
 
 
-def iota(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def iota(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     def element(position: Position) -> Scalar:
         return _index.scalar(emitter.builder, position[op["iota_dimension"]]).to(op.types[0].dtype)
 
     return [emitter.lazy(op, element, [])]
 
 
-def reshape(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def reshape(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     return [inputs[0].reshape(op.shape)]
 
 
-def broadcast_in_dim(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def broadcast_in_dim(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     x = emitter.reusable(inputs[0]) if op.outputs[0].size > inputs[0].size else inputs[0]
     axes = list(zip(op["broadcast_dimensions"], x.shape, strict=True))
     return [emitter.lazy(op, lambda at: x.at(tuple(0 if n == 1 else at[i] for i, n in axes)), [x])]
 
 
-def transpose(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def transpose(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     axes = [op["permutation"].index(axis) for axis in range(len(op.shape))]
     return [emitter.lazy(op, lambda at: inputs[0].at(tuple(at[axis] for axis in axes)), inputs)]
 
 
-def slice_(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def slice_(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     def element(position: Position) -> Scalar:
         axes = zip(position, op["strides"], op["start_indices"], strict=True)
         return inputs[0].at(tuple(index * stride + start for index, stride, start in axes))
@@ -44,7 +44,7 @@ def slice_(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
     return [emitter.lazy(op, element, inputs)]
 
 
-def reverse(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def reverse(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     def element(position: Position) -> Scalar:
         axes = enumerate(zip(position, op.shape, strict=True))
         return inputs[0].at(tuple(n - 1 - i if k in op["dimensions"] else i for k, (i, n) in axes))
@@ -52,7 +52,7 @@ def reverse(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
     return [emitter.lazy(op, element, inputs)]
 
 
-def concatenate(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def concatenate(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     builder, axis = emitter.builder, op["dimension"]
     pieces = [x for x in inputs if x.size]
     stops = list(itertools.accumulate(x.shape[axis] for x in pieces))
@@ -83,7 +83,7 @@ def concatenate(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
     return [emitter.lazy(op, element, pieces, 0.5)]
 
 
-def _copy_into(whole: _arrays.Stored, piece: Array, axis: int, start: int) -> None:
+def _copy_into(whole: _arrays.Stored, piece: Tensor, axis: int, start: int) -> None:
     def copy(at: Position) -> None:
         whole.set((*at[:axis], at[axis] + start, *at[axis + 1 :]), piece.at(at))
 
@@ -93,7 +93,7 @@ def _copy_into(whole: _arrays.Stored, piece: Array, axis: int, start: int) -> No
     )
 
 
-def padded(x: Array, filler: Scalar, position: Position, spacing: tuple[int, ...]) -> Scalar:
+def padded(x: Tensor, filler: Scalar, position: Position, spacing: tuple[int, ...]) -> Scalar:
     """An element of `x` with `spacing` from each element to the next, and `filler` all around."""
     builder = x.builder
     inside = _index.scalar(builder, 0).eq(0)
@@ -109,7 +109,7 @@ def padded(x: Array, filler: Scalar, position: Position, spacing: tuple[int, ...
     return inside.select(x.at(tuple(source)), filler)
 
 
-def pad(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def pad(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     x, filler = inputs[0], inputs[1].at(())
     spacing = tuple(gap + 1 for gap in op["interior_padding"])
     x = emitter.reusable(x) if op.outputs[0].size > 1.5 * x.size else x

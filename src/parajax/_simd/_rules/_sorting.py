@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from .._emitter import Emitter, Mutable
-from .._graph import I32, Block, Op, Value
+from .._graph import I32, Op, Region, Value
 from .._lanes import _index
-from .._lanes._arrays import Array, Lazy
+from .._lanes._arrays import Lazy, Tensor
 from .._lanes._index import Index, Position
 from .._lanes._scalar import Scalar
-from .._passes._cost import SCATTERED, block_cost
+from .._passes._cost import SCATTERED, region_cost
 from ._elementwise import total_order
 
 Pairs = list[tuple[Scalar, Scalar]]  # of each array, the two elements that may change places
@@ -28,16 +28,16 @@ def _passes(length: int) -> Iterator[tuple[int, int, int, int]]:
             yield bit, match, distance, pairs * bit + min(max(rest - match, 0), bit)
 
 
-def sort(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
-    if inputs[0].size > _MOST_UNROLLED and _compares_keys(op.blocks[0]):
+def sort(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
+    if inputs[0].size > _MOST_UNROLLED and _compares_keys(op.regions[0]):
         return _by_keys(emitter, op, inputs)
     count = len(inputs)
 
     def swaps(pairs: Pairs) -> Scalar:
-        (swap,) = emitter.apply(op.blocks[0], *(x for a, b in pairs[:count] for x in (b, a)))
+        (swap,) = emitter.apply(op.regions[0], *(x for a, b in pairs[:count] for x in (b, a)))
         if len(pairs) == count:
             return swap
-        (ordered,) = emitter.apply(op.blocks[0], *(x for pair in pairs[:count] for x in pair))
+        (ordered,) = emitter.apply(op.regions[0], *(x for pair in pairs[:count] for x in pair))
         return swap | ~ordered & (pairs[-1][1] < pairs[-1][0])
 
     # In a stable sort, ties are settled by the first position.
@@ -45,41 +45,41 @@ def sort(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
     return _network(emitter, op, [*inputs, *ties], swaps)[:count]
 
 
-def _positions(emitter: Emitter, op: Op) -> Array:
+def _positions(emitter: Emitter, op: Op) -> Tensor:
     def element(at: Position) -> Scalar:
         return _index.scalar(emitter.builder, at[op["dimension"]]).to(I32)
 
     return Lazy(emitter.builder, op.shape, I32, False, element, [], 0)
 
 
-def _compares_keys(block: Block) -> bool:
+def _compares_keys(region: Region) -> bool:
     """Whether the comparator computes one key from each side in the same way, and orders them."""
-    last = block.results[0].made_by("compare")
-    if last is None or last not in block.ops or last["direction"] not in ("LT", "GT"):
+    last = region.results[0].made_by("compare")
+    if last is None or last not in region.ops or last["direction"] not in ("LT", "GT"):
         return False
     kind = last.inputs[0].dtype.kind
 
     def recipe(x: Value, side: int) -> object:
-        if x in block.params[side::2]:
-            return block.params[side::2].index(x)
-        if x.op is None or x.op not in block.ops or x.op.blocks:
-            return x if x not in block.params else object()
+        if x in region.params[side::2]:
+            return region.params[side::2].index(x)
+        if x.op is None or x.op not in region.ops or x.op.regions:
+            return x if x not in region.params else object()
         return x.op.name, x.op.attributes, x.dtype, [recipe(y, side) for y in x.op.inputs]
 
     ordered = kind in "iu" or (kind == "f" and last["total_order"])
     return ordered and recipe(last.inputs[0], 0) == recipe(last.inputs[1], 1)
 
 
-def _by_keys(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
+def _by_keys(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     """Compute each key once, sort the keys with their positions, and look the elements up."""
-    builder, (block,), axis = emitter.builder, op.blocks, op["dimension"] % len(op.shape)
-    last, varying = block.results[0].op, op.outputs[0].varying
+    builder, (region,), axis = emitter.builder, op.regions, op["dimension"] % len(op.shape)
+    last, varying = region.results[0].op, op.outputs[0].varying
     assert last is not None
     inputs = [emitter.reusable(x, strictly=True) for x in inputs]
 
     def key(at: Position) -> Scalar:
         elements = (x.at(at) for x in inputs for _ in range(2))
-        (x,) = emitter.apply(Block(block.params, block.ops, last.inputs[:1]), *elements)
+        (x,) = emitter.apply(Region(region.params, region.ops, last.inputs[:1]), *elements)
         return total_order(x) if x.dtype.kind == "f" else x
 
     def swaps(pairs: Pairs) -> Scalar:
@@ -90,12 +90,12 @@ def _by_keys(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
         return swap
 
     dtype = np.dtype(last.inputs[0].dtype.str.replace("f", "i"))
-    keys = Lazy(builder, op.shape, dtype, varying, key, inputs, block_cost(block))
-    if last.inputs == block.params and dtype == inputs[0].dtype:  # integers are their own keys
+    keys = Lazy(builder, op.shape, dtype, varying, key, inputs, region_cost(region))
+    if last.inputs == region.params and dtype == inputs[0].dtype:  # integers are their own keys
         return _network(emitter, op, [keys], swaps)
     order = _network(emitter, op, [keys, _positions(emitter, op)], swaps)[1]
 
-    def look_up(x: Array) -> Array:
+    def look_up(x: Tensor) -> Tensor:
         def element(at: Position) -> Scalar:
             place = _index.within(order.at(at), 0, op.shape[axis] - 1)
             return x.at((*at[:axis], place, *at[axis + 1 :]))
@@ -106,8 +106,8 @@ def _by_keys(emitter: Emitter, op: Op, inputs: list[Array]) -> list[Array]:
 
 
 def _network(
-    emitter: Emitter, op: Op, sources: list[Array], swaps: Callable[[Pairs], Scalar]
-) -> list[Array]:
+    emitter: Emitter, op: Op, sources: list[Tensor], swaps: Callable[[Pairs], Scalar]
+) -> list[Tensor]:
     builder, axis = emitter.builder, op["dimension"] % len(op.shape)
     length, unroll = op.shape[axis], sources[0].size <= _MOST_UNROLLED
     arrays: list[Mutable] = []

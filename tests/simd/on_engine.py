@@ -1,0 +1,58 @@
+"""Calling an engine so that XLA cannot stand in for it unnoticed."""
+
+import contextlib
+import functools
+
+import jax
+import numpy as np
+
+import parajax
+
+
+class RefusedError(Exception):
+    """The engine says what it cannot compile."""
+
+
+class StandInError(Exception):
+    """The call returned, but XLA computed it."""
+
+
+@contextlib.contextmanager
+def xla_compilations():
+    """Yields a list that gets an entry for each program that XLA compiles."""
+    seen = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details.get("fun_name", "a program"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@functools.cache
+def _warm_up(engine):
+    """The first call of a process may compile a helper, which is not XLA standing in."""
+    parajax.vmap(abs, engine=engine, max_devices=1)(np.ones(3, np.float32))
+
+
+def call_on_engine(func, args, engine):
+    """The leaves of `func(*args)`, where `func` is new and was made with `engine=engine`.
+
+    XLA has no program for a new function, so it cannot compute the call without compiling one.
+    """
+    _warm_up(engine)
+    try:
+        with xla_compilations() as compiled:
+            results = jax.block_until_ready(func(*args))
+    except ValueError as error:
+        _, given, reason = str(error).partition(f'engine="{engine}" was given, but ')
+        if given:
+            raise RefusedError(reason) from error
+        raise
+    if compiled:
+        raise StandInError(f"XLA compiled {', '.join(compiled)} during the call")
+    return [np.asarray(x) for x in jax.tree.leaves(results)]

@@ -74,7 +74,8 @@ def child_environment(**variables):
         for k, v in os.environ.items()
         if not k.startswith(("JAX_", "XLA_", "PJRT_", "PARAJAX_"))
     }
-    return {**inherited, "JAX_PLATFORMS": "cpu", **variables}
+    strict = {"JAX_PLATFORMS": "cpu", "PYTHONWARNINGS": "error:parajax has a bug"}
+    return {**inherited, **strict, **variables}
 
 
 def run_child(code, devices=4, **variables):

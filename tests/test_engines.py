@@ -300,3 +300,42 @@ def test_the_manual_lists_the_rules():
     assert set(
         re.findall(r"`(\w+)`", page.partition("<!-- rules -->")[2].partition("<!-- end -->")[0])
     ) == set(RULES)
+
+
+def broken(*_, **__):
+    raise IndexError("out of order")
+
+
+@pytest.mark.parametrize(
+    ("owner", "step"),
+    [(Compiler, "__init__"), (Compiler, "kernel"), (_llvm.Library, "__init__")],
+    ids=["reading", "writing", "LLVM"],
+)
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_fault_in_the_compiler_costs_one_warning(owner, step, outer, monkeypatch):
+    monkeypatch.setattr(owner, step, broken)
+    func = parallelize(plain, in_axes=(None, 0))
+    with pytest.warns(RuntimeWarning, match="has a bug.*out of order.*report.*DUMP") as caught:
+        results = [outer(func)(W, x) for x in (X, X, X[:900])]
+    assert [warning.filename for warning in caught] == [__file__]
+    assert_same(results, [plain(W, x) for x in (X, X, X[:900])], 1e-4)
+    assert (func.plan(W, X).engine, "out of order" in func.plan(W, X).reason) == ("xla", True)
+    with pytest.raises(IndexError, match=r"out of order\n.*bug in parajax"):
+        outer(simd())(W, X)
+
+
+def test_the_environment_says_what_auto_means(monkeypatch):
+    for setting, x in [("xla", X), ("simd", X[:2])]:
+        monkeypatch.setenv("PARAJAX_ENGINE", setting)
+        func = parallelize(plain, in_axes=(None, 0))
+        with compiles() as seen:
+            result = func(W, x)
+        assert set(seen) == {setting}
+        assert f"PARAJAX_ENGINE={setting} is set" in func.plan(W, x).reason
+        assert_same(result, plain(W, x), 1e-4)
+    assert simd(engine="xla").plan(W, X).engine == "xla"
+    with pytest.raises(ValueError, match=r"PARAJAX_ENGINE=simd is set, but .* an FFT"):
+        parajax.vmap(spectrum)(X)
+    monkeypatch.setenv("PARAJAX_ENGINE", "fast")
+    with pytest.raises(ValueError, match=r"PARAJAX_ENGINE.*'fast'. Choose one of 'auto', 'xla'"):
+        parajax.vmap(jnp.sin)(X)

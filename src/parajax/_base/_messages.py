@@ -1,5 +1,6 @@
 """Wording and warnings that several modules share."""
 
+import contextlib
 import inspect
 import os
 import re
@@ -11,6 +12,7 @@ from jax.extend import source_info_util
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), jax.__file__)
 )
+_BETWEEN = (*_LIBRARIES, contextlib.__file__)
 
 # Makes JAX attribute operations to the user's line, not to this package's.
 source_info_util.register_exclusion(_LIBRARIES[0])
@@ -32,7 +34,7 @@ def is_library_file(path: str) -> bool:
 def warn_at_caller(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the user's line, however many JAX transformations lie in between."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and is_library_file(frame.f_code.co_filename):
+    while frame is not None and frame.f_code.co_filename.startswith(_BETWEEN):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from .._base._arrays import Array, PyTree, ceil_div, rows_first
-from .._core import _autodiff, _devices, _planner
+from .._core import _autodiff, _devices, _engines, _planner
 from .._core._devices import AnyMesh, Layout
-from .._core._job import Task
+from .._core._job import COMPILED, Task
 from .._core._launch import launch
 from .._core._plan import Plan, kept_rows
 from .._jaxprs import _context, _sizes
@@ -99,11 +99,9 @@ def _run_on_explicit_mesh(task: Task, operands: Sequence[Array], mesh: AnyMesh) 
 def _run_in_manual_mesh(traced: TracedCall, task: Task, operands: Sequence[Array]) -> list[Array]:
     """In the user's `shard_map`, types say which values vary, so the function is traced anew."""
     job, rows = task.job, task.rows
-    if job.engine == "simd":
-        raise ValueError(
-            'engine="simd" was given, but the SIMD engine cannot run inside shard_map or pmap. '
-            'Call the function outside, or pass engine="auto".'
-        )
+    if (request := _engines.requested(job.engine)).engine in COMPILED:
+        cause = "the SIMD engine cannot run inside shard_map or pmap"
+        raise _engines.RefusalError(request.source, cause)
     chunk = _planner.local_plan(job, rows, Layout(None, 1, False, jax.default_backend())).chunk_size
     chunk = traced.traces.for_chunk(chunk).rows
     own = len(traced.flat.form.operands)

@@ -11,7 +11,7 @@ import jax
 
 from .._base._arrays import PyTree
 from .._base._checks import check_choice, check_count, is_auto, is_integer
-from .._core._job import ChunkSize, Engine
+from .._core._job import ENGINES, ChunkSize, Engine
 
 Strategy: TypeAlias = Literal["pad", "drop", "strict"]
 InAxes: TypeAlias = int | Sequence[Any] | Mapping[str, Any] | None
@@ -58,7 +58,7 @@ def check_options(
     if chunk_size is not None and not is_auto(chunk_size):
         chunk_size = check_count("chunk_size", chunk_size, 'None or "auto"')
     check_choice("remainder_strategy", remainder_strategy, ("pad", "drop", "strict"))
-    check_choice("engine", engine, ("auto", "xla", "simd"))
+    check_choice("engine", engine, ENGINES)
     _check_out_axes(out_axes)
     return Options(
         max_devices=max_devices,

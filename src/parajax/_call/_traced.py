@@ -13,7 +13,8 @@ from .._base._arrays import Array, DType, PyTree, Shape, ceil_div, rows_first, w
 from .._base._cache import RecentCache
 from .._base._messages import RowMixingWarning, warn_at_caller
 from .._core._chunk_size import lapack_can_hang
-from .._core._job import Job, Kernel, Port, Task
+from .._core._engines import requested
+from .._core._job import COMPILED, Job, Kernel, Port, Task
 from .._core._plan import kept_rows
 from .._jaxprs import _context, _walk
 from .._jaxprs._cost import has_costly_branches, read_cost
@@ -201,7 +202,7 @@ class TracedCall:
 
     def warn_of_mixing(self, streamed: bool = False) -> None:
         job = self.job
-        if job.mixing is None or job.engine == "simd":
+        if job.mixing is None or requested(job.engine).engine in COMPILED:
             return
         if job.whole and not streamed:
             outcome = (

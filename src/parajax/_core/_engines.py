@@ -1,6 +1,9 @@
-"""Choosing between XLA and the SIMD engine. Nothing is run to decide."""
+"""Choosing between XLA and parajax's own compiler, and guarding against faults in the latter."""
 
+import contextlib
 import math
+import os
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -8,9 +11,10 @@ import jax.numpy as jnp
 
 from .. import _simd
 from .._base._arrays import Array, ceil_div
-from .._base._messages import format_bytes, summarize
+from .._base._checks import check_choice
+from .._base._messages import format_bytes, summarize, warn_at_caller
 from .._jaxprs import _context
-from ._job import Job, UntracedError, kept_with_job
+from ._job import COMPILED, ENGINES, Job, kept_with_job
 
 # In additions. XLA does this much in about the time that it takes to start its threads.
 _LEAST_WORK = 200_000
@@ -19,43 +23,99 @@ _LEAST_WORK_PER_ELEMENT = 8
 
 
 class EngineChoice(NamedTuple):
-    kernel: _simd.Kernel | None  # None stands for XLA
+    engine: str
+    kernel: _simd.Kernel | None  # None for XLA
     reason: str
+
+
+class Request(NamedTuple):
+    """The engine that the user has asked for, and the words for how."""
+
+    engine: str
+    source: str
+
+
+class RefusalError(ValueError):
+    """A compiled engine was asked for, and cannot run the job."""
+
+    def __init__(self, source: str, cause: str) -> None:
+        super().__init__(source, cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        remedy = 'Pass engine="xla", or leave the choice to "auto".'
+        return f"{self.args[0]}, but {self.cause}. {remedy}"
+
+
+class _ObstacleError(Exception):
+    """Why one engine cannot run a job."""
+
+
+def requested(engine: str) -> Request:
+    """What the option `engine` means in this process."""
+    if engine == "auto" and (setting := os.environ.get("PARAJAX_ENGINE")):
+        check_choice("PARAJAX_ENGINE in the environment", setting, ENGINES)
+        return Request(setting, f"PARAJAX_ENGINE={setting} is set")
+    return Request(engine, f'engine="{engine}" was given')
 
 
 def choose(
     job: Job,
     rows: int,
-    devices: int,
+    threads: int,
     platform: str,
     *,
-    explain: bool = False,
-    through_xla: bool = False,
+    in_program: bool = False,
+    dry: bool = False,
 ) -> EngineChoice:
-    """With `explain`, an operation that rules the engine out is named even if others would too."""
-    if job.engine == "xla":
-        return EngineChoice(None, 'engine="xla" was given')
-    obstacle = _obstacle(job, platform, through_xla)
-    reason = None if job.engine == "simd" else _preference_for_xla(job, rows)
-    if obstacle is None and (reason is None or explain):
-        compiler = _compiler(job)
-        if isinstance(compiler, str):
-            obstacle = f"the SIMD engine cannot compile {compiler}"
-        elif reason is None:
-            return _with_kernel(job, compiler, ceil_div(rows, devices), devices)
-    if job.engine == "simd":
-        raise ValueError(f'engine="simd" was given, but {obstacle}. Or pass engine="auto".')
-    return EngineChoice(None, obstacle or reason or "")
+    """The engine for `rows` rows on `threads` threads. Nothing is run to decide.
+
+    A kernel `in_program` is called by XLA. A `dry` choice is for a user to read: it makes no
+    machine code, and names an operation that rules an engine out even if other things would too.
+    """
+    engine, source = requested(job.engine)
+    if engine == "xla":
+        return EngineChoice("xla", None, source)
+    try:
+        _check_setting(job, platform, in_program, forced=engine != "auto")
+        if engine == "auto":
+            return _auto(job, rows, threads, dry)
+        return _compiled(job, engine, rows, threads, source, forced=True, dry=dry)
+    except _ObstacleError as error:
+        if engine != "auto":
+            raise RefusalError(source, str(error)) from None
+        return EngineChoice("xla", None, str(error))
 
 
-def _obstacle(job: Job, platform: str, through_xla: bool) -> str | None:
+def _auto(job: Job, rows: int, threads: int, dry: bool) -> EngineChoice:
+    """The first compiled engine that is expected to beat XLA."""
+    if (reason := _preference_for_xla(job, rows)) is not None:
+        if dry:
+            _compiler(job, COMPILED[0], forced=False)
+        return EngineChoice("xla", None, reason)
+    for engine in COMPILED:
+        compiler = _compiler(job, engine, forced=False)
+        with _guard(job, engine, forced=False):
+            reason = compiler.doubt(ceil_div(rows, threads))
+        if reason is None:
+            why = "it is expected to be faster than XLA"
+            return _compiled(job, engine, rows, threads, why, forced=False, dry=dry)
+    return EngineChoice("xla", None, reason or "")
+
+
+def _check_setting(job: Job, platform: str, in_program: bool, *, forced: bool) -> None:
     if platform != "cpu":
-        return f"the SIMD engine is for CPUs, and this call runs on a {platform.upper()}"
+        raise _ObstacleError(
+            f"the SIMD engine is for CPUs, and this call runs on a {platform.upper()}"
+        )
     if job.mixing is not None:
-        return f"the rows are not shown to be independent, because of {job.mixing}"
+        raise _ObstacleError(f"the rows are not shown to be independent, because of {job.mixing}")
     if job.whole:
-        return "the function has a derivative rule that must see the whole batch"
-    return _simd.unavailable(through_xla)
+        raise _ObstacleError("the function has a derivative rule that must see the whole batch")
+    with _guard(job, COMPILED[0], forced=forced):
+        problem = _simd.unavailable(in_program)
+    if problem is not None:
+        raise _ObstacleError(problem)
 
 
 def _preference_for_xla(job: Job, rows: int) -> str | None:
@@ -74,52 +134,79 @@ def _preference_for_xla(job: Job, rows: int) -> str | None:
     return None
 
 
+def _compiled(
+    job: Job, engine: str, rows: int, threads: int, why: str, *, forced: bool, dry: bool
+) -> EngineChoice:
+    compiler, limit = _compiler(job, engine, forced=forced), job.max_memory
+    with _guard(job, engine, forced=forced):
+        kernel = compiler.kernel(ceil_div(rows, threads), limit, threads=threads, narrow=forced)
+        fits = limit is None or kernel.scratch_bytes <= limit
+        if fits and not dry:
+            kernel.compile()
+    if not fits:
+        allowed = format_bytes(limit or 0)
+        raise _ObstacleError(
+            f"the SIMD engine needs more scratch memory than max_memory allows, {allowed}"
+        )
+    reason = f"the SIMD engine computes {kernel.lanes} rows at once; {why}"
+    return EngineChoice(engine, kernel, reason)
+
+
 @kept_with_job
-def _compiler(job: Job) -> _simd.Compiler | str:
-    """The compiler for the job's kernel at one row, or what it cannot compile."""
+def _compilers(job: Job) -> dict[str, _simd.Compiler | str]:
+    """For each engine that has been tried, its compiler or what has ruled it out."""
+    return {}
+
+
+def _compiler(job: Job, engine: str, *, forced: bool) -> _simd.Compiler:
+    known = _compilers(job)
+    if engine not in known:
+        known[engine] = _read(job, engine, forced)
+    if isinstance(compiler := known[engine], str):
+        raise _ObstacleError(compiler)
+    return compiler
+
+
+def _read(job: Job, engine: str, forced: bool) -> _simd.Compiler | str:
     if any("Debug" not in (kind := type(x).__name__) and "IO" not in kind for x in job.effects):
-        return "checks, or collectives over an outer axis"
+        return "the SIMD engine cannot compile checks, or collectives over an outer axis"
+    try:
+        compute = job.kernel(1)
+    except Exception as error:  # which is the function's, so it is no fault of the engine's
+        return f"the SIMD engine cannot trace the function for one row: {summarize(error)}"
 
     def one_row(index: Array, *inputs: Array) -> list[Array]:
-        return job.kernel(1)(index, jnp.ones(1, jnp.float32), *inputs)
+        return compute(index, jnp.ones(1, jnp.float32), *inputs)
 
     types = [jax.ShapeDtypeStruct((1,), jnp.int32), *(port.type(1) for port in job.inputs)]
     mapped, by_row = ([port.per_row for port in ports] for ports in (job.inputs, job.outputs))
+    with _guard(job, engine, forced=forced), _context.detached():
+        return _simd.Compiler(one_row, types, mapped, by_row)
+
+
+@contextlib.contextmanager
+def _guard(job: Job, engine: str, *, forced: bool) -> Iterator[None]:
+    """A fault in the compiler costs speed, never the answer. It is told once for each job."""
+    known = _compilers(job)
     try:
-        job.kernel(1)
-        with _context.detached():
-            return _simd.Compiler(one_row, types, mapped, by_row)
+        yield
+    except _simd.UnsupportedError as error:
+        known[engine] = problem = f"the SIMD engine cannot compile {error}"
+        raise _ObstacleError(problem) from None
     except Exception as error:
-        return _describe(job, error)
-
-
-def _describe(job: Job, error: Exception) -> str:
-    """What cannot be compiled. A fault in the engine must not stop a call that XLA can run."""
-    if isinstance(error, _simd.UnsupportedError | UntracedError):
-        return str(error)
-    if job.engine == "simd":
-        raise error
-    return f"this function for one row ({type(error).__name__}: {summarize(error)})"
-
-
-def _with_kernel(job: Job, compiler: _simd.Compiler, shard: int, threads: int) -> EngineChoice:
-    forced = job.engine == "simd"
-    if not forced and (doubt := compiler.doubt(shard)) is not None:
-        return EngineChoice(None, doubt)
-    try:
-        kernel = compiler.kernel(shard, job.max_memory, threads=threads, narrow=forced)
-    except Exception as error:
-        problem = f"the SIMD engine cannot compile {_describe(job, error)}"
-    else:
-        if job.max_memory is None or kernel.scratch_bytes <= job.max_memory:
-            why = 'engine="simd" was given' if forced else "it is expected to be faster than XLA"
-            return EngineChoice(
-                kernel, f"the SIMD engine computes {kernel.lanes.total} rows at once; {why}"
-            )
-        problem = (
-            "the SIMD engine needs more scratch memory than max_memory allows, "
-            f"{format_bytes(job.max_memory or 0)}"
+        report = (
+            "Please report it in the project's issue tracker, with the function and the files "
+            "that PARAJAX_DUMP=folder writes."
         )
-    if forced:
-        raise ValueError(f'engine="simd" was given, but {problem}. Or pass engine="auto".')
-    return EngineChoice(None, problem)
+        if forced:
+            error.add_note(f'This is a bug in parajax, which engine="xla" avoids. {report}')
+            raise
+        problem = f"the SIMD engine has failed ({type(error).__name__}: {summarize(error)})"
+        if not isinstance(known.get(engine), str):
+            known[engine] = problem
+            warn_at_caller(
+                f"parajax has a bug: {problem}, so XLA computes `{job.name}`, which gives the "
+                f"right result, later. {report}",
+                RuntimeWarning,
+            )
+        raise _ObstacleError(problem) from None

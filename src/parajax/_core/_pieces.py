@@ -122,7 +122,7 @@ def run_engine(
     offset: int = 0,
 ) -> list[HostArray] | None:
     """Run the SIMD engine, which writes each row where it belongs. None if a row has an error."""
-    lanes = kernel.lanes.total
+    lanes = kernel.lanes
     threads = min(threads, ceil_div(rows, lanes))
     stripe = max(rows // (threads * _STRIPES_PER_THREAD * lanes), 1) * lanes
     inputs, outputs = list(map(np.ascontiguousarray, operands)), _rows_for(job, rows)

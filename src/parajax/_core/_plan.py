@@ -1,7 +1,7 @@
 """A plan: how many rows go to each device, and how many it computes at once."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from .._base._arrays import ceil_div
 from .._base._messages import counted
@@ -26,7 +26,7 @@ class Plan:
     chunk_size: int
     padding: int
     reason: str
-    engine: Literal["xla", "simd"] = "xla"
+    engine: str = "xla"
 
     def __str__(self) -> str:
         lines = {

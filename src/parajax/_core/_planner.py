@@ -17,9 +17,9 @@ from ._plan import Choice, Plan, make_plan
 def explained_plan(task: Task, layout: Layout) -> Plan:
     """The plan for a user to read, as this process sees it."""
     plan = local_plan(task.job, task.rows, layout)
-    engine = _engines.choose(task.job, task.rows, layout.devices, layout.platform, explain=True)
+    engine = _engines.choose(task.job, task.rows, layout.devices, layout.platform, dry=True)
     reason = f"{engine.reason}\n{plan.reason}"
-    return dataclasses.replace(plan, reason=reason, engine="simd" if engine.kernel else "xla")
+    return dataclasses.replace(plan, reason=reason, engine=engine.engine)
 
 
 @kept_with_job
@@ -50,7 +50,9 @@ def traced_now(task: Task, layout: Layout) -> Task:
     """The task with all kernels that it or a derivative can need, and no more use for Python."""
     job, rows = task.job, task.rows
     chunk, rules = agreed_plan(job, rows, layout).chunk_size, job.read_rules()
-    others = [1] if _engines.choose(job, rows, layout.devices, layout.platform).kernel else []
+    others = (
+        [1] if _engines.choose(job, rows, layout.devices, layout.platform, dry=True).kernel else []
+    )
     others += [rows % chunk, rows // layout.devices % chunk] if rules.backward else []
     others += [rows] if rules.on_shared or rules.mixing else []
     return task._replace(job=job.traced_for(chunk, [size for size in others if size]))
@@ -113,5 +115,5 @@ def _scratch_bytes(job: Job, rows: int, layout: Layout, chunk: int) -> int:
 
 def launch_for(job: Job, rows: int, layout: Layout) -> _shard.Launch:
     """All that the program under `shard_map` depends on."""
-    engine = _engines.choose(job, rows, layout.devices, layout.platform, through_xla=True)
+    engine = _engines.choose(job, rows, layout.devices, layout.platform, in_program=True)
     return _shard.Launch(rows, layout, agreed_plan(job, rows, layout).chunk_size, engine.kernel)

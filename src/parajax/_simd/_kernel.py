@@ -34,7 +34,7 @@ class Kernel:
         self._library: Library | None = None
         self._lock = threading.Lock()
         self.can_fail = program.can_fail
-        self._processor, self.lanes, self.scratch_bytes = processor, lanes, rows.scratch_bytes
+        self._processor, self.lanes, self.scratch_bytes = processor, lanes.total, rows.scratch_bytes
         self.table = aligned_empty((max(len(rows.table), 1),), np.dtype(np.uint8), always=True)
         self.table[:] = np.frombuffer(rows.table or b"\0", np.uint8)
         width = 8 * processor.vector_bytes
@@ -47,6 +47,10 @@ class Kernel:
                 f'"min-legal-vector-width"="{width}" }}',
             ]
         )
+
+    def compile(self) -> None:
+        """Make the machine code, unless that has been done."""
+        self._code()
 
     def _code(self) -> Library:
         with self._lock:  # a second library would free the first under a running thread

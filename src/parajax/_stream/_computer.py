@@ -16,7 +16,7 @@ from .._call._arguments import Call
 from .._call._traced import TracedCalls
 from .._core import _chunk_size, _devices, _engines, _pieces, _planner
 from .._core._devices import Device, Layout
-from .._core._job import Job, kept_with_job, row_bytes
+from .._core._job import Engine, Job, kept_with_job, row_bytes
 from .._jaxprs._fingerprint import digest
 from ._inputs import open_inputs
 
@@ -66,20 +66,21 @@ class Computer:
             self.use_xla(self.xla_chunk)
 
     def use_xla(self, chunk: int) -> None:
+        self.engine = "xla"
         self._kernel: _simd.Kernel | None = None
         self._set_chunk(chunk)
         self._program = _pieces.piece_program(self.job, chunk, self.capacity)
 
-    def use_simd(self) -> None:
-        """Raises `ValueError` if the SIMD engine cannot run this job."""
-        self.use_engine(_on_simd(self.job))
+    def use_compiled(self, engine: Engine) -> None:
+        """Raises `RefusalError` if that engine cannot run this job."""
+        self.use_engine(_on_engine(self.job, engine))
 
     def use_engine(self, job: Job) -> bool:
         devices = max(len(self.devices), ceil_div(self.rows, self.most_rows))
-        kernel = _engines.choose(job, max(self.rows, 1), devices, self._platform).kernel
+        engine, kernel, _ = _engines.choose(job, max(self.rows, 1), devices, self._platform)
         if kernel is not None:
-            self._kernel = kernel
-            self._set_chunk(kernel.lanes.total)
+            self.engine, self._kernel = engine, kernel
+            self._set_chunk(kernel.lanes)
             self._program = _pieces.piece_program(self.job, 1, 1)
         return kernel is not None
 
@@ -87,10 +88,6 @@ class Computer:
         width = row_bytes([*self.job.inputs, *self.job.outputs])
         chunks = min(_PIECE_BYTES // (width * chunk), ceil_div(self.most_rows, chunk))
         self.chunk, self.capacity = chunk, max(chunks, 1) * chunk
-
-    @property
-    def engine(self) -> str:
-        return "xla" if self._kernel is None else "simd"
 
     @property
     def setting(self) -> str:
@@ -152,5 +149,5 @@ class Computer:
 
 
 @kept_with_job
-def _on_simd(job: Job) -> Job:
-    return dataclasses.replace(job, engine="simd")
+def _on_engine(job: Job, engine: Engine) -> Job:
+    return dataclasses.replace(job, engine=engine)

@@ -14,6 +14,7 @@ from .._base._arrays import DType, HostArray, Shape
 from .._base._files import UNFINISHED_SUFFIX, write_atomically
 from .._call._results import Output
 from .._core import _sums
+from .._core._job import COMPILED
 from ._block import Block
 
 FORMAT = "parajax checkpoint"
@@ -119,7 +120,7 @@ def _bad_fields(manifest: Manifest) -> Iterator[str]:
         id=is_text,
         build=is_text,
         chunk_size=lambda x: _is_count(x, 1),
-        engine=lambda x: x in ("xla", "simd"),
+        engine=lambda x: x in ("xla", *COMPILED),
         rows=_is_count,
         inputs=lambda x: isinstance(x, dict),
         outputs=lambda x: isinstance(x, list),

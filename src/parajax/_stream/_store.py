@@ -13,6 +13,8 @@ import numpy as np
 from .._base import _processes
 from .._base._files import UNFINISHED_SUFFIX
 from .._base._messages import counted, warn_at_caller
+from .._core._engines import RefusalError, requested
+from .._core._job import COMPILED
 from . import _format, _identity
 from ._block import Block
 from ._computer import Computer
@@ -139,14 +141,15 @@ class Folder:
             raise self._another_job(
                 f'it was begun with engine="{engine}", and this call has "{job.engine}"'
             )
-        if engine == "simd" and computer.engine != engine:
+        if engine in COMPILED and computer.engine != engine:
             try:
-                computer.use_simd()
-            except ValueError as error:
-                cause = str(error).partition(", but ")[2].rpartition(". Or")[0]
+                if (request := requested(job.engine)).engine == "xla":
+                    raise RefusalError(request.source, request.source)
+                computer.use_compiled(engine)
+            except RefusalError as error:
                 warn_at_caller(
-                    f"checkpoint {str(self.path)!r} was begun on the SIMD engine, and goes on with "
-                    f"XLA, which rounds differently: {cause}."
+                    f"checkpoint {str(self.path)!r} was begun on the {engine} engine, and goes on "
+                    f"with {computer.engine}, which rounds differently: {error.cause}."
                 )
         elif engine == "xla":
             free = (

@@ -14,7 +14,8 @@ from .._base._leaves import static_key
 from .._call._arguments import Call, Form, Parameters, Sorter
 from .._call._options import Options, check_options
 from .._core._chunk_size import worth_trying
-from .._core._job import Task
+from .._core._engines import requested
+from .._core._job import COMPILED, Task
 from .._core._plan import Plan
 from .._parallelize import Parallelized, Recipe, prepare
 from ._report import Values
@@ -118,7 +119,7 @@ class Parallel:
         self, lists: Lists, engine: Values, arguments: Arguments, bound: Bound
     ) -> list[Values]:
         others = combinations({k: v for k, v in lists.items() if k not in self._settable})
-        forced = engine.get("engine", self.options.engine) == "simd"
+        forced = requested(str(engine.get("engine", self.options.engine))).engine in COMPILED
         # Whether the SIMD engine can compile it is for the search to find out.
         task, plan = self._first_plan(
             others, {"engine": "xla"} if forced else engine, arguments, bound
@@ -133,12 +134,12 @@ class Parallel:
             counts += sorted({most // 2, most // 4, 1} - {0, most}, reverse=True)
         chunks, counts = lists.get("chunk_size", chunks), lists.get("max_devices", counts)
         # A chunk size means XLA, so the SIMD engine is the candidate that leaves it to auto.
-        on_simd = ["auto"] if plan.engine == "simd" and "chunk_size" not in lists else []
+        compiled = ["auto"] if plan.engine in COMPILED and "chunk_size" not in lists else []
         return [
             {"chunk_size": chunk, "max_devices": count, **engine, **other}
             for i, count in enumerate(counts)
             # Fewer devices win only where overhead rules, and the chunk matters little there.
-            for chunk in [*on_simd, *(chunks if i == 0 or "max_devices" in lists else chunks[:1])]
+            for chunk in [*compiled, *(chunks if i == 0 or "max_devices" in lists else chunks[:1])]
             for other in others
         ]
 

@@ -5,6 +5,7 @@ from ._base import _moved
 from ._base._cpu import use_cpu_devices
 from ._base._messages import RowMixingWarning
 from ._call import _options as _call_options
+from ._call._check import Check
 from ._core._plan import Plan
 from ._parallelize import parallelize
 from ._stream import Run, Saved, load, stream
@@ -13,6 +14,7 @@ from ._vectorize import vectorize
 from ._vmap import vmap
 
 __all__ = [
+    "Check",
     "Plan",
     "Report",
     "RowMixingWarning",

@@ -9,6 +9,7 @@ import jax
 from ._base._arrays import PyTree
 from ._call import _dispatch
 from ._call._arguments import Call
+from ._call._check import Check, check
 from ._call._lowered import Lowered
 from ._call._options import InAxes, Options, Strategy, check_options
 from ._call._traced import TracedCall, TracedCalls
@@ -36,6 +37,10 @@ class Parallelized(Wrapper, Generic[P, R]):
     def plan(self, /, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """Say how a call would run, without running it."""
         return _dispatch.plan(*prepare(self, args, kwargs))
+
+    def check(self, /, *args: P.args, **kwargs: P.kwargs) -> Check:
+        """Compute some of a call's rows as the call would, and with plain XLA, and compare."""
+        return check(*prepare(self, args, kwargs))
 
     def lower(self, /, *args: PyTree, **kwargs: PyTree) -> Any:
         """Lower the program that the devices would run, like a jitted function's `lower`."""
@@ -164,8 +169,9 @@ def parallelize(
             if it cannot compile `func`. `"auto"` takes the one that it expects to be faster.
 
     Returns:
-        The compiled function. Its `plan` method says how a call would run; `lower`, `trace`,
-            `eval_shape` and `clear_cache` are like those of a jitted function.
+        The compiled function. Its `plan` method says how a call would run, and `check` compares
+            its results with plain XLA's. `lower`, `trace`, `eval_shape` and `clear_cache` are like
+            those of a jitted function.
 
     Example:
         ```python

@@ -21,7 +21,7 @@ from collections import abc as _abc
 
 from . import _tune
 from ._base._arrays import PyTree as _PyTree
-from ._tune._report import as_table as _as_table
+from ._base._messages import as_table as _as_table
 from ._tune._search import logger as tune_logger
 
 __all__ = ["tabulate", "tune", "tune_logger"]

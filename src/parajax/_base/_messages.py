@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 import warnings
+from collections.abc import Sequence
 
 import jax
 from jax.extend import source_info_util
@@ -57,3 +58,8 @@ def format_bytes(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:.3g} TB"
+
+
+def as_table(cells: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join([*map(str.rjust, line[:-1], widths), line[-1]]) for line in cells)

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 from jax.extend.core import Literal, Var, primitives
 
-from .._base._compat import ClosedJaxpr, open_jaxpr
 from . import _walk
 from ._walk import Atom, Equation, Jaxpr
 
@@ -48,19 +47,13 @@ def _rewrite(jaxpr: Jaxpr, context: object) -> Jaxpr:
             for x in items
         ]
 
-    def parameter(value: Any) -> Any:
-        if (inner := open_jaxpr(value)) is not None:
-            new = _rewrite(inner, context)
-            return ClosedJaxpr(new, value.consts) if isinstance(value, ClosedJaxpr) else new
-        if type(value) is tuple and any(open_jaxpr(item) is not None for item in value):
-            return tuple(map(parameter, value))
-        return None if isinstance(value, jax.sharding.NamedSharding) else value
-
     def equation(eqn: Equation) -> Equation:
         eqn = eqn.replace(invars=atoms(eqn.invars), outvars=atoms(eqn.outvars), ctx=context)
         if eqn.primitive.name in _PLACEMENTS:
             return eqn.replace(primitive=primitives.copy_p, params={})
-        return eqn.replace(params={name: parameter(value) for name, value in eqn.params.items()})
+        placed = [k for k, v in eqn.params.items() if isinstance(v, jax.sharding.NamedSharding)]
+        eqn = eqn.replace(params={**eqn.params, **dict.fromkeys(placed)})
+        return _walk.with_inner(eqn, functools.partial(_rewrite, context=context))
 
     return jaxpr.replace(
         constvars=atoms(jaxpr.constvars),

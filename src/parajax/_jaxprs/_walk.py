@@ -2,14 +2,14 @@
 
 import linecache
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 from .._base._arrays import Shape
-from .._base._compat import open_jaxpr
+from .._base._compat import ClosedJaxpr, open_jaxpr
 from .._base._messages import is_library_file
 
 # These classes differ between the supported versions of JAX.
@@ -30,6 +30,21 @@ def inner_jaxprs(eqn: Equation) -> list[Jaxpr]:
             if (jaxpr := open_jaxpr(item)) is not None:
                 found.append(jaxpr)
     return found
+
+
+def with_inner(
+    eqn: Equation, change: Callable[[Jaxpr], Jaxpr], constant: Callable[[Any], Any] = lambda x: x
+) -> Equation:
+    """`eqn` with each jaxpr that it holds changed, and each constant of such a jaxpr."""
+
+    def parameter(value: Any) -> Any:
+        if isinstance(value, ClosedJaxpr):
+            return ClosedJaxpr(change(value.jaxpr), list(map(constant, value.consts)))
+        if isinstance(value, tuple) and any(open_jaxpr(item) is not None for item in value):
+            return getattr(value, "_make", tuple)(map(parameter, value))
+        return value if open_jaxpr(value) is None else change(value)
+
+    return eqn.replace(params={name: parameter(value) for name, value in eqn.params.items()})
 
 
 def all_equations(jaxpr: Jaxpr) -> Iterator[Equation]:

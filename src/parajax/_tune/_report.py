@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from .._base._files import write_atomically
+from .._base._messages import as_table
 
 # The statuses of candidates that have worked, in the order in which they rank.
 MEASURED, STOPPED, PREDICTED = "measured", "stopped early", "predicted"
@@ -110,11 +111,6 @@ class Report:
             cells = [*row.values.values(), row.median, row.mean, row.std, row.status, row.error]
             writer.writerow(map(_as_text, cells))
         write_atomically(Path(path), lambda file: file.write(text.getvalue().encode()))
-
-
-def as_table(cells: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join([*map(str.rjust, line[:-1], widths), line[-1]]) for line in cells)
 
 
 def _as_text(cell: object) -> object:

@@ -1,0 +1,175 @@
+"""Comparing what a call computes with what plain XLA does, on some of its rows."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._base import _processes
+from .._base._arrays import Array, HostArray
+from .._base._messages import as_table, counted
+from .._core import _derive, _devices, _engines, _launch, _pieces
+from .._core._job import Job, Port, Task
+from .._jaxprs import _context
+from .._jaxprs._disturb import disturbed
+from ._arguments import Call
+from ._traced import TracedCall
+
+EQUAL, ROUNDING, UNKNOWN, DIFFERS = "equal", "rounding", "cannot tell", "DIFFERS"
+
+_MOST_ROWS = 256
+_MOST_BYTES = 1 << 30  # XLA computes all rows of the sample at once
+_TRIALS = 4
+_PLAIN_ROUNDING = 32  # in units of the last place; a larger difference has to be explained
+_MARGIN = 16  # the engine rounds differently in every step, and a trial in few
+_CHAOS = 0.01  # of an output's usual size
+
+
+class Difference(NamedTuple):
+    output: str
+    largest: float
+    size: float  # the mean magnitude of XLA's values
+    verdict: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Check:
+    """How a call's results compare with plain XLA's. `f.check(*args, **kwargs)` returns one.
+
+    It is true if `ok` is. Printing it gives a table with each output's largest difference, and
+    one of the verdicts `equal`, `rounding`, `cannot tell` and `DIFFERS`.
+    """
+
+    _heading: str
+    _differences: tuple[Difference, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether no output differs by more than rounding can explain."""
+        return all(x.verdict != DIFFERS for x in self._differences)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        cells = [
+            [x.output, f"{x.largest:.3g}", f"{x.size:.3g}", x.verdict] for x in self._differences
+        ]
+        table = as_table([["output", "largest difference", "usual size", "verdict"], *cells])
+        notes = {
+            UNKNOWN: "XLA's own result changes as much with the last digits of the inputs.",
+            DIFFERS: 'rounding does not explain this. Pass engine="xla", and please report it.',
+        }
+        verdicts = {x.verdict for x in self._differences}
+        told = [f"{verdict}: {note}" for verdict, note in notes.items() if verdict in verdicts]
+        return "\n".join([self._heading, table, *told])
+
+
+def check(traced: TracedCall, task: Task, call: Call) -> Check:
+    job, operands = task.job, traced.operands(call, task.rows)
+    if not _context.at_top_level() or any(type(x) is jax.ShapeDtypeStruct for x in operands):
+        raise TypeError(
+            "check computes, so it needs real arrays. Call it outside jit, grad and vmap."
+        )
+    if task.rows == 0:
+        return Check("The batch is empty.", ())
+    most = min(max(_MOST_BYTES // max(job.cost.total_row_bytes, 1), 1), _MOST_ROWS)
+    count = task.rows if job.whole else job.only_chunk or min(task.rows, most)
+    picked = np.linspace(0, task.rows - 1, count).round().astype(int)
+    whole = (_processes.whole(x) if isinstance(x, jax.Array) else x for x in operands)
+    inputs = [x[picked] if port.per_row else x for port, x in zip(job.inputs, whole, strict=True)]
+
+    reference = _Reference(job, inputs, count)
+    layout, _ = _devices.at_top_level(task, operands)
+    engine, kernel, _ = _engines.choose(job, task.rows, layout.devices, layout.platform)
+    actual = kernel and _pieces.run_engine(job, kernel, inputs, count, layout.devices)
+    actual = actual or _launch.launch(Task(job, count, min(task.devices, count)), inputs)
+    differences = tuple(
+        _compare(output.name, port, np.asarray(y), reference, place)
+        for place, (output, port, y) in enumerate(
+            zip(traced.outputs, job.outputs, actual, strict=True)
+        )
+    )
+    rows = f"{count:,} of {counted(task.rows, 'row')}"
+    return Check(f'engine="{engine}" against plain XLA, on {rows}:', differences)
+
+
+class _Reference:
+    """XLA's results for all rows at once."""
+
+    def __init__(self, job: Job, inputs: Sequence[HostArray], rows: int) -> None:
+        self._inputs = inputs
+        self._jaxpr, consts = _derive.trace_kernel(job, rows)
+        self._fixed = [*consts, np.arange(rows, dtype=np.int32), np.ones(rows, np.float32)]
+        run = jax.jit(functools.partial(jax.core.eval_jaxpr, self._jaxpr, ()))
+        self.outputs = list(map(np.asarray, run(*self._fixed, *inputs)))
+
+    @functools.cached_property
+    def trials(self) -> list[list[HostArray]]:
+        """The same with the last digits changed, in the inputs and after math functions."""
+        run = jax.jit(functools.partial(jax.core.eval_jaxpr, disturbed(self._jaxpr), ()))
+        random, trials = np.random.default_rng(0), []
+        for _ in range(_TRIALS):
+            inputs = [_nudged(x, random) for x in self._inputs]
+            with contextlib.suppress(jax.errors.JaxRuntimeError, ValueError):  # a row's error
+                trials.append(list(map(np.asarray, run(*self._fixed, *inputs))))
+        return trials
+
+
+def _nudged(x: HostArray, random: np.random.Generator) -> HostArray:
+    """Away from zero, so that a whole number is still truncated to itself."""
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        return x
+    factor = 1 + float(jnp.finfo(x.dtype).eps) * random.integers(1, 5, x.shape)
+    with np.errstate(all="ignore"):
+        return np.asarray(x * factor).astype(x.dtype)
+
+
+def _compare(
+    name: str, port: Port, actual: HostArray, reference: _Reference, place: int
+) -> Difference:
+    def by_row(x: Array) -> Array:
+        return x.reshape(len(x) if port.per_row else 1, -1)
+
+    expected = by_row(reference.outputs[place])
+    gap, magnitude = _distance(by_row(actual), expected), np.abs(_wide(expected))
+    magnitude = np.where(np.isfinite(magnitude), magnitude, 0)
+    size, largest = float(magnitude.sum() / max(magnitude.size, 1)), float(gap.max(initial=0))
+    unit = float(jnp.finfo(port.dtype).eps) if port.is_inexact else 0.0
+    usual = magnitude.mean(1, keepdims=True) if magnitude.size else 0
+    excess = (gap - _PLAIN_ROUNDING * unit * (magnitude + usual)).max(1, initial=0)
+    if not excess.any():
+        return Difference(name, largest, size, ROUNDING if largest else EQUAL)
+
+    noise = np.zeros(len(expected))
+    for trial in reference.trials:
+        noise = np.maximum(noise, _distance(by_row(trial[place]), expected).max(1))
+    unexplained, jumps = excess > _MARGIN * noise, noise > _CHAOS * size
+    if not unexplained.any():
+        verdict = UNKNOWN if largest > _CHAOS * size else ROUNDING
+    else:
+        # A row on an edge, such as one more step of a loop, jumps by luck. So other rows stand in.
+        alike = np.count_nonzero(_MARGIN * noise >= np.median(excess[unexplained]))
+        if np.count_nonzero(unexplained) > 2 * alike or largest > _MARGIN * noise.max():
+            verdict = DIFFERS
+        else:
+            verdict = UNKNOWN if jumps.any() else ROUNDING
+    return Difference(name, largest, size, verdict)
+
+
+def _wide(x: HostArray) -> HostArray:
+    return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
+
+
+def _distance(a: HostArray, b: HostArray) -> HostArray:
+    """Zero where both are the same, and infinite where just one is NaN."""
+    with np.errstate(all="ignore"):
+        gap = np.nan_to_num(np.abs(_wide(a) - _wide(b)), nan=np.inf, posinf=np.inf)
+        if not jnp.issubdtype(a.dtype, jnp.inexact):
+            gap = np.maximum(gap, 1)  # large integers can be equal as floats
+        return np.where((a == b) | ((a != a) & (b != b)), 0, gap)

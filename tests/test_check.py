@@ -42,7 +42,7 @@ def test_it_catches_a_mask_that_is_read_wrongly(monkeypatch):
     assert str(check).startswith('engine="simd" against plain XLA, on 256 of 5,000 rows')
     wrong, right = parajax.vmap(masked)(rows(5000)), jax.vmap(masked)(rows(5000))
     largest = float(str(check).splitlines()[3].split()[1])
-    assert largest == pytest.approx(abs(wrong["some"] - right["some"]).max(), 0.05)
+    assert largest == pytest.approx(float(abs(wrong["some"] - right["some"]).max()), 0.05)
 
 
 def test_it_catches_a_small_error_in_few_rows(monkeypatch):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from parajax import parallelize
+from parajax._core import _chunks
 from parajax._simd import _llvm
 
 
@@ -93,8 +94,19 @@ def run_child(code, devices=4, **variables):
 
 
 def on_simd(row, *args, in_axes=0, **options):
-    """This engine raises an error where it cannot compile, so no test passes by falling back."""
-    return parallelize(jax.vmap(row, in_axes), in_axes=in_axes, engine="simd", **options)(*args)
+    """The engine's own result. It is an error if XLA stands in, unless that raises a row's."""
+    func = parallelize(jax.vmap(row, in_axes), in_axes=in_axes, **{"engine": "simd", **options})
+    run_chunks, calls = _chunks.run_chunks, []
+
+    def stand_in(*args):
+        calls.append(args)  # under `jit`, it is traced in any case, so its values are spoilt too
+        return [jnp.where(y == y, jnp.zeros_like(y), y) for y in run_chunks(*args)]
+
+    with mock.patch.object(_chunks, "run_chunks", stand_in):
+        result = func(*args)
+    is_traced = any(isinstance(y, jax.core.Tracer) for y in jax.tree.leaves(result))
+    assert is_traced or not calls, "the engine reported an error, and XLA found none"
+    return result
 
 
 def check_simd(row, *args, in_axes=0, rtol=1e-5, atol=1e-6):

@@ -196,8 +196,8 @@ def test_a_folder_in_use_is_refused(tmp_path):
         ("manifest.json", '{"format": "paraj', "damaged"),
         (
             "manifest.json",
-            json.dumps({"format": "parajax checkpoint", "version": 2}),
-            "newer format",
+            json.dumps({"format": "parajax checkpoint", "version": 3}),
+            "the newer format version 3, and this parajax reads 2. Upgrade",
         ),
         ("rows-0-5.npz", "", "no manifest"),
     ],

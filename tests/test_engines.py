@@ -17,7 +17,7 @@ from jax.experimental import checkify
 
 import parajax
 from parajax import RowMixingWarning, parallelize, stream, tune, vectorize
-from parajax._simd import Compiler, _compiler, _ffi, _llvm
+from parajax._simd import Compiler, _compiler, _ffi, _kernel, _llvm
 from parajax._simd._rules import RULES
 
 X, W = rows(1001, 3), rows(3, seed=1)
@@ -339,3 +339,9 @@ def test_the_environment_says_what_auto_means(monkeypatch):
     monkeypatch.setenv("PARAJAX_ENGINE", "fast")
     with pytest.raises(ValueError, match=r"PARAJAX_ENGINE.*'fast'. Choose one of 'auto', 'xla'"):
         parajax.vmap(jnp.sin)(X)
+
+
+def test_the_tests_notice_when_xla_stands_in(monkeypatch):
+    monkeypatch.setattr(_kernel.Kernel, "prepare", lambda *_: lambda: False)
+    with pytest.raises(AssertionError, match="XLA found none"):
+        on_simd(jnp.sin, X)

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Spy, assert_same, child_command, child_environment, halvings, run_child
+from helpers import Spy, assert_same, child_command, child_environment, halvings
 from test_checkpoint import SAMPLES, run_every_kind, snapshot, stored_rows
 
 import parajax
@@ -226,20 +226,20 @@ def test_hidden_entries_and_overlapping_blocks_are_left_alone(tmp_path):
 
 
 def test_a_forked_child_does_not_keep_the_lock(tmp_path):
-    run_child(
-        f"""
-        x = np.ones(99)
+    """The parent dies with the lock, and its child lives on until this test closes its input."""
+    code = f"""
         func = parajax.stream(jnp.negative, checkpoint={str(tmp_path)!r}, block_size=2)
-        blocks, (wait, release) = iter(func(x)), os.pipe()
-        next(blocks)
+        next(blocks := iter(func(np.arange(100.0))))
         if not os.fork():
-            os.close(release)
-            os.read(wait, 1)
-            os._exit(0)
-        blocks.close()
-        assert (func(x).collect() == -1).all()
-        """
-    )
+            print(flush=True)
+            os.read(0, 1)
+        os._exit(0)
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(child_command(code, 2), env=child_environment(), **pipes) as parent:
+        assert parent.stdout.readline()
+        assert parent.wait() == 0
+        assert_same(stream(jnp.negative, checkpoint=tmp_path)(X).collect(), -X)
 
 
 @pytest.mark.parametrize("code", [errno.ENOTSUP, 524])

@@ -13,6 +13,7 @@ nav:
   - Grids: vectorize.md
   - The SIMD engine: simd.md
   - What it compiles: operations.md
+  - Checking a result: checking.md
   - Chunks and memory: chunks.md
   - Performance: performance.md
   - Long runs: long-runs.md
@@ -22,6 +23,7 @@ nav:
   - Other libraries: recipes.md
   - Coming from other maps: migrating.md
   - Limits and common errors: limits.md
+  - Upgrading from 0.1: upgrading.md
   - API reference: api.md
   - Checkpoint format: checkpoint-format.md
   - Architecture: architecture.md

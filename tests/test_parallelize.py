@@ -23,6 +23,7 @@ def scaled(x, factor):
 def test_exports():
     assert sorted(parajax.__all__) == sorted(
         [
+            "Check",
             "Plan",
             "Report",
             "RowMixingWarning",

@@ -7,9 +7,12 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import pytest
 from helpers import assert_same, halvings
 
 import parajax
+from parajax._stream import _computer
 from parajax._tune import _saved
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -39,3 +42,68 @@ def test_the_tuning_entry_of_a_parallelized_function(tmp_path, monkeypatch):
     assert fast.report.note.startswith("Read from the cache")
     stored = json.loads(next(folder.iterdir()).read_text())["rows"]
     assert sorted(row.times for row in fast.report.rows) == sorted(row["times"] for row in stored)
+
+
+def chaotic(x):
+    return jax.lax.fori_loop(0, 300, lambda _, v: jnp.sin(3.1 * v) * 0.99 + 0.001, x)
+
+
+def masked(p):
+    wave = jnp.sin(p * np.linspace(0, 1, 100, dtype="f4"))
+    return jnp.where(np.arange(100) % 3 == 0, wave, 0).sum()
+
+
+STARTS = np.linspace(0.1, 0.9, 400, dtype="f4")
+
+
+def begun_by_0_1(name, tmp_path, monkeypatch):
+    """A copy of a sample, and its files. A digest holds for one version of JAX."""
+    folder = shutil.copytree(SAMPLES / f"checkpoint-v2-{name}", tmp_path / "copy")
+    with np.load(min(folder.glob("*.npz"))) as block:
+        details = json.loads(block["details"].tobytes())
+    if not details["setting"].startswith(f"jax {jax.__version__},"):
+        monkeypatch.setattr(_computer, "digest", lambda *_: details["program"])
+    return folder, {path: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_chaotic_run_of_0_1_goes_on(tmp_path, monkeypatch):
+    folder, files = begun_by_0_1("chaotic", tmp_path, monkeypatch)
+    saved, func = parajax.load(folder), parajax.vmap(chaotic, engine="simd")
+    assert 0 < saved.done.sum() < 400
+    with pytest.warns(UserWarning, match="SIMD engine, and the rest .* rounds differently"):
+        result = parajax.stream(parajax.vmap(chaotic), checkpoint=folder)(STARTS).collect()
+    np.testing.assert_array_equal(result, np.where(saved.done, saved.results, func(STARTS)))
+    assert all(path.read_bytes() == content for path, content in files.items())
+    assert parajax.load(folder).done.all()
+
+
+def test_the_wrong_rows_of_0_1_load_but_get_no_company(tmp_path, monkeypatch):
+    folder, files = begun_by_0_1("mask", tmp_path, monkeypatch)
+    saved = parajax.load(folder)
+    assert saved.done[0]
+    assert abs(saved.results[0] - masked(STARTS[0])) > 0.1
+    with pytest.raises(
+        ValueError, match=r"0\.1, which could misread an array of bools.*new folder"
+    ):
+        parajax.stream(parajax.vmap(masked), checkpoint=folder)(STARTS).collect()
+    assert {path: path.read_bytes() for path in folder.iterdir()} == files
+
+
+@pytest.mark.parametrize("row", [masked, chaotic])
+def test_rows_of_0_1_are_checked_only_for_a_mask(row, tmp_path):
+    """Right rows with a mask pass. For chaos, the stored rows are made to round differently."""
+    streamed = parajax.stream(parajax.vmap(row, engine="simd"), checkpoint=tmp_path)
+    streamed(STARTS[:100]).collect()
+    for path in tmp_path.glob("*.npz"):
+        arrays = dict(np.load(path))
+        details = json.loads(arrays["details"].tobytes())
+        details["setting"] = details["setting"].rpartition(", ")[0] + ", SIMD engine"
+        arrays["details"] = np.frombuffer(json.dumps(details).encode(), np.uint8)
+        start, stop = details["rows"]
+        nudged = jax.vmap(row)(STARTS * np.float32(1 + 2e-7))
+        arrays.update(output0=nudged[start:stop], sample0=nudged[np.array(details["samples"])])
+        np.savez(path, **arrays)
+    with pytest.warns(UserWarning, match="rounds differently"):
+        result = streamed(STARTS).collect()
+    np.testing.assert_array_equal(result[:100], nudged[:100])
+    np.testing.assert_array_equal(result[100:], parajax.vmap(row, engine="simd")(STARTS)[100:])

@@ -23,13 +23,15 @@ _SOLVERS = re.compile(r"[/\\](equinox|diffrax|lineax|optimistix)[/\\]")
 _WRAPPERS = re.compile(r"[/\\]equinox[/\\]_(unvmap|ad|module[/\\]\w+)\.py$")
 
 
-def inner_jaxprs(eqn: Equation) -> list[Jaxpr]:
-    found = []
+def _holders(eqn: Equation) -> Iterator[Any]:
     for value in eqn.params.values():
         for item in value if isinstance(value, tuple | list) else [value]:
-            if (jaxpr := open_jaxpr(item)) is not None:
-                found.append(jaxpr)
-    return found
+            if open_jaxpr(item) is not None:
+                yield item
+
+
+def inner_jaxprs(eqn: Equation) -> list[Jaxpr]:
+    return list(map(open_jaxpr, _holders(eqn)))
 
 
 def with_inner(
@@ -52,6 +54,16 @@ def all_equations(jaxpr: Jaxpr) -> Iterator[Equation]:
         yield eqn
         for inner in inner_jaxprs(eqn):
             yield from all_equations(inner)
+
+
+def constants(jaxpr: Jaxpr) -> Iterator[Any]:
+    """The literals of `jaxpr`, and all constants of the jaxprs within it."""
+    yield from (x.val for x in jaxpr.outvars if isinstance(x, Literal))
+    for eqn in jaxpr.eqns:
+        yield from (x.val for x in eqn.invars if isinstance(x, Literal))
+        for holder in _holders(eqn):
+            yield from getattr(holder, "consts", ())
+            yield from constants(open_jaxpr(holder))
 
 
 def variables(atoms: Iterable[Atom]) -> list[Atom]:

@@ -12,16 +12,19 @@ from .. import _simd
 from .._base import _leaves, _processes
 from .._base._arrays import Array, HostArray, aligned, ceil_div
 from .._base._describe import describe_build
+from .._base._version import VERSION
 from .._call._arguments import Call
 from .._call._traced import TracedCalls
 from .._core import _chunk_size, _devices, _engines, _pieces, _planner
 from .._core._devices import Device, Layout
 from .._core._job import Engine, Job, kept_with_job, row_bytes
+from .._jaxprs import _walk
 from .._jaxprs._fingerprint import digest
 from ._inputs import open_inputs
 
 _PIECE_BYTES = 1 << 21
-CHUNKS_OF, ON_SIMD = ", chunks of ", ", SIMD engine"
+# How a setting goes on after the build.
+CHUNKS_OF, ENGINE_OF_0_1 = ", chunks of ", ", SIMD engine"
 
 
 class FailingRowError(ValueError):
@@ -92,7 +95,15 @@ class Computer:
     @property
     def setting(self) -> str:
         """What rounding depends on."""
-        return self.build + (f"{CHUNKS_OF}{self.chunk}" if self._kernel is None else ON_SIMD)
+        if self._kernel is None:
+            return f"{self.build}{CHUNKS_OF}{self.chunk}"
+        return f"{self.build}, {self.engine} engine of parajax {VERSION}"
+
+    @property
+    def closes_over_flags(self) -> bool:
+        first = self.traced.traces.first
+        constants = (*first.consts, *_walk.constants(first.jaxpr))
+        return any(getattr(x, "dtype", None) == np.bool_ and x.size > 1 for x in constants)
 
     @functools.cached_property
     def program_digest(self) -> str:

@@ -47,6 +47,8 @@ class Recheck:
 
     def thoroughly(self, spans: Sequence[Span]) -> None:
         """Rows from all over the blocks, in an order that covers them evenly at any point."""
+        if not spans:
+            return
         outputs, deadline = self._computer.outputs, time.monotonic() + _SECONDS
         ends = np.cumsum([stop - start for start, stop in spans])
         places = np.unique(np.linspace(0, ends[-1] - 1, _ROWS).round().astype(int))

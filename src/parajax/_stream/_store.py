@@ -17,7 +17,7 @@ from .._core._engines import RefusalError, requested
 from .._core._job import COMPILED
 from . import _format, _identity
 from ._block import Block
-from ._computer import Computer
+from ._computer import CHUNKS_OF, ENGINE_OF_0_1, Computer
 from ._format import Manifest, Span
 from ._lock import Lock
 from ._recheck import DifferenceError, Recheck
@@ -163,7 +163,7 @@ class Folder:
 
     def _scan(self, manifest: Manifest) -> tuple[Contents, list[Span]]:
         contents, damaged, computer = Contents([], [], False), [], self._computer
-        doubtful, changed = [], False  # the blocks that this very program has not written
+        origins = {}
         for span, block in _format.sound_blocks(self.path, manifest, computer.outputs):
             if block is None:
                 damaged.append(span)
@@ -172,27 +172,53 @@ class Folder:
                 problem = f"holds rows beyond the {manifest['rows']:,} of its {_format.MANIFEST}"
                 raise _format.refusal(self.path, problem, "Restore the latest manifest, or choose")
             contents.finished.append(span)
-            contents.any_row_worked |= block.good_rows > 0
             if block.failures:
                 contents.with_failures.append(span)
-            if block.program != computer.program_digest and block.good_rows:
-                doubtful.append(span)
-                changed |= block.program is not None
-        recheck = Recheck(computer, lambda span: self.load(*span))
+            if block.good_rows:
+                contents.any_row_worked, origins[span] = True, (block.setting, block.program)
+        goes_on = sum(stop - start for start, stop in contents.finished) < computer.rows
+        self._recheck(origins, goes_on)
+        return contents, damaged
+
+    def _recheck(self, origins: dict[Span, tuple[str, str | None]], goes_on: bool) -> None:
+        """Refuse stored rows that are not this function's. `origins` has how each was made."""
+        computer, name = self._computer, f"checkpoint {str(self.path)!r}"
+        recheck, digest = Recheck(computer, lambda span: self.load(*span)), computer.program_digest
+        early = [span for span, x in origins.items() if x[0].endswith(ENGINE_OF_0_1)]
         try:
-            recheck.lightly(contents.finished)
-            if doubtful:
-                recheck.thoroughly(doubtful)
+            recheck.thoroughly(early if early and computer.closes_over_flags else [])
+        except DifferenceError as error:
+            raise ValueError(
+                f"{name} was written by the SIMD engine of parajax 0.1, which could misread an "
+                f"array of bools that the function closes over, and {error}. Its rows cannot be "
+                "trusted, so compute them again in a new folder."
+            ) from error.__cause__
+        # What a compiled engine has computed had no callback, so the digest vouches for it.
+        rounded = {
+            span: setting
+            for span, (setting, program) in origins.items()
+            if program == digest and setting != computer.setting and CHUNKS_OF not in setting
+        }
+        try:
+            recheck.lightly([span for span in origins if span not in rounded])
+            recheck.thoroughly([span for span, x in origins.items() if x[1] != digest])
         except DifferenceError as error:
             raise self._another_job(str(error)) from error.__cause__
-        if changed:
+        if any(program not in (digest, None) for _, program in origins.values()):
             warn_at_caller(
                 "the function, the data that it closes over or the version of JAX has changed "
-                f"since rows were stored in checkpoint {str(self.path)!r}. "
-                f"{counted(recheck.rows, 'row')} came out the same when computed again, so the "
-                "run goes on. If others could differ, choose another folder."
+                f"since rows were stored in {name}. {counted(recheck.rows, 'row')} came out the "
+                "same when computed again, so the run goes on. If others could differ, choose "
+                "another folder."
             )
-        return contents, damaged
+        if rounded and goes_on:
+            warn_at_caller(
+                f"the rows in {name} were computed with {next(iter(rounded.values()))}, and the "
+                f"rest will be with {computer.setting}, which rounds differently. The function is "
+                "the same, so the run goes on."
+                + " The manual's upgrade note says which results of 0.1 may be wrong."
+                * bool(early)
+            )
 
     def save(self, block: Block) -> None:
         block.setting, block.program = self._computer.setting, self._computer.program_digest

@@ -190,6 +190,8 @@ def _guard(job: Job, engine: str, *, forced: bool) -> Iterator[None]:
     known = _compilers(job)
     try:
         yield
+    except _simd.DumpError:
+        raise
     except _simd.UnsupportedError as error:
         known[engine] = problem = f"the SIMD engine cannot compile {error}"
         raise _ObstacleError(problem) from None

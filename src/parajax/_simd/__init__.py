@@ -4,8 +4,9 @@ It knows no device and no option. docs/architecture.md follows a program through
 """
 
 from ._compiler import Compiler, unavailable
+from ._dump import DumpError
 from ._ffi import call
 from ._graph import UnsupportedError
 from ._kernel import Kernel
 
-__all__ = ["Compiler", "Kernel", "UnsupportedError", "call", "unavailable"]
+__all__ = ["Compiler", "DumpError", "Kernel", "UnsupportedError", "call", "unavailable"]

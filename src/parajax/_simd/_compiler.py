@@ -28,7 +28,7 @@ class Compiler:
         by_row: Sequence[bool],
     ) -> None:
         self._processor = _llvm.host()
-        self._program = read_program(func, types, mapped, by_row)
+        self._program = read_program(func, types, mapped, by_row).across_rows()
         self._estimates = Estimates(self._program, self._processor)
         self._kernels: dict[Lanes, Kernel] = {}
         self._lock = threading.Lock()

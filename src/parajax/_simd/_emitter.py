@@ -1,42 +1,61 @@
 """The loop over a region's operations, which decides where each array lives."""
 
-import dataclasses
+import collections
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from ._graph import CONTROL, MOVES, Op, Region, Shape, Value
+from ._graph import Op, Region, Shape, Value
 from ._lanes import _arrays
 from ._lanes._arrays import Lazy, Registers, Stored, Tensor
 from ._lanes._index import Position
 from ._lanes._memory import Buffer, Memory
 from ._lanes._scalar import Scalar
+from ._operations import CONTROL, ELEMENTWISE, MOVES
 
 # From an operation and its inputs, in the shapes that it declares, to its outputs.
 Rule: TypeAlias = Callable[["Emitter", Op, list[Tensor]], Sequence[Tensor]]
 Mutable: TypeAlias = Stored | Registers
 
 _ALWAYS_IN_REGISTERS = 4  # elements
+_DEEPEST = 64  # lazy arrays within each other, each of which costs Python three frames
 _FITS_THE_CACHE = 512  # elements; a larger array is worth more recomputing
 
 
-@dataclasses.dataclass
 class _Frame:
     """The state of the region that is being written."""
 
-    last_use: dict[Value, int]
-    owned: set[Buffer]  # that nothing outside it needs, so that it may overwrite them
-    step: int = 0
-    op: Op | None = None
-    live: dict[Value, None] = dataclasses.field(default_factory=dict)
+    def __init__(self, last_use: dict[Value, int], borrowed: set[Buffer]) -> None:
+        self.last_use, self.step = last_use, 0
+        self.op: Op | None = None
+        self.borrowed = borrowed  # it may overwrite these, but they outlive it
+        self.owned = set(borrowed)  # nothing outside it needs these
+        self.maybe_unused: dict[Buffer, None] = {}
+        self.live: dict[Value, Tensor] = {}  # what is yet to be used, unless it is in registers
+        # For each buffer and each pending step, the live values that need it.
+        self.needed_by: dict[object, dict[Value, None]] = collections.defaultdict(dict)
+
+    def remember(self, value: Value, array: Tensor) -> None:
+        self.forget(value)
+        if (array.pending or array.reads) and self.last_use.get(value, -1) >= self.step:
+            self.live[value] = array
+            for need in (*array.pending, *array.reads):
+                self.needed_by[need][value] = None
+
+    def forget(self, value: Value) -> None:
+        if (array := self.live.pop(value, None)) is not None:
+            for need in (*array.pending, *array.reads):
+                del self.needed_by[need][value]
+            self.maybe_unused.update(dict.fromkeys(sorted(array.reads, key=lambda x: x.extents)))
+
+    def adopt(self, buffer: Buffer) -> None:
+        self.owned.add(buffer)
+        self.maybe_unused[buffer] = None
 
 
 class Emitter:
-    def __init__(
-        self, memory: Memory, rules: Mapping[str, Rule], elementwise: Iterable[str]
-    ) -> None:
-        self.builder, self.memory = memory.builder, memory
-        self._rules, self._elementwise = rules, frozenset(elementwise)
+    def __init__(self, memory: Memory, rules: Mapping[str, Rule]) -> None:
+        self.builder, self.memory, self._rules = memory.builder, memory, rules
         self.arrays: dict[Value, Tensor] = {}
         self._frames = [_Frame({}, set())]
 
@@ -47,78 +66,80 @@ class Emitter:
         lent: Mapping[Value, Tensor] | None = None,
     ) -> list[Tensor]:
         """Write a region. It may overwrite the arrays that are `lent` to it."""
-        last_use = {x: step for step, op in enumerate(region.ops) for x in op.uses()}
+        last_use = {x: step for step, op in enumerate(region.ops) for x in op.uses}
         last_use.update(dict.fromkeys(region.results, len(region.ops)))
         lent = lent or {}
-        borrowed = {x.buffer for x in lent.values() if isinstance(x, Stored)}
-        frame = _Frame(last_use, set(borrowed))
+        frame = _Frame(last_use, {x.buffer for x in lent.values() if isinstance(x, Stored)})
         self._frames.append(frame)
         try:
             for value, array in [*zip(region.params, arguments, strict=True), *lent.items()]:
                 self._define(value, array)
             for frame.step, frame.op in enumerate(region.ops):
-                self._step(frame.op, frame, borrowed)
+                self._step(frame.op, frame)
         finally:
             self._frames.pop()
-        self._frames[-1].owned |= frame.owned - borrowed
+        for buffer in sorted(frame.owned - frame.borrowed, key=lambda x: x.extents):
+            self.adopt(buffer)
         return [self.arrays[x] for x in region.results]
 
     def apply(self, region: Region, *scalars: Scalar) -> list[Scalar]:
         """Write a region of scalars, such as a reduction's."""
-        for op in region.ops:
-            for value in op.outputs:
-                value.varying = True
         arguments = [Registers(self.memory, (), x.dtype, True, [x]) for x in scalars]
         return [x.at(()) for x in self.run(region, arguments)]
 
     def _define(self, value: Value, array: Tensor) -> None:
-        array = self.arrays[value] = array.reshape(value.shape)
-        if (array.pending or array.reads) and value in self._frames[-1].last_use:
-            self._frames[-1].live[value] = None
+        self.arrays[value] = array.reshape(value.shape)
+        self._frames[-1].remember(value, self.arrays[value])
 
-    def _step(self, op: Op, frame: _Frame, borrowed: set[Buffer]) -> None:
-        if op.name not in self._elementwise and frame.live:
-            self._materialize_shared(op, frame)
+    def _step(self, op: Op, frame: _Frame) -> None:
+        for value in op.uses if frame.live else ():
+            if value in frame.live:
+                self._prepare(value, op, frame)
         inputs = [
             self.arrays[x].reshape(shape) for x, shape in zip(op.inputs, op.shapes, strict=True)
         ]
         for value, array in zip(op.outputs, self._rules[op.name](self, op, inputs), strict=True):
             self._define(value, array)
-        if not frame.live and not frame.owned:
-            return
-        for value in op.uses():
+        for value in op.uses:
             if frame.last_use[value] == frame.step:
-                frame.live.pop(value, None)
-        if unused := frame.owned - borrowed:
-            for buffer in unused.difference(*(self.arrays[x].reads for x in frame.live)):
+                frame.forget(value)
+        for buffer in frame.maybe_unused:
+            if (
+                buffer in frame.owned
+                and buffer not in frame.borrowed
+                and not frame.needed_by[buffer]
+            ):
                 frame.owned.remove(buffer)
                 self.memory.release(buffer)
+        frame.maybe_unused.clear()
 
-    def _materialize_shared(self, op: Op, frame: _Frame) -> None:
-        """Compute the lazy inputs whose work something else would otherwise repeat.
+    def _prepare(self, value: Value, op: Op, frame: _Frame) -> None:
+        """Compute a lazy input if it is too deep, or if something else would repeat its work.
 
         Elementwise operations share work within one loop. Any other has a loop of its own.
         """
-        for value in op.uses():
-            array = self.arrays[value]
-            if value not in frame.live or _is_cheap(array, array.cost):
-                continue
-            others = [
-                other
-                for other in frame.live
-                if other.shape == value.shape
-                and (other is not value or frame.last_use[value] > frame.step)
-                and not _is_cheap(array, _shared_cost(array, self.arrays[other]))
-            ]
-            if others or op.name in CONTROL or op.uses().count(value) > 1:
-                self.materialize([value, *others])
+        array = self.arrays[value]
+        deep = array.depth > _DEEPEST
+        if not deep and (op.name in ELEMENTWISE or _is_cheap(array, array.cost)):
+            return
+        sharing = dict.fromkeys(x for step in array.pending for x in frame.needed_by[step])
+        others = [
+            other
+            for other in sharing
+            if other.shape == value.shape
+            and (other is not value or frame.last_use[value] > frame.step)
+            and not _is_cheap(array, _shared_cost(array, self.arrays[other]))
+        ]
+        if others or deep or op.name in CONTROL or op.uses.count(value) > 1:
+            self.materialize([value, *others])
 
     def materialize(self, values: Sequence[Value]) -> None:
         """Compute values of one shape now, together."""
         values = list(dict.fromkeys(values))
-        self.arrays.update(
-            zip(values, self.computed([self.arrays[x] for x in values]), strict=True)
-        )
+        for value, array in zip(
+            values, self.computed([self.arrays[x] for x in values]), strict=True
+        ):
+            self._define(value, array)
 
     def computed(self, arrays: Sequence[Tensor]) -> list[Tensor]:
         """Copies of arrays of one shape, which depend on no other array."""
@@ -142,14 +163,14 @@ class Emitter:
         """Room for an array."""
         shape = like.shape if shape is None else shape
         buffer = self.memory.allocate(math.prod(shape), like.dtype, varying or like.varying)
-        self._frames[-1].owned.add(buffer)
+        self.adopt(buffer)
         return Stored(self.builder, shape, buffer)
 
     def is_used(self, value: Value) -> bool:
         return value in self._frames[-1].last_use
 
     def adopt(self, buffer: Buffer) -> None:
-        self._frames[-1].owned.add(buffer)
+        self._frames[-1].adopt(buffer)
 
     def lazy(
         self,
@@ -186,16 +207,16 @@ class Emitter:
             and array.buffer in frame.owned
             and array.varying == varying
             and frame.last_use[value] == frame.step
-            and frame.op.uses().count(value) == 1
-            and captured == (value in frame.op.captures())
+            and frame.op.uses.count(value) == 1
+            and captured == (value in frame.op.captures)
         ):
             copy = self.stored(array, varying=varying)
             copy.fill(array)
             return copy
-        for other in list(frame.live):
-            if other is not value and array.buffer in self.arrays[other].reads:
+        for other in list(frame.needed_by[array.buffer]):
+            if other is not value:
                 self.materialize([other])
-        frame.live.pop(value, None)
+        frame.forget(value)
         # Another output of this operation must not take it over as well.
         frame.last_use[value] = -1
         return array

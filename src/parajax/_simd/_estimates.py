@@ -3,13 +3,13 @@
 import math
 import os
 
-from ._graph import F64, UPDATES, Op, Value
+from ._graph import F64, Op, Value
 from ._lanes._builder import Lanes
 from ._llvm import Processor
+from ._operations import ELEMENTWISE, UPDATES
 from ._passes import _cost
 from ._passes._variance import is_uneven
 from ._program import Program
-from ._rules import ELEMENTWISE
 
 _CACHE_BYTES = 1 << 20  # a core's own
 _ALWAYS_AFFORDABLE_BYTES = 64 << 20
@@ -72,7 +72,7 @@ class Estimates:
             return 2
         parts = 4 if registers >= 32 else 3
         for op in loops:  # a short step has no work behind which to hide a spill
-            live = _in_registers([*op.outputs, *op.captures()]) + is_uneven(op)
+            live = _in_registers([*op.outputs, *op.captures]) + is_uneven(op)
             if sum(map(_cost.region_cost, op.regions)) <= 24 and parts * live > registers - 4:
                 parts = 2
         return parts

@@ -7,11 +7,13 @@ the shapes that its attributes refer to.
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ._operations import COMMUTATIVE, UPDATES
 
 Shape: TypeAlias = tuple[int, ...]
 DType: TypeAlias = np.dtype[Any]
@@ -20,12 +22,6 @@ Attributes: TypeAlias = dict[str, Any]
 Bounds: TypeAlias = tuple[int, int]
 
 BOOL, I32, I64, F32, F64 = map(np.dtype, ("bool", "int32", "int64", "float32", "float64"))
-
-# Operations that change part of their first input, which they may overwrite if nothing needs it.
-UPDATES = ("dynamic_update_slice", "scatter")
-CONTROL = ("while", "case")
-# Operations that only rearrange the elements of their one input.
-MOVES = ("broadcast_in_dim", "reshape", "transpose", "slice", "reverse")
 
 
 class UnsupportedError(Exception):
@@ -42,9 +38,9 @@ def squeezed(shape: Sequence[int]) -> Shape:
 
 
 class Value:
-    """An array. It is `varying` if it can differ between rows, and otherwise uniform."""
+    """An array. It is `varying` if it can differ between lanes, and otherwise uniform."""
 
-    __slots__ = ("bounds", "dtype", "op", "region", "shape", "size", "varying")
+    __slots__ = ("bounds", "dtype", "op", "region", "replaces", "shape", "size", "varying")
 
     def __init__(self, shape: Sequence[int], dtype: DType, op: "Op | None" = None) -> None:
         self.shape, self.dtype, self.op = squeezed(shape), dtype, op
@@ -52,6 +48,7 @@ class Value:
         self.varying = False
         self.bounds: Bounds | None = None  # of all elements, for integers and flags
         self.region: Region | None = None  # that defines it; known while a graph is being written
+        self.replaces: Value | None = None  # the array that it is an updated version of
 
     @property
     def type(self) -> Type:
@@ -78,22 +75,30 @@ class Region:
     def captures(self) -> list[Value]:
         """The values that it uses from outside."""
         own = {*self.params, *(value for op in self.ops for value in op.outputs)}
-        used = [*(value for op in self.ops for value in op.uses()), *self.results]
+        used = [*(value for op in self.ops for value in op.uses), *self.results]
         return [value for value in dict.fromkeys(used) if value not in own]
+
+    def with_ops(self, ops: "Iterable[Op]") -> "Region":
+        return Region(self.params, list(ops), self.results)
 
 
 class Op:
-    """One operation. `shapes` and `types` are those of its inputs and outputs, with all axes."""
+    """One operation, which never changes: a pass makes a new one that takes over its `outputs`.
+
+    `shapes` and `types` are those of its inputs and outputs, with all axes.
+    """
 
     __slots__ = (
-        "_captures",
         "attributes",
+        "can_fail",
+        "captures",
         "inputs",
         "name",
         "outputs",
         "regions",
         "shapes",
         "types",
+        "uses",
     )
 
     def __init__(
@@ -104,12 +109,17 @@ class Op:
         attributes: Attributes | None = None,
         regions: Sequence[Region] = (),
         shapes: Sequence[Shape] | None = None,
+        outputs: Sequence[Value] | None = None,
     ) -> None:
         self.name, self.inputs, self.types = name, list(inputs), list(types)
         self.attributes, self.regions = attributes or {}, list(regions)
         self.shapes = [x.shape for x in inputs] if shapes is None else list(shapes)
-        self.outputs = [Value(shape, dtype, self) for shape, dtype in types]
-        self._captures: list[Value] | None = None
+        self.outputs = [Value(*type_) for type_ in types] if outputs is None else list(outputs)
+        self.captures = list(dict.fromkeys(x for region in regions for x in region.captures()))
+        self.uses = self.inputs + self.captures
+        self.can_fail: bool = name == "fail" or any(x.can_fail for r in regions for x in r.ops)
+        for value, replaced in zip(self.outputs, _replaced(self), strict=True):
+            value.op, value.replaces = self, replaced
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]
@@ -118,60 +128,77 @@ class Op:
     def shape(self) -> Shape:
         return self.types[0].shape
 
-    def captures(self) -> list[Value]:
-        if self._captures is None:
-            self._captures = list(dict.fromkeys(x for b in self.regions for x in b.captures()))
-        return self._captures
+    def but(self, **changes: Any) -> "Op":
+        """A changed operation to stand in this one's place."""
+        fields = ("name", "inputs", "types", "attributes", "regions", "shapes", "outputs")
+        return Op(**{name: getattr(self, name) for name in fields} | changes)
 
-    def uses(self) -> list[Value]:
-        return self.inputs + self.captures() if self.regions else self.inputs
+    def within(self, change: Callable[[Region], Region]) -> "Op":
+        return self.but(regions=list(map(change, self.regions))) if self.regions else self
 
-    def changed(self) -> None:
-        """Must follow any change to its regions."""
-        self._captures = None
+
+def _replaced(op: Op) -> Sequence[Value | None]:
+    """For each output, the array that it is an updated version of."""
+    if op.name in UPDATES and len(op.outputs) == 1:
+        return op.inputs[:1]
+    if op.name == "while":
+        body = op.regions[1]
+        places = zip(op.inputs, body.params, _first_versions(body), strict=True)
+        return [value if first is param else None for value, param, first in places]
+    if op.name == "case" and (branches := [x for x in op.regions if not always_fails(x)]):
+        outer = set(op.captures)
+        columns = map(set, zip(*map(_first_versions, branches), strict=True))
+        return [found.pop() if len(found) == 1 and found <= outer else None for found in columns]
+    return [None] * len(op.outputs)
+
+
+def _first_versions(region: Region) -> list[Value]:
+    """Its results as they were before it updated them."""
+    first: dict[Value, Value] = {}
+    for op in region.ops:
+        for value in op.outputs:
+            if value.replaces is not None:
+                first[value] = first.get(value.replaces, value.replaces)
+    return [first.get(value, value) for value in region.results]
+
+
+def clone(graph: Region) -> Region:
+    """A graph that shares no value with the first."""
+    new: dict[Value, Value] = {}
+
+    def define(values: Sequence[Value]) -> list[Value]:
+        for old in values:
+            value = new[old] = Value(*old.type)
+            value.varying, value.bounds = old.varying, old.bounds
+        return [new[x] for x in values]
+
+    def copy(region: Region) -> Region:
+        params = define(region.params)
+        ops = [
+            op.but(
+                inputs=[new[x] for x in op.inputs],
+                regions=list(map(copy, op.regions)),
+                outputs=define(op.outputs),
+            )
+            for op in region.ops
+        ]
+        return Region(params, ops, [new[x] for x in region.results])
+
+    return copy(graph)
+
+
+def is_straight(region: Region) -> bool:
+    """Whether a reducer or a comparator is plain arithmetic on scalars."""
+    return all(not op.regions and not op.can_fail and op.outputs[0].size == 1 for op in region.ops)
 
 
 def simple_reducer(region: Region) -> str | None:
     """The name of the operation, if `region` only applies one to its two parameters."""
     if len(region.ops) == 1 and region.results == region.ops[0].outputs:
         (op,) = region.ops
-        commutes = op.name in ("add", "multiply", "maximum", "minimum", "and", "or", "xor")
-        if commutes and set(op.inputs) == set(region.params):
+        if op.name in COMMUTATIVE and set(op.inputs) == set(region.params):
             return op.name
     return None
-
-
-def origin(value: Value) -> Value:
-    """The array that `value` is an updated version of, following updates, loops and branches."""
-    while (op := value.op) is not None:
-        place = op.outputs.index(value)
-        if op.name in UPDATES and len(op.outputs) == 1:
-            value = op.inputs[0]
-        elif op.name == "while" and is_updated_in_place(op, place):
-            value = op.inputs[place]
-        elif op.name == "case" and (common := common_origin(op, place)) is not None:
-            value = common
-        else:
-            break
-    return value
-
-
-def is_updated_in_place(loop: Op, place: int) -> bool:
-    body = loop.regions[1]
-    return origin(body.results[place]) is body.params[place]
-
-
-def common_origin(case: Op, place: int) -> Value | None:
-    """The outer value that every branch returns at `place`, as it is or updated."""
-    branches = [region for region in case.regions if not always_fails(region)]
-    found = set()
-    for region in branches:
-        value = region.results[place]
-        inner = {x for op in region.ops for x in op.outputs}
-        while value in inner and value.op is not None and value.op.name in UPDATES:
-            value = value.op.inputs[0]
-        found.add(origin(value) if value in inner else value)
-    return found.pop() if len(found) == 1 and found <= set(case.captures()) else None
 
 
 def always_fails(region: Region) -> bool:

@@ -5,6 +5,8 @@ import importlib.util
 import threading
 from typing import Any, NamedTuple
 
+from ._dump import dump
+
 _OLDEST = (0, 45)  # the first with LLVM 20, whose IR needs no declarations of intrinsics
 # LLVM's global context is not safe for two threads.
 _lock = threading.RLock()
@@ -103,6 +105,8 @@ class Library:
     """Machine code in memory. Its addresses are valid for as long as this object lives."""
 
     def __init__(self, source: str, processor: Processor) -> None:
+        dump("kernel.ll", lambda: source)
+        dump("kernel.s", lambda: assembly(source, processor))
         with _lock:
             self._engine = _binding().create_mcjit_compiler(*_prepare(source, processor))
             self._engine.finalize_object()

@@ -4,6 +4,7 @@ Rows come in stripes, which a call claims by adding to a cursor that other threa
 the program has a refilled loop, lanes that finish it take new rows while the others go on.
 """
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -17,13 +18,14 @@ from ._lanes._arrays import Stored, Tensor
 from ._lanes._builder import Builder, Lanes, Variable
 from ._lanes._index import Index
 from ._lanes._memory import Buffer, Memory
-from ._lanes._scalar import POINTER, Scalar
+from ._lanes._scalar import Scalar
 from ._llvm import Processor
 from ._passes._cost import region_cost
 from ._program import Program
-from ._rules import ELEMENTWISE, RULES
+from ._rules import RULES
 from ._rules._control import Cell, Loop
-from ._transfer import Column, Total
+from ._totals import Total
+from ._transfer import Column, caller_array
 
 # The buffers are the inputs, the table of constants, the outputs and the scratch memory. The
 # result is 1 if a row has an error, and 2 if the 32-bit number at `%stop` has turned nonzero.
@@ -32,6 +34,8 @@ SIGNATURE = (
     "i1 %packed"
 )
 _REFILL_COST = 250  # instructions, to hand over the rows and for the jumps that are mispredicted
+_ENDLESS = 2**62
+_MOST_INLINE_COLUMNS = 8
 
 
 class Source(NamedTuple):
@@ -43,10 +47,9 @@ class Source(NamedTuple):
 def write_rows(program: Program, processor: Processor, lanes: Lanes) -> Source:
     builder = Builder(processor, lanes)
     count = len(program.mapped)
-    buffers = Buffer(builder, builder.argument("%buffers", POINTER), 0, POINTER, False)
-    pointers = [buffers.load(i) for i in range(count + len(program.by_row) + 2)]
-    memory = Memory(builder, pointers[-1], pointers[count])
-    _Rows(Emitter(memory, RULES, ELEMENTWISE), program, pointers[:count], pointers[count + 1 : -1])
+    scratch, table = (caller_array(builder, i) for i in (count + len(program.by_row) + 1, count))
+    memory = Memory(builder, scratch, table)
+    _Rows(Emitter(memory, RULES), program)
     function = (
         f"define internal i32 @rows({SIGNATURE}) noinline #0 {{\n{builder.body()}\nret i32 0\n}}"
     )
@@ -107,7 +110,7 @@ class _Feed:
         self._together.set(together)
         with builder.when(together):
             for column in self._inputs:
-                column.copy_all(_anywhere(first), inward=True)
+                column.copy(_anywhere(first), None, inward=True)
             self.numbers.store(0, (first + offset).to(I32) + builder.lane_numbers())
             self._first.set(place := first + self._shift.get())
             self._places.store(0, place + builder.lane_numbers().to(I64))
@@ -117,12 +120,12 @@ class _Feed:
             self._claim()
             go_on_if((row := self._next.get()) < self._stop.get())
             for column in self._inputs:
-                column.copy_one(_anywhere(row), lane, inward=True)
+                column.copy(_anywhere(row), lane, inward=True)
             self.numbers.by_lane().store(lane, (row + offset).to(I32))
             self._places.by_lane().store(lane, row + self._shift.get())
             self._next.set(row + 1)
             self.occupied.set(self.occupied.get() | bit)
-        for buffer in (self.numbers, *(column.staged.buffer for column in self._inputs)):
+        for buffer in (self.numbers, *(x.staged.buffer for x in self._inputs if x.staged)):
             buffer.touch()
         return self.occupied.get() ^ before
 
@@ -132,32 +135,36 @@ class _Feed:
         together = self._together.get() & done.eq(self._full)
         with builder.when(together):
             for column in self._outputs:
-                column.copy_all(_anywhere(self._first.get()), inward=False)
+                column.copy(_anywhere(self._first.get()), None, inward=False)
         with builder.when(~together), self._each(done) as (lane, _, _):
             place = _anywhere(self._places.by_lane().load(lane, settled=False))
             for column in self._outputs:
-                column.copy_one(place, lane, inward=False)
+                column.copy(place, lane, inward=False)
         self.occupied.set(self.occupied.get() ^ done)
 
 
 class _Rows:
-    def __init__(
-        self, emitter: Emitter, program: Program, inputs: list[Scalar], outputs: list[Scalar]
-    ) -> None:
+    def __init__(self, emitter: Emitter, program: Program) -> None:
         self._emitter, self._builder = emitter, emitter.builder
         builder, graph = emitter.builder, program.graph
         number, *params = graph.params
         used, columns = set(Region([], graph.ops, graph.results).captures()), []
-        for value, pointer, mapped in zip(params, inputs, program.mapped, strict=True):
+        outlined = sum(program.mapped) + sum(program.by_row) > _MOST_INLINE_COLUMNS
+        for place, (value, mapped) in enumerate(zip(params, program.mapped, strict=True)):
             if mapped and value in used:
-                columns.append(Column(emitter, value, pointer))
-                emitter.arrays[value] = columns[-1].staged
-            else:
-                buffer = Buffer(builder, pointer, value.size, value.dtype, False)
+                columns.append(Column(emitter, value, place, outlined=outlined))
+                emitter.arrays[value] = columns[-1].stage()
+            elif value in used:
+                buffer = Buffer(
+                    builder, caller_array(builder, place), value.size, value.dtype, False
+                )
                 emitter.arrays[value] = Stored(builder, value.shape, buffer)
+        outputs = enumerate(zip(graph.results, program.by_row, strict=True), len(params) + 1)
         sinks = [
-            (Column if by_row else Total)(emitter, value, pointer)
-            for value, pointer, by_row in zip(graph.results, outputs, program.by_row, strict=True)
+            Column(emitter, value, place, outlined=outlined)
+            if by_row
+            else Total(emitter, value, caller_array(builder, place))
+            for place, (value, by_row) in outputs
         ]
         self._feed = feed = _Feed(emitter, columns, [x for x in sinks if isinstance(x, Column)])
         emitter.arrays[number] = Stored(builder, (), feed.numbers)
@@ -177,7 +184,7 @@ class _Rows:
                 if isinstance(sink, Total):
                     sink.add(array, builder.active)
                 else:
-                    sink.staged.fill(array)
+                    sink.hold(array)
             feed.empty(done)
         for sink in sinks:
             if isinstance(sink, Total):
@@ -202,12 +209,13 @@ class _Rows:
         )
         later = after.captures()
         own = {x for earlier in before.ops for x in earlier.outputs}
-        kept = {x: Cell.of(emitter, x) for x in dict.fromkeys([*op.captures(), *later]) if x in own}
+        kept = {x: Cell.of(emitter, x) for x in dict.fromkeys([*op.captures, *later]) if x in own}
         before.results = [*kept, *op.inputs]
         loop = Loop(emitter, op, [x in later for x in op.outputs], take_over=False)
         # Leave the loop once the steps that idle lanes have wasted would have paid for new rows.
         price = region_cost(before) + region_cost(after) + _REFILL_COST / builder.lanes.parts
-        patience = int(builder.lanes.total * price / max(sum(map(region_cost, op.regions)), 1))
+        step = max(sum(map(region_cost, op.regions)), 1)
+        patience = int(min(builder.lanes.total * price / step, _ENDLESS))
 
         def compute(fresh: Scalar) -> tuple[Scalar, list[Tensor]]:
             with builder.when(fresh.ne(0)):
@@ -217,7 +225,7 @@ class _Rows:
                 loop.start(arrays[len(kept) :], builder.active)
             emitter.arrays.update((value, cell.get()) for value, cell in kept.items())
             running = Variable.of(builder, builder.mask(feed.occupied.get()))
-            left = Variable.of(builder, feed.exhausted.get().select(2**62, fresh.like(patience)))
+            left = Variable.of(builder, feed.exhausted.get().select(_ENDLESS, fresh.like(patience)))
 
             def goes_on(lanes: Scalar) -> Scalar:
                 count = builder.count(lanes)
@@ -241,7 +249,7 @@ def _split(graph: Region) -> tuple[list[Op], list[Op]]:
     """The operations that need no row, and the others. A loop may have outputs of both kinds."""
     late, parts = {x for x in graph.params if x.varying}, (list[Op](), list[Op]())
     for op in graph.ops:
-        needs_rows = not late.isdisjoint(op.uses())
+        needs_rows = not late.isdisjoint(op.uses)
         parts[needs_rows].append(op)
         late.update(op.outputs if needs_rows else ())
     return parts
@@ -249,16 +257,14 @@ def _split(graph: Region) -> tuple[list[Op], list[Op]]:
 
 def _materialized_together(emitter: Emitter, arrays: Sequence[Tensor]) -> list[Tensor]:
     """Compute lazy arrays that share work in one loop."""
-    settled = list(arrays)
-    for i, array in enumerate(settled):
-        group = [
-            j
-            for j, other in enumerate(settled[i:], i)
-            if other.shape == array.shape and not array.pending.keys().isdisjoint(other.pending)
-        ]
-        if len(group) > 1:
-            for j, computed in zip(
-                group, emitter.computed([settled[j] for j in group]), strict=True
-            ):
-                settled[j] = computed
-    return settled
+    sharing = collections.defaultdict(list)
+    for i, array in enumerate(arrays):
+        for step in array.pending:
+            sharing[step, array.shape].append(i)
+    done = list(arrays)
+    for array in done:
+        found = {i for step in array.pending for i in sharing.pop((step, array.shape), [])}
+        if len(group := sorted(i for i in found if done[i].pending)) > 1:
+            for i, computed in zip(group, emitter.computed([done[i] for i in group]), strict=True):
+                done[i] = computed
+    return done

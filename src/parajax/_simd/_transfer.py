@@ -1,37 +1,98 @@
-"""Moving rows between the caller's arrays and the lanes, and adding up the lanes."""
+"""Moving rows between the caller's arrays and the lanes."""
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
 
 from ._emitter import Emitter
-from ._graph import BOOL, F64, Value
-from ._lanes import _folds, _index, _math
+from ._graph import BOOL, I64, DType, Value
+from ._lanes import _index
 from ._lanes._arrays import Stored, Tensor
+from ._lanes._builder import Builder
 from ._lanes._index import Index, Position
 from ._lanes._memory import Buffer, advance
-from ._lanes._scalar import Scalar
+from ._lanes._scalar import POINTER, Scalar
 
 _MOST_INTERLEAVED = 4  # elements in a row
 
 
 class Column:
-    """An array of the caller's with its rows first, and the lanes' own copy of their rows."""
+    """An array of the caller's with its rows first, and the lanes' own copy of their rows.
 
-    def __init__(self, emitter: Emitter, value: Value, pointer: Scalar) -> None:
-        self._builder, self._pointer, self._size = emitter.builder, pointer, value.size
-        self.staged = emitter.stored(value, varying=True)
-        self._dtype = np.dtype(np.uint8) if value.dtype == BOOL else value.dtype
+    With `outlined`, columns of one type share their code, which keeps a program with hundreds of
+    them quick to compile.
+    """
+
+    def __init__(self, emitter: Emitter, like: Value, place: int, *, outlined: bool) -> None:
+        self._emitter, self._like, self._place, self._outlined = emitter, like, place, outlined
+        self.staged: Stored | None = None
+
+    def stage(self) -> Stored:
+        self.staged = self._emitter.stored(self._like, varying=True)
+        return self.staged
+
+    def hold(self, result: Tensor) -> None:
+        """Make `result` the lanes' copy."""
+        if isinstance(result, Stored) and result.varying:
+            self.staged = result
+        else:
+            self.stage().fill(result)
+
+    def copy(self, row: Index, lane: "Index | None", *, inward: bool) -> None:
+        """Copy one lane's row, or without `lane` a row for each lane, from `row` on."""
+        assert self.staged is not None
+        builder, size = self._emitter.builder, self._like.size
+        dtype = np.dtype(np.uint8) if self._like.dtype == BOOL else self._like.dtype
+        pointers = caller_array(builder, self._place), self.staged.buffer.pointer
+        if not self._outlined:
+            _Copier(builder, *pointers, size, dtype).copy(row, lane, inward)
+            return
+        name = f"copy.{'in' if inward else 'out'}.{'all' if lane is None else 'one'}.{size}.{dtype}"
+        if name not in builder.definitions:
+            own = Builder(builder.processor, builder.lanes)
+            outside, inside = (own.argument(x, POINTER) for x in ("%outside", "%inside"))
+            first, which = (
+                _index.within(own.argument(x, I64), 0, 2**40) for x in ("%row", "%lane")
+            )
+            _Copier(own, outside, inside, size, dtype).copy(
+                first, None if lane is None else which, inward
+            )
+            builder.definitions[name] = (
+                f"define internal void @{name}(ptr %outside, ptr %inside, i64 %row, i64 %lane) "
+                f"noinline #0 {{\n{own.body()}\nret void\n}}"
+            )
+        numbers = (_index.scalar(builder, x) for x in (row, lane or 0))
+        arguments = (f"{builder.type(x.dtype)} {x.parts[0]}" for x in (*pointers, *numbers))
+        builder.do(f"call void @{name}({', '.join(arguments)})")
+
+
+def caller_array(builder: Builder, place: int) -> Scalar:
+    """The address of one of the call's buffers."""
+    buffers = Buffer(builder, builder.argument("%buffers", POINTER), 0, POINTER, False)
+    return buffers.load(place, settled=False)
+
+
+class _Copier:
+    def __init__(
+        self, builder: Builder, outside: Scalar, inside: Scalar, size: int, dtype: DType
+    ) -> None:
+        self._builder, self._pointer, self._inside = builder, outside, inside
+        self._size, self._dtype = size, dtype
+
+    def copy(self, row: Index, lane: "Index | None", inward: bool) -> None:
+        if lane is None:
+            self._copy_all(row, inward)
+        else:
+            self._copy_one(row, lane, inward)
 
     def _row(self, row: Index) -> Scalar:
         return advance(self._builder, self._pointer, row, self._size * self._dtype.itemsize)
 
-    def copy_one(self, row: Index, lane: Index, *, inward: bool) -> None:
+    def _copy_one(self, row: Index, lane: Index, inward: bool) -> None:
         builder, width = self._builder, self._builder.lanes.total
         outside, inside = (
             Buffer(builder, pointer, self._size, self._dtype, False)
-            for pointer in (self._row(row), self.staged.buffer.pointer)
+            for pointer in (self._row(row), self._inside)
         )
 
         def copy(position: Position) -> None:
@@ -43,17 +104,14 @@ class Column:
 
         _index.for_each(builder, [self._size], copy, unroll=self._size <= 8)
 
-    def copy_all(self, first: Index, *, inward: bool) -> None:
-        """Copy a row for each lane, from `first` on."""
+    def _copy_all(self, first: Index, inward: bool) -> None:
         builder, size, lanes = self._builder, self._size, self._builder.lanes
         if 0 < size <= _MOST_INTERLEAVED:
             self._interleave(first, inward)
         elif size >= lanes.per_part:
             _index.repeat(builder, 0, lanes.parts, lambda k: self._transpose(first, k, inward))
         else:
-            _index.repeat(
-                builder, 0, lanes.total, lambda i: self.copy_one(first + i, i, inward=inward)
-            )
+            _index.repeat(builder, 0, lanes.total, lambda i: self._copy_one(first + i, i, inward))
 
     def _transpose(self, first: Index, part: Index, inward: bool) -> None:
         """Copy one part's wide rows, in squares. The last square may overlap the one before."""
@@ -64,7 +122,7 @@ class Column:
         def square(number: Index) -> None:
             start = _index.clamp(builder, number * count, self._size - count)
             outside = self._pointer, (first + part * count) * self._size + start, self._size
-            inside = self.staged.buffer.pointer, start * lanes.total + part * count, lanes.total
+            inside = self._inside, start * lanes.total + part * count, lanes.total
             sources, targets = (
                 [advance(builder, base, at + i * step, itemsize).parts[0] for i in range(count)]
                 for base, at, step in ((outside, inside) if inward else (inside, outside))
@@ -92,7 +150,7 @@ class Column:
             places = [
                 advance(
                     builder,
-                    self.staged.buffer.pointer,
+                    self._inside,
                     j * lanes.total + part * count,
                     self._dtype.itemsize,
                 )
@@ -124,44 +182,3 @@ class Column:
         return self._write(
             f"shufflevector {type_} {a}, {type_} {b}, <{len(picks)} x i32> <{listed}>"
         )
-
-
-class Total:
-    """A sum over the rows. Each lane has its own, in more precision than the result."""
-
-    def __init__(self, emitter: Emitter, value: Value, pointer: Scalar) -> None:
-        self._builder = builder = emitter.builder
-        self._result = Buffer(builder, pointer, value.size, value.dtype, False)
-        wide = Value((value.size,), F64 if value.dtype.kind == "f" else value.dtype)
-        # A sum of doubles keeps what was rounded away in a second array.
-        self._parts: list[Stored] = [
-            emitter.stored(wide, (value.size,), True) for _ in range(1 + (value.dtype == F64))
-        ]
-        self._zero = builder.constant(0, wide.dtype)
-        for part in self._parts:
-            _index.for_each(builder, part.shape, functools.partial(part.set, value=self._zero))
-
-    def add(self, rows: Tensor, mask: Scalar) -> None:
-        def step(position: Position) -> None:
-            flat, (high, *low) = (_index.flatten(position, rows.shape),), self._parts
-            old, value = high.get(flat), mask.select(rows.at(position).to(self._zero.dtype), 0)
-            high.set(flat, new := old + value)
-            for part in low:
-                from_value = new - old
-                lost = (old - (new - from_value)) + (value - from_value)
-                part.set(flat, part.get(flat) + _math.is_finite(new).select(lost, 0))
-
-        _index.for_each(self._builder, rows.shape, step)
-
-    def finish(self) -> None:
-        builder, width = self._builder, self._builder.lanes.total
-        parts = [part.buffer.by_lane() for part in self._parts]
-
-        def element(index: Index) -> None:
-            def step(lane: Index, state: list[Scalar]) -> list[Scalar]:
-                return [sum((x.load(index * width + lane, settled=False) for x in parts), state[0])]
-
-            (total,) = _folds.carry(builder, 0, width, [self._zero], step, False)
-            self._result.store(index, total.to(self._result.dtype))
-
-        _index.repeat(builder, 0, self._result.size, element)

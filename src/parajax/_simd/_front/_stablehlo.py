@@ -23,7 +23,8 @@ _DTYPES = {
     **{f"f{bits}": f"float{bits}" for bits in (32, 64)},
     **{f"complex<f{bits}>": f"complex{2 * bits}" for bits in (32, 64)},
 }
-_IDENTITIES = ("optimization_barrier", "sharding_constraint", "Sharding", "LayoutConstraint")
+_KEPT = "parajax.chlo."  # hides an operation from the pass that would expand it
+_IDENTITIES = ("sharding_constraint", "Sharding", "LayoutConstraint")
 # The structured attributes, with the fields that are read from each.
 _FIELDS = {
     "dot_general": (
@@ -86,7 +87,7 @@ def _legalize(module: Mlir, known: Container[str]) -> None:
             "stablehlo.custom_call",
             [result.type for result in op.results],
             list(op.operands),
-            {"call_target_name": ir.StringAttr.get(op.name[5:])},
+            {"call_target_name": ir.StringAttr.get(_KEPT + op.name[5:])},
             loc=op.location,
             ip=ir.InsertionPoint(op),
         )
@@ -149,12 +150,16 @@ class _Reader:
             return results
         attributes = _attributes(op, name)
         if name == "custom_call":
-            name = re.sub(r"^(?:lapack_[sd]|cpu_)(\w+)_ffi$", r"\1", attributes["call_target_name"])
+            name = _custom_name(attributes["call_target_name"])
         if attributes.get("has_side_effect"):
             raise UnsupportedError("side effects" + self._place(op))
         if name in _IDENTITIES:
             return inputs
-        if "callback" in name and self._raises_for_equinox(op):
+        if name == "optimization_barrier":
+            barriers = [Op("barrier", [x], [x.type]) for x in inputs]
+            ops += barriers
+            return [x.outputs[0] for x in barriers]
+        if "callback" in attributes.get("call_target_name", "") and self._raises_for_equinox(op):
             name, inputs, operands, attributes = "fail", [], [], {}
         types, shapes = list(map(self._type, op.results)), [self._type(x).shape for x in operands]
         if name == "bitcast_convert" and shapes[0] == types[0].shape:
@@ -195,6 +200,14 @@ class _Reader:
         file, line = places[-1]
         text = linecache.getline(file, line).strip()
         return f" at {file}:{line}" + (f" ({text})" if text else "")
+
+
+def _custom_name(target: str) -> str:
+    """A user's own FFI target must not be taken for an operation of the same name."""
+    if target.startswith(_KEPT) or target in _IDENTITIES:
+        return target.removeprefix(_KEPT)
+    routine = re.fullmatch(r"lapack_[sd](\w+)_ffi|cpu_(lgamma|digamma)_ffi", target)
+    return routine[1] or routine[2] if routine else "custom_call"
 
 
 def _attributes(op: Mlir, name: str) -> Attributes:

@@ -42,6 +42,8 @@ class Tensor(abc.ABC):
         self.size = math.prod(shape)
         self.pending: dict[object, float] = {}  # the cost of each step that `at` will compute
         self.reads: frozenset[Buffer] = frozenset()
+        self.depth = 0  # of the calls that `at` makes
+        self.copies = 1  # of the code for its sources, which `at` reads at several positions
 
     @property
     def cost(self) -> float:
@@ -191,6 +193,8 @@ class Lazy(Tensor):
         for source in sources:
             self.pending.update(source.pending)
             self.reads |= source.reads
+            self.depth = max(self.depth, source.depth + 1)
+            self.copies = max(self.copies, source.copies)
         if cost:
             self.pending[element] = cost
 

@@ -25,7 +25,7 @@ class Merge(NamedTuple):
     combine: Callable[[Scalar, Scalar], Scalar]
     rounds: bool  # whether long runs lose accuracy
 
-    def __call__(self, a: State, b: State) -> State:
+    def __call__(self, a: State, b: Sequence[Scalar]) -> State:
         return list(map(self.combine, a, b))
 
 
@@ -103,7 +103,8 @@ class _Nest(NamedTuple):
             def step(index: Index, state: State) -> State:
                 return self.run((*outer, index), state)
 
-            return carry(builder, start, stop, state, step, self.varying, cut=self.cut)
+            cut = self.cut and len(self.shape) - len(outer) <= _index.MOST_CUT_AXES
+            return carry(builder, start, stop, state, step, self.varying, cut=cut)
         length = max(_RUN // inner, 1)
         while length * _RUN < most:
             length *= _RUN

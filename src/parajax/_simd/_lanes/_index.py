@@ -19,6 +19,7 @@ Index: TypeAlias = "int | Affine"
 Position: TypeAlias = "tuple[Index, ...]"
 
 _MOST_PIECES = 6  # into which one loop is cut
+MOST_CUT_AXES = 3  # each multiplies the code by its pieces
 
 
 class Affine:
@@ -213,6 +214,7 @@ def for_each(
         if len(outer) == len(shape):
             body(outer)
         else:
-            repeat(builder, 0, shape[len(outer)], lambda i: nest((*outer, i)), cut=cut)
+            inner = len(shape) - len(outer) <= MOST_CUT_AXES
+            repeat(builder, 0, shape[len(outer)], lambda i: nest((*outer, i)), cut=cut and inner)
 
     nest(())

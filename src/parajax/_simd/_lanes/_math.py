@@ -271,14 +271,24 @@ def _positive_power(x: Scalar, y: Scalar) -> Scalar:
 
 
 def power(x: Scalar, y: Scalar) -> Scalar:
-    if y.const is not None and y.const in (1, 2, -1):
-        return {1: x, 2: x * x, -1: 1 / x}[int(y.const)]
     result = _positive_power(abs(x), y)
     whole = y.call("trunc").eq(y)
     odd = whole & (y * 0.5).call("trunc").ne(y * 0.5)
     result = odd.select(copysign(result, x), result)
     result = ((x < 0) & is_finite(x) & ~whole).select(math.nan, result)
     return (y.eq(0) | x.eq(1) | (x.eq(-1) & abs(y).eq(math.inf))).select(1, result)
+
+
+def fixed_power(x: Scalar, exponent: float) -> Scalar:
+    """For a small multiple of a half."""
+    count, half = divmod(abs(exponent), 1)
+    # With this factor, the power does not underflow where its inverse is finite.
+    lift = 4 if exponent < -1 else 1
+    root = abs(x.eq(-math.inf).select(math.inf, x).call("sqrt")) if half else x.like(1)
+    base, result = abs(x) if half else x, root * lift
+    for _ in range(int(count)):
+        result *= base
+    return lift / result if exponent < 0 else result
 
 
 def cbrt(x: Scalar) -> Scalar:

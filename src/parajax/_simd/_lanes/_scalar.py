@@ -40,6 +40,12 @@ _COMPARISONS: dict[str, tuple[str, str, str, Callable[[Any, Any], Any]]] = {
 _COLUMN = {"f": 0, "i": 1, "u": 2, "b": 2}
 
 
+def _flushed(number: Any) -> Any:
+    """Subnormal numbers count as zero while the code runs, so they do when it is folded."""
+    subnormal = number.dtype.kind == "f" and abs(number) < np.finfo(number.dtype).tiny
+    return number * number.dtype.type(0) if subnormal else number
+
+
 class Scope:
     """The body of a function, a loop or a branch. Its values end when it is closed."""
 
@@ -64,7 +70,7 @@ class Instructions(Protocol):
 class Scalar:
     """A `varying` scalar has a value in each lane, in one register or several: its `parts`."""
 
-    __slots__ = ("bounds", "builder", "const", "dtype", "factors", "parts", "scope", "varying")
+    __slots__ = ("bounds", "builder", "const", "dtype", "parts", "scope", "varying")
 
     def __init__(
         self, builder: Instructions, dtype: DType, parts: list[str], varying: bool, scope: Scope
@@ -73,7 +79,6 @@ class Scalar:
         self.varying, self.scope = varying, scope
         self.const: Any = None  # a NumPy scalar, if the value is known
         self.bounds: Bounds | None = None
-        self.factors: tuple[Scalar, Scalar] | None = None  # of a product that need not be rounded
 
     def __bool__(self) -> bool:
         raise TypeError("a scalar has no value until the code runs")
@@ -83,9 +88,10 @@ class Scalar:
 
     def _binary(self, symbol: str, operand: Operand) -> "Scalar":
         other, entry = self.like(operand), _BINARY[symbol]
-        if self.const is not None and other.const is not None and entry[3] is not None:
+        fold = operator.truediv if symbol == "/" and self.dtype.kind == "f" else entry[3]
+        if self.const is not None and other.const is not None and fold is not None:
             with np.errstate(all="ignore"):
-                return self.builder.constant(entry[3](self.const, other.const), self.dtype)
+                return self.like(_flushed(fold(_flushed(self.const), _flushed(other.const))))
         if self.const is not None and symbol in "+*&|^":
             return other._binary(symbol, self)
         if other.const is not None and (simpler := self._with_constant(symbol, other)) is not None:

@@ -1,25 +1,43 @@
-"""Passes over the graph, and the order in which they run."""
+"""The passes, in the order in which they run. Nothing else changes a graph."""
 
-from collections.abc import Container
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
-from .._graph import Region
+from .._dump import dump
+from .._graph import Region, show
+from .._verify import verify
 from ._branches import recover_branches
-from ._order import delay_updates, mark_fusable_products
-from ._prune import prune
+from ._complex import split_complex
+from ._order import delay_updates
+from ._prune import drop_unused, skip_unused_vectors
+from ._refill import choose_refilled
+from ._rounding import fuse_products, use_constants
 from ._simplify import simplify
+from ._variance import find_varying
 
-_MOST_ROUNDS = 4
+Pass: TypeAlias = Callable[[Region], Region]
+
+COMMON: list[Pass] = [
+    drop_unused,
+    split_complex,
+    use_constants,
+    simplify,
+    skip_unused_vectors,
+    fuse_products,
+    recover_branches,
+    delay_updates,
+]
+# Then, with one row in each lane:
+ACROSS_ROWS: list[Pass] = [find_varying, choose_refilled]
 
 
-def optimize(graph: Region, elementwise: Container[str]) -> Region:
-    size = None
-    for _ in range(_MOST_ROUNDS):  # a round sees which loop state the last one left unchanged
-        graph = simplify(graph, elementwise)
-        prune(graph)
-        before, size = size, sum(1 + len(op.outputs) for op in graph.walk())
-        if size == before or not any(op.regions for op in graph.ops):
-            break
-    recover_branches(graph)
-    delay_updates(graph)
-    mark_fusable_products(graph)
+def run(graph: Region, passes: Sequence[Pass]) -> Region:
+    for step in passes:
+        graph = checked(step(graph), step.__name__, variance=step in ACROSS_ROWS)
+    return graph
+
+
+def checked(graph: Region, stage: str, *, variance: bool = False) -> Region:
+    dump(f"{stage}.txt", lambda: show(graph))
+    verify(graph, stage, variance=variance)
     return graph

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._graph import MOVES, Bounds, Op, Region, Value
+from .._graph import Bounds, Op, Region, Value
+from .._operations import MOVES
 
 
 def of_result(op: Op, known: Sequence[Bounds | None]) -> Bounds | None:

@@ -3,20 +3,14 @@
 import math
 from collections.abc import Iterator
 
-from .._graph import CONTROL, MOVES, UPDATES, Op, Region, always_fails
+from .._graph import Op, Region, always_fails
+from .._operations import CONTROL, ELEMENTWISE, MOVES, UPDATES
 from ._bounds import counted_steps
 
 # A guess at the length of a loop that does not count, to weigh it against the rest.
 UNKNOWN_STEPS = 50
 _LONG = 1e6  # instructions
-_FREE = (*MOVES, "constant", "iota", "reinterpret", "fail")
-_PER_ELEMENT = {
-    **dict.fromkeys(("divide", "sqrt", "rsqrt", "sign", "next_after"), 4),
-    **dict.fromkeys(("exponential", "exp2", "exponential_minus_one", "remainder"), 16),
-    **dict.fromkeys(("log", "log2", "log_plus_one", "logistic", "tanh", "sine", "cosine"), 24),
-    **dict.fromkeys(("tan", "atan", "atan2", "erf"), 36),
-    **dict.fromkeys(("power", "cbrt", "lgamma", "digamma"), 100),
-}
+_FREE = (*MOVES, "constant", "iota", "fail")
 # Reading or writing where each lane has an index of its own.
 SCATTERED = 24
 # Operations for each element and each column.
@@ -28,7 +22,7 @@ LAPACK = {
 
 
 def per_element(name: str) -> int:
-    return 0 if name in _FREE else _PER_ELEMENT.get(name, 1)
+    return ELEMENTWISE[name].cost if name in ELEMENTWISE else int(name not in _FREE)
 
 
 def region_cost(region: Region) -> float:
@@ -39,7 +33,7 @@ def op_cost(op: Op) -> float:
     """The instructions for one run of the operation, with the loops in it."""
     if op.name in CONTROL:
         return sum(times * op_cost(inner) for inner, times in runs(Region([], [op])))
-    name, size = op.name, op.outputs[0].size
+    name, size = op.name, op.outputs[0].size if op.outputs else 0
     inner = max(region_cost(op.regions[0]), 1) if op.regions else 1
     if name in ("gather", "dynamic_slice", *UPDATES):
         indices = op.inputs[2:] if name == "dynamic_update_slice" else op.inputs[1:]
@@ -48,7 +42,9 @@ def op_cost(op: Op) -> float:
             indices = [op.inputs[len(op.outputs)]] if name == "scatter" else indices
         scattered = any(x.varying for x in indices)
         return size * inner * (min(SCATTERED, op.inputs[0].size / max(size, 1)) if scattered else 1)
-    if name == "reduce" or (name == "reduce_window" and running_axis(op) is not None):
+    if name in ("reduce", "sum_of_products") or (
+        name == "reduce_window" and running_axis(op) is not None
+    ):
         return op.inputs[0].size * inner
     if name == "reduce_window":
         return size * math.prod(op["window_dimensions"]) * inner

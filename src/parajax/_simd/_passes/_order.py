@@ -1,54 +1,50 @@
-"""The last touches before code is written: the order of updates, and fused multiplications."""
+"""Letting all reads of an array come before its update, which then needs no copy."""
 
 import collections
+import heapq
 
-from .._graph import CONTROL, MOVES, UPDATES, Op, Region, Value, origin
+from .._graph import Op, Region, Value
 
 _WORTH_MOVING = 32  # elements
 
 
-def delay_updates(region: Region) -> None:
-    """Let all reads of an array come before its update, which then needs no copy."""
-    for op in list(region.ops):
-        for inner in op.regions:
-            delay_updates(inner)
-        if op.name in (*UPDATES, *CONTROL):
-            changed = {origin(x) for x in op.outputs if x.size > _WORTH_MOVING}
-            old = {x for x in op.uses() if x.size > _WORTH_MOVING and origin(x) in changed}
-            if old:
-                _delay(op, old, region)
+def delay_updates(region: Region) -> Region:
+    ops = [op.within(delay_updates) for op in region.ops]
+    makers = {value: step for step, op in enumerate(ops) for value in op.outputs}
+    needs = [{makers[x] for x in op.uses if x in makers} for op in ops]
+    users: list[list[int]] = [[] for _ in ops]
+    for step, earlier in enumerate(needs):
+        for other in earlier:
+            users[other].append(step)
+    readers = collections.Counter(x for op in ops for x in set(op.uses))  # that are yet to run
+    ready = [step for step, earlier in enumerate(needs) if not earlier]
+    delayed: dict[int, None] = {}
+    waiting: dict[Value, list[int]] = collections.defaultdict(list)
+    order: list[Op] = []
+    while ready or delayed:
+        # If nothing else is ready, a reader needs the update's result, and the copy stays.
+        forced = not ready
+        step = next(iter(delayed)) if forced else heapq.heappop(ready)
+        if not forced and (old := _still_read(ops[step], readers)) is not None:
+            delayed[step] = None
+            waiting[old].append(step)
+            continue
+        delayed.pop(step, None)
+        order.append(ops[step])
+        for value in set(ops[step].uses):
+            readers[value] -= 1
+            for update in waiting.pop(value, []) if readers[value] == 1 else []:
+                if update in delayed:
+                    del delayed[update]
+                    heapq.heappush(ready, update)
+        for user in users[step]:
+            needs[user].remove(step)
+            if not needs[user]:
+                heapq.heappush(ready, user)
+    return region.with_ops(order)
 
 
-def _delay(update: Op, old: set[Value], region: Region) -> None:
-    start = region.ops.index(update)
-    waiting, behind = set(update.outputs), [update]
-    ahead: list[Op] = []
-    moved = None
-    for end, op in enumerate(region.ops[start + 1 :], start + 2):
-        if waiting.isdisjoint(op.uses()):
-            ahead.append(op)
-            if not old.isdisjoint(op.uses()):
-                moved = end, len(ahead), len(behind)
-        else:
-            waiting.update(op.outputs)
-            behind.append(op)
-    if moved is not None:
-        region.ops[start : moved[0]] = ahead[: moved[1]] + behind[: moved[2]]
-
-
-def mark_fusable_products(region: Region) -> None:
-    """Mark the products that may stay unrounded in a following addition.
-
-    One with a second use must be rounded, or `exp(p - max(p))` could overflow. Deciding this here,
-    and not in LLVM, makes the rounding the same for any number of lanes.
-    """
-    uses = collections.Counter([*(x for op in region.ops for x in op.uses()), *region.results * 2])
-    shared: set[Value] = set()
-    for op in reversed(region.ops):
-        single = uses[op.outputs[0]] == 1 and op.outputs[0] not in shared
-        if op.name == "multiply" and single:
-            op.attributes = {"fusable": True}
-        elif op.regions or (not single and op.name in (*MOVES, "concatenate", "select", "pad")):
-            shared.update(op.captures() if op.name == "reduce" else op.uses())
-        for inner in op.regions:
-            mark_fusable_products(inner)
+def _still_read(op: Op, readers: collections.Counter[Value]) -> Value | None:
+    """An array that `op` would overwrite if no other operation needed it."""
+    replaced = (x.replaces for x in op.outputs if x.size > _WORTH_MOVING)
+    return next((x for x in replaced if x is not None and readers[x] > 1), None)

@@ -1,59 +1,93 @@
 """Removing operations, loop state and branch results that nothing needs."""
 
-from .._graph import CONTROL, Op, Region, Value
+from .._graph import Op, Region, Value
+from .._operations import CONTROL
+
+# For each routine, the outputs that hold vectors, whose signs may differ from LAPACK's.
+_VECTORS = {"syevd": slice(0, 1), "gesdd": slice(2, 4)}
 
 
-def prune(graph: Region) -> None:
-    live = set(graph.results)
-    _mark(graph, live)
-    _sweep(graph, live)
+def drop_unused(graph: Region) -> Region:
+    """Remove what the user's results do not depend on. As in XLA, that includes an `error_if`."""
+    return _Pruner(keep_errors=False).run(graph)
 
 
-def _mark(region: Region, live: set[Value]) -> None:
-    for op in reversed(region.ops):
-        if live.isdisjoint(op.outputs):
-            continue
-        if op.name == "while":
-            _mark_loop(op, live)
-            continue
-        live.update(op.inputs)
-        for inner in op.regions:
-            if op.name == "case":
-                live.update(x for x, y in zip(inner.results, op.outputs, strict=True) if y in live)
-            else:
-                live.update(inner.results)
-            _mark(inner, live)
+def prune(graph: Region) -> Region:
+    """Remove what other passes have left unused, but nothing that can raise."""
+    return _Pruner(keep_errors=True).run(graph)
 
 
-def _mark_loop(op: Op, live: set[Value]) -> None:
-    cond, body = op.regions
-    live.update(cond.results)
-    _mark(cond, live)
-    done: list[int] = []
-    while (needed := _needed(op, live)) != done:
-        live.update(x for i in needed for x in (op.inputs[i], body.results[i]))
-        _mark(body, live)
-        done = needed
+class _Pruner:
+    def __init__(self, keep_errors: bool) -> None:
+        self._keep_errors = keep_errors
+        self._live: set[Value] = set()
+
+    def run(self, graph: Region) -> Region:
+        self._live.update(graph.results)
+        self._mark(graph)
+        return self._sweep(graph)
+
+    def _stays(self, op: Op) -> bool:
+        return (op.can_fail and self._keep_errors) or not self._live.isdisjoint(op.outputs)
+
+    def _mark(self, region: Region) -> None:
+        live = self._live
+        for op in filter(self._stays, reversed(region.ops)):
+            if op.name == "while":
+                self._mark_loop(op)
+                continue
+            live.update(op.inputs)
+            for inner in op.regions:
+                kept = self._kept(op) if op.name == "case" else range(len(inner.results))
+                live.update(inner.results[i] for i in kept)
+                self._mark(inner)
+
+    def _mark_loop(self, op: Op) -> None:
+        cond, body = op.regions
+        self._live.update(cond.results)
+        self._mark(cond)
+        done = None
+        while (needed := self._kept(op)) != done:
+            self._live.update(x for i in needed for x in (op.inputs[i], body.results[i]))
+            self._mark(body)
+            done = needed
+
+    def _kept(self, op: Op) -> list[int]:
+        """The places of a loop's or a branch's results that are needed, inside or out."""
+        places = zip(op.outputs, *(x.params for x in op.regions if x.params), strict=True)
+        return [i for i, values in enumerate(places) if not self._live.isdisjoint(values)]
+
+    def _sweep(self, region: Region) -> Region:
+        return region.with_ops(
+            self._narrowed(op) if op.name in CONTROL else op.within(self._sweep)
+            for op in filter(self._stays, region.ops)
+        )
+
+    def _narrowed(self, op: Op) -> Op:
+        kept, loop = self._kept(op), op.name == "while"
+
+        def pick(values: list[Value]) -> list[Value]:
+            return [values[i] for i in kept] if values else []
+
+        regions = [
+            Region(
+                pick(x.params), self._sweep(x).ops, x.results if loop and not i else pick(x.results)
+            )
+            for i, x in enumerate(op.regions)
+        ]
+        inputs, outputs = pick(op.inputs) if loop else op.inputs, pick(op.outputs)
+        return Op(op.name, inputs, [x.type for x in outputs], op.attributes, regions, None, outputs)
 
 
-def _needed(op: Op, live: set[Value]) -> list[int]:
-    places = zip(op.outputs, *(region.params for region in op.regions), strict=True)
-    return [i for i, values in enumerate(places) if not live.isdisjoint(values)]
+def skip_unused_vectors(graph: Region) -> Region:
+    """Tell `eigh` and `svd` whether anything reads their vectors."""
+    used = {*graph.results, *(x for op in graph.walk() for x in op.inputs)}
+    used.update(x for op in graph.walk() for region in op.regions for x in region.results)
 
+    def marked(op: Op) -> Op:
+        if op.name not in _VECTORS:
+            return op.within(lambda region: region.with_ops(map(marked, region.ops)))
+        wanted = op["mode"] != ord("N") and not used.isdisjoint(op.outputs[_VECTORS[op.name]])
+        return op.but(attributes={**op.attributes, "vectors": wanted})
 
-def _sweep(region: Region, live: set[Value]) -> None:
-    region.ops = [op for op in region.ops if not live.isdisjoint(op.outputs)]
-    for op in region.ops:
-        if op.name in CONTROL:
-            loop = op.name == "while"
-            kept = _needed(op, live) if loop else [i for i, x in enumerate(op.outputs) if x in live]
-            op.outputs, op.types = [op.outputs[i] for i in kept], [op.types[i] for i in kept]
-            for inner in op.regions[loop:]:
-                inner.results = [inner.results[i] for i in kept]
-            if loop:
-                op.inputs, op.shapes = [op.inputs[i] for i in kept], [op.shapes[i] for i in kept]
-                for inner in op.regions:
-                    inner.params = [inner.params[i] for i in kept]
-        for inner in op.regions:
-            _sweep(inner, live)
-        op.changed()
+    return graph.with_ops(map(marked, graph.ops))

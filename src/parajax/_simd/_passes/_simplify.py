@@ -1,22 +1,31 @@
 """Copying a graph through the writer, and simplifying its loops and branches on the way."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
-from .._graph import CONTROL, I32, Op, Region, Value, always_fails
+from .._graph import I32, Op, Region, Value, always_fails
+from .._operations import CONTROL
 from . import _bounds
 from ._cost import region_cost
+from ._prune import prune
 from ._writer import Writer, as_flag
 
+_MOST_ROUNDS = 4
 _MOST_UNROLLED_STEPS = 16
 _MOST_UNROLLED_OPERATIONS = 700  # enough for threefry's rounds and an explicit solver's stages
 # Branches that cost less than this are cheaper to compute than to jump over.
 _CHEAP_BRANCHES = 24
 
 
-def simplify(graph: Region, elementwise: Container[str]) -> Region:
-    writer = Writer([x.type for x in graph.params], elementwise)
-    writer.root.results = _Copier(writer).inline(graph, writer.root.params)
-    return writer.root
+def simplify(graph: Region) -> Region:
+    size = None
+    for _ in range(_MOST_ROUNDS):  # a round sees which loop state the last one left unchanged
+        writer = Writer([x.type for x in graph.params])
+        writer.root.results = _Copier(writer).inline(graph, writer.root.params)
+        graph = prune(writer.root)
+        before, size = size, sum(1 + len(op.outputs) for op in graph.walk())
+        if size == before or not any(op.name in CONTROL for op in graph.ops):
+            break
+    return graph
 
 
 class _Copier:
@@ -71,7 +80,7 @@ class _Copier:
         differing = [i for i, column in enumerate(columns) if len(set(column)) > 1]
         for region in regions:
             region.results = [region.results[i] for i in differing]
-        if differing:
+        if differing or any(op.can_fail for region in regions for op in region.ops):
             types = [results[i].type for i in differing]
             index = as_flag(index) or index if len(regions) == 2 else index
             outputs = self._writer.add("case", [index], types, {}, regions)
@@ -120,15 +129,15 @@ class _Copier:
         return replaced(writer.add("while", inputs, types, {}, [new_cond, new_body]))
 
     def _steps(self, op: Op, state: Sequence[Value], most: int) -> tuple[int, bool]:
-        known = {x: self._new[x].bounds for x in op.captures()}
+        known = {x: self._new[x].bounds for x in op.captures}
         return _bounds.steps(op, [x.bounds for x in state], known, most)
 
     def _assume(self, flag: Value) -> None:
-        if flag.bounds == (0, 1):
-            self._writer.facts[flag] = self._writer.constant(True)
-            if (both := flag.made_by("and")) is not None:
-                for part in both.inputs:
-                    self._assume(part)
+        left, facts = [flag], self._writer.facts
+        while left:
+            if (flag := left.pop()).bounds == (0, 1) and flag not in facts:
+                facts[flag] = self._writer.constant(True)
+                left += both.inputs if (both := flag.made_by("and")) else []
 
     def _align_counter(self, op: Op, state: list[Value]) -> list[Value]:
         """If some rows start counting one lower, give those a step first, so that all agree.

@@ -1,25 +1,30 @@
 """Finding which values differ between rows. The others stay scalars."""
 
-from .._graph import Op, Region
+from .._graph import Op, Region, is_straight
 
 # Loop state up to this size can stay uniform while lanes leave the loop at different times.
 _MOST_UNIFORM_STATE = 4
 
 
-def find_varying(region: Region) -> None:
+def find_varying(region: Region) -> Region:
     """Mark all that depends on a varying value. Marks are only ever added."""
     for op in region.ops:
         if op.name == "while":
             _loop(op)
-        elif op.name == "case":
-            for inner in op.regions:
-                find_varying(inner)
+            continue
+        for inner in op.regions:
+            # A reducer may be given varying elements even where its arrays are uniform.
+            for param in inner.params:
+                param.varying = True
+            find_varying(inner)
+        if op.name == "case":
             for i, value in enumerate(op.outputs):
                 results = (inner.results[i] for inner in op.regions)
                 value.varying |= op.inputs[0].varying or any(x.varying for x in results)
-        elif any(x.varying for x in op.uses()):
+        elif any(x.varying for x in op.uses) or not all(map(is_straight, op.regions)):
             for value in op.outputs:
                 value.varying = True
+    return region
 
 
 def is_uneven(loop: Op) -> bool:

@@ -6,13 +6,11 @@ state is placed before the loop.
 
 import contextlib
 import math
-from collections.abc import Container, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
 from .._graph import (
-    CONTROL,
-    MOVES,
     Attributes,
     Data,
     DType,
@@ -24,12 +22,12 @@ from .._graph import (
     simple_reducer,
     squeezed,
 )
+from .._operations import COMMUTATIVE, CONTROL, ELEMENTWISE, MOVES
 from . import _bounds
 
 
 class Writer:
-    def __init__(self, params: Sequence[Type], elementwise: Container[str]) -> None:
-        self._elementwise = elementwise
+    def __init__(self, params: Sequence[Type]) -> None:
         self._depths: dict[Region | None, int] = {}  # of the regions that are open
         self._open: list[Region] = []
         self._floors: list[int] = []  # for each, how far out its operations may move
@@ -92,7 +90,9 @@ class Writer:
             return [self.constant(attributes["value"])]
         if name not in (*CONTROL, "fail") and all(0 in type_.shape for type_ in types):
             return [self.constant(np.zeros(*type_)) for type_ in types]
-        if name in self._elementwise:
+        if name == "square":
+            name, inputs = "multiply", [*inputs, *inputs]
+        if name in ELEMENTWISE:
             inputs, shapes = list(map(_scalar_if_splat, inputs)), None
             shape = squeezed(types[0].shape)
             types = [Type(shape, types[0].dtype)]
@@ -100,15 +100,16 @@ class Writer:
                 scalar = self.add(name, inputs, [Type((), types[0].dtype)], attributes)[0]
                 return [self.broadcast(scalar, shape)]
         op = Op(name, inputs, types, attributes, regions, shapes)
+        if name in CONTROL or op.can_fail:
+            return self._place(op, len(self._open) - 1)
         if len(types) == 1 and (simpler := self._simpler(op)) is not None:
             value = op.outputs[0]
             return [simpler if simpler.shape == value.shape else self.broadcast(simpler, op.shape)]
-        if name in CONTROL or name == "fail":
-            return self._place(op, len(self._open) - 1)
-        key = name, *inputs, *op.types, *op.shapes, *op.attributes.items(), *regions
+        operands = sorted(inputs, key=id) if name in COMMUTATIVE else inputs
+        key = name, *operands, *op.types, *(shapes or ()), *op.attributes.items(), *regions
         found = self._seen.get(key)
         if found is None or found[0].region not in self._depths:
-            depth = max([self._floors[-1], *(self._depths[x.region] for x in op.uses())])
+            depth = max([self._floors[-1], *(self._depths[x.region] for x in op.uses)])
             found = self._seen[key] = self._place(op, depth)
         return [self.facts.get(x, x) for x in found]
 
@@ -124,7 +125,7 @@ class Writer:
     def _simpler(self, op: Op) -> Value | None:
         """An existing value, or a scalar to broadcast, that equals the operation's output."""
         name, inputs, output = op.name, op.inputs, op.outputs[0]
-        if name in self._elementwise:
+        if name in ELEMENTWISE:
             known = _bounds.of_result(op, [x.bounds for x in inputs])
             if known is not None and known[0] == known[1]:
                 return self.constant(known[0], output.dtype)

@@ -1,6 +1,7 @@
 """The table of rules: for each operation, the function that writes its code."""
 
 from .._emitter import Rule
+from .._operations import ELEMENTWISE
 from . import (
     _control,
     _elementwise,
@@ -12,8 +13,6 @@ from . import (
     _sorting,
     _spectral,
 )
-
-ELEMENTWISE = _elementwise.NAMES
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(sorted(ELEMENTWISE), _elementwise.rule),
@@ -33,6 +32,7 @@ RULES: dict[str, Rule] = {
     "scatter": _indexing.scatter,
     "reduce": _reductions.reduce,
     "reduce_window": _reductions.reduce_window,
+    "sum_of_products": _reductions.reduce,
     "sort": _sorting.sort,
     "convolution": _products.convolution,
     "dot_general": _products.dot_general,

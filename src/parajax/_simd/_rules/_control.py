@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from .._emitter import Emitter
-from .._graph import BOOL, Op, Value, always_fails, common_origin, is_updated_in_place
+from .._graph import BOOL, Op, Value, always_fails
 from .._lanes import _arrays
 from .._lanes._arrays import Lazy, Stored, Tensor
 from .._lanes._builder import Variable
@@ -90,8 +90,8 @@ def fail(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
 def case(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     builder, index = emitter.builder, inputs[0].at(())
     cells, lent = [], {}
-    for place, output in enumerate(op.outputs):
-        common = common_origin(op, place) if output.size > _MOST_VARIABLES else None
+    for output in op.outputs:
+        common = output.replaces if output.size > _MOST_VARIABLES else None
         if common is None or common in lent or common.varying != output.varying:
             cells.append(Cell.of(emitter, output))
         else:
@@ -178,7 +178,7 @@ class Loop:
         for place, param in enumerate(params):
             if param in small:
                 self._cells.append(Cell(emitter, param, small=True))
-            elif is_updated_in_place(op, place):
+            elif op.outputs[place].replaces is not None:
                 own = emitter.take_over(op.inputs[place], param.varying) if take_over else None
                 self._cells.append(Cell(emitter, param, own))
             else:

@@ -16,32 +16,17 @@ from .._passes._cost import per_element
 
 
 def add(x: Scalar, y: Scalar) -> Scalar:
-    if x.dtype.kind == "b":
-        return x | y
-    for product, term in ((x, y), (y, x)):
-        if product.factors is not None:
-            return product.factors[0].mul_add(product.factors[1], term)
-    return x + y
-
-
-def _subtract(x: Scalar, y: Scalar) -> Scalar:
-    if x.factors is not None:
-        return x.factors[0].mul_add(x.factors[1], -y)
-    return x - y if y.factors is None else (-y.factors[0]).mul_add(y.factors[1], x)
+    return x | y if x.dtype.kind == "b" else x + y
 
 
 def multiply(x: Scalar, y: Scalar) -> Scalar:
     return x & y if x.dtype.kind == "b" else x * y
 
 
-def _fusable_product(x: Scalar, y: Scalar) -> Scalar:
-    product = multiply(x, y)
-    if product.dtype.kind != "f" or product.const is not None or product in (x, y):
-        return product
-    # A copy, since the same product may be written again where it must be rounded.
-    marked = Scalar(x.builder, x.dtype, product.parts, product.varying, product.scope)
-    marked.factors = x, y
-    return marked
+def _multiply_add(op: Op, x: Scalar, y: Scalar, term: Scalar) -> Scalar:
+    x, y = (y, x) if y.const is not None or not y.varying else (x, y)  # negate where it is free
+    x, term = -x if op["negated"] == "product" else x, -term if op["negated"] == "term" else term
+    return x.mul_add(y, term)
 
 
 def _quotient(x: Scalar, y: Scalar) -> Scalar:
@@ -59,8 +44,6 @@ def _quotient(x: Scalar, y: Scalar) -> Scalar:
 def _divide(x: Scalar, y: Scalar) -> Scalar:
     if x.dtype.kind != "f":
         return y.eq(0).select(~x.like(0), _quotient(x, y.eq(0).select(1, y)))
-    if y.const is not None and np.finfo(y.dtype).tiny < abs(y.const) < 1 / np.finfo(y.dtype).tiny:
-        return x * y.like(1 / y.const)  # as XLA does
     return x / y
 
 
@@ -169,6 +152,7 @@ PLAIN: dict[str, Callable[..., Scalar]] = {
     "and": operator.and_,
     "atan": _math.atan,
     "atan2": _math.atan2,
+    "barrier": lambda x: x,
     "cbrt": _math.cbrt,
     "ceil": _intrinsic("ceil"),
     "clamp": lambda low, x, high: _minimum(_maximum(low, x), high),
@@ -209,7 +193,7 @@ PLAIN: dict[str, Callable[..., Scalar]] = {
     "sine": _math.sin,
     "sqrt": _intrinsic("sqrt"),
     "square": lambda x: x * x,
-    "subtract": _subtract,
+    "subtract": operator.sub,
     "tan": _math.tan,
     "tanh": _math.tanh,
     "xor": operator.xor,
@@ -218,14 +202,15 @@ PLAIN: dict[str, Callable[..., Scalar]] = {
 _WITH_OP: dict[str, Callable[..., Scalar]] = {
     "compare": _compare,
     "convert": lambda op, x: convert(x, op.outputs[0].dtype),
+    "fixed_power": lambda op, x: _math.fixed_power(x, op["exponent"]),
+    "multiply_add": _multiply_add,
     "reduce_precision": _reduce_precision,
     "reinterpret": lambda op, x: x.view(op.outputs[0].dtype),
 }
-NAMES = frozenset(PLAIN) | frozenset(_WITH_OP)
 
 
 def rule(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-    function = _fusable_product if op.attributes.get("fusable") else PLAIN.get(op.name)
+    function = PLAIN.get(op.name)
 
     def element(position: Position) -> Scalar:
         scalars = [x.at(position if x.shape else ()) for x in inputs]

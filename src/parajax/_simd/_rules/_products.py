@@ -40,7 +40,8 @@ def _sums(
             return [_add_product(total, *pair) for total, pair in zip(state, pairs, strict=True)]
 
         merge = Merge([zero] * len(places), add, output.dtype.kind == "f")
-        return _folds.fold(builder, inner, merge.neutral, step, cost, output.varying, merge)
+        varying = output.varying or any(map(_index.is_varying, places[0]))
+        return _folds.fold(builder, inner, merge.neutral, step, cost, varying, merge)
 
     if not axes or length <= 3 or _arrays.unrolls(output.size, length * cost):
         total = cost * min(length, _arrays.MOST_IN_REGISTERS)

@@ -9,6 +9,8 @@ from .._lanes._arrays import Tensor
 from .._lanes._index import Index, Position
 from .._lanes._scalar import Scalar
 
+_MOST_COPIES = 4
+
 
 def constant(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     return [_arrays.constant(emitter.memory, op["value"])]
@@ -57,9 +59,10 @@ def concatenate(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     pieces = [x for x in inputs if x.size]
     stops = list(itertools.accumulate(x.shape[axis] for x in pieces))
     size, cost = op.outputs[0].size, _arrays.joint_cost(pieces)
+    copies = sum(x.copies for x in pieces)
     if size <= _arrays.MOST_IN_REGISTERS and _arrays.unrolls(max(x.size for x in pieces), cost):
         pieces = [emitter.registers(x, x.elements()) for x in pieces]
-    elif len(pieces) > 4 or cost > 8:
+    elif len(pieces) > 4 or cost > 8 or copies > _MOST_COPIES:
         # A loop that cannot be cut at the seams would compute every piece at every position.
         whole = emitter.stored(op.outputs[0], op.shape)
         for piece, stop in zip(pieces, stops, strict=True):
@@ -80,7 +83,10 @@ def concatenate(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
             value = inside.select(other, value)
         return value
 
-    return [emitter.lazy(op, element, pieces, 0.5)]
+    result = emitter.lazy(op, element, pieces, 0.5)
+    if isinstance(result, _arrays.Lazy):
+        result.copies = copies
+    return [result]
 
 
 def _copy_into(whole: _arrays.Stored, piece: Tensor, axis: int, start: int) -> None:
@@ -93,8 +99,10 @@ def _copy_into(whole: _arrays.Stored, piece: Tensor, axis: int, start: int) -> N
     )
 
 
-def padded(x: Tensor, filler: Scalar, position: Position, spacing: tuple[int, ...]) -> Scalar:
-    """An element of `x` with `spacing` from each element to the next, and `filler` all around."""
+def locate_in_padded(
+    x: Tensor, position: Position, spacing: tuple[int, ...]
+) -> "tuple[Scalar, Position | None]":
+    """With `spacing` between the elements of `x`: whether one is at `position`, and which."""
     builder = x.builder
     inside = _index.scalar(builder, 0).eq(0)
     source: list[Index] = []
@@ -102,11 +110,16 @@ def padded(x: Tensor, filler: Scalar, position: Position, spacing: tuple[int, ..
         last = (size - 1) * step
         inside &= ~_index.below(builder, index, 0) & _index.below(builder, index, last + 1)
         if x.size == 0 or (inside.const is not None and not inside.const):
-            return filler
+            return inside, None
         quotient, rest = _index.divide(builder, _index.clamp(builder, index, last), step)
         inside &= _index.scalar(builder, rest).eq(0)
         source.append(quotient)
-    return inside.select(x.at(tuple(source)), filler)
+    return inside, tuple(source)
+
+
+def padded(x: Tensor, filler: Scalar, position: Position, spacing: tuple[int, ...]) -> Scalar:
+    inside, source = locate_in_padded(x, position, spacing)
+    return filler if source is None else inside.select(x.at(source), filler)
 
 
 def pad(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:

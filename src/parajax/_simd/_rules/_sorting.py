@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from .._emitter import Emitter, Mutable
-from .._graph import I32, Op, Region, Value
+from .._graph import I32, Op, Region, Value, is_straight
 from .._lanes import _index
 from .._lanes._arrays import Lazy, Tensor
 from .._lanes._index import Index, Position
@@ -55,7 +55,9 @@ def _positions(emitter: Emitter, op: Op) -> Tensor:
 def _compares_keys(region: Region) -> bool:
     """Whether the comparator computes one key from each side in the same way, and orders them."""
     last = region.results[0].made_by("compare")
-    if last is None or last not in region.ops or last["direction"] not in ("LT", "GT"):
+    if last is None or last not in region.ops or not is_straight(region):
+        return False
+    if last["direction"] not in ("LT", "GT"):
         return False
     kind = last.inputs[0].dtype.kind
 

@@ -93,6 +93,9 @@ def _identity(loops: Loops, matrix: Matrix) -> None:
 def eigh(loops: Loops, op: Op, vectors: Matrix, values: Matrix, info: Matrix, a: Matrix) -> None:
     given = vectors if op["uplo"] == ord("L") else vectors.T
     builder, wanted = loops.builder, [vectors.T] if op["vectors"] else []
+    if a.shape[0] == 1:  # LAPACK does not even look at the element
+        values[0], vectors[0, 0] = given[0, 0], a.zero.like(1)
+        return
     loops.fill(a, lambda i, j: (_index.scalar(builder, i - j) < 0).select(given[j, i], given[i, j]))
     scale = _normalize(loops, a)
     loops.fill(vectors, lambda i, j: loops.is_diagonal(i, j).to(scale.dtype) + scale * 0)

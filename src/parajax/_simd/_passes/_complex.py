@@ -1,12 +1,13 @@
 """Replacing each complex array by its real and imaginary parts, so that no rule knows of them."""
 
 import functools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .._graph import MOVES, Op, Region, Type, UnsupportedError, Value
-from .._passes._writer import Writer
+from .._graph import Op, Region, Type, UnsupportedError, Value
+from .._operations import MOVES
+from ._writer import Writer
 
 Parts = tuple[Value, ...]  # one for a real array, and two for a complex one
 
@@ -14,18 +15,18 @@ Parts = tuple[Value, ...]  # one for a real array, and two for a complex one
 _LINEAR = (
     *MOVES,
     *("add", "subtract", "negate", "select", "concatenate", "pad", "gather"),
-    *("dynamic_slice", "dynamic_update_slice"),
+    *("barrier", "dynamic_slice", "dynamic_update_slice"),
 )
 # Operations that take any number of arrays.
 _VARIADIC = ("while", "case", "fail", "reduce", "reduce_window", "scatter")
 
 
-def without_complex(graph: Region, elementwise: Container[str]) -> Region:
+def split_complex(graph: Region) -> Region:
     """At the graph's edge, a complex array becomes a real one with a last axis of size 2."""
     values = (*graph.params, *(x for op in graph.walk() for x in op.outputs))
     if not any(x.dtype.kind == "c" for x in values):
         return graph
-    writer = Writer([_interleaved(x.type) for x in graph.params], elementwise)
+    writer = Writer([_interleaved(x.type) for x in graph.params])
     splitter = _Splitter(writer)
     pairs = zip(graph.params, writer.root.params, strict=True)
     arguments = [
@@ -72,9 +73,6 @@ class _Real:
             self.writer, self.writer.compare(direction, self.value, self.like(other).value)
         )
 
-    def copysign(self, sign: "_Real") -> "_Real":
-        return (sign + sign.like(1) / sign).compare("LT", 0)("select", -self, self)
-
     __add__ = functools.partialmethod(__call__, "add")
     __sub__ = functools.partialmethod(__call__, "subtract")
     __mul__ = functools.partialmethod(__call__, "multiply")
@@ -85,11 +83,17 @@ class _Real:
 Pair = tuple[_Real, _Real]
 
 
-def _modulus(a: _Real, b: _Real) -> _Real:
+def _sides(a: _Real, b: _Real) -> Pair:
+    """The size of the larger part, and the square of the other's ratio to it."""
     large, small = a("abs")("maximum", b("abs")), a("abs")("minimum", b("abs"))
     ratio = large.compare("EQ", small)("select", a.like(1), small / large)
+    return large, ratio * ratio
+
+
+def _modulus(a: _Real, b: _Real) -> _Real:
+    large, square = _sides(a, b)
     infinite = a("abs").compare("EQ", np.inf)("or", b("abs").compare("EQ", np.inf))
-    return infinite("select", a.like(np.inf), large * (ratio * ratio + 1)("sqrt"))
+    return infinite("select", a.like(np.inf), large * (square + 1)("sqrt"))
 
 
 def _multiply(a: _Real, b: _Real, c: _Real, d: _Real) -> Pair:
@@ -100,7 +104,7 @@ def _divide(a: _Real, b: _Real, c: _Real, d: _Real) -> Pair:
     """Smith's method, which squares nothing."""
     steep = c("abs").compare("LT", d("abs"))
     large, small = steep("select", d, c), steep("select", c, d)
-    ratio = large.compare("EQ", 0)("select", a.like(0), small / large)
+    ratio = c("abs").compare("EQ", d("abs"))("select", c("sign") * d("sign"), small / large)
     size = large + small * ratio
     real = steep("select", a * ratio + b, b * ratio + a)
     return real / size, steep("select", b * ratio - a, b - a * ratio) / size
@@ -117,7 +121,8 @@ def _expm1(a: _Real, b: _Real) -> Pair:
 
 
 def _log(a: _Real, b: _Real) -> Pair:
-    return _modulus(a, b)("log"), b("atan2", a)
+    large, square = _sides(a, b)  # the modulus itself can overflow
+    return large("log") + square("log_plus_one") * 0.5, b("atan2", a)
 
 
 def _log1p(a: _Real, b: _Real) -> Pair:
@@ -127,10 +132,16 @@ def _log1p(a: _Real, b: _Real) -> Pair:
 
 
 def _sqrt(a: _Real, b: _Real) -> Pair:
-    large = (_modulus(a, b) * 0.5 + a("abs") * 0.5)("sqrt")
-    small = large.compare("EQ", 0)("select", large, b("abs") / (large * 2))
+    """As in XLA, the sign of a zero does not choose the side of the cut."""
+    side, square = _sides(a, b)
+    share = a("abs").compare("EQ", side)("select", a.like(1), a("abs") / side)
+    large = side("sqrt") * (((square + 1)("sqrt") + share) * 0.5)("sqrt")
+    small = large.compare("EQ", 0)("select", large, b("abs") * 0.5 / large)
+    steep = b("abs").compare("EQ", np.inf)
+    large, small = (steep("select", side, x) for x in (large, small))
     left = a.compare("LT", 0)
-    return left("select", small, large), left("select", large, small).copysign(b)
+    height = left("select", large, small)
+    return left("select", small, large), b.compare("LT", 0)("select", -height, height)
 
 
 def _hyperbolic(x: _Real) -> Pair:
@@ -274,9 +285,10 @@ class _Splitter:
                 writer.apply("add", on(a, d), on(b, c)),
             ]
         elif op.name in FORMULAS:
-            results = [
-                x.value for x in FORMULAS[op.name](*(_Real(writer, x) for p in inputs for x in p))
-            ]
+            parts = FORMULAS[op.name](*(_Real(writer, x) for p in inputs for x in p))
+            # With a last product fused into a sum, `exp(z) - exp(-z)` would not be 0 at 0.
+            rounded = op.name not in ("complex", "real", "imag", "multiply")
+            results = [(x("barrier") if rounded else x).value for x in parts]
         else:
             what = "an FFT (`fft`)" if op.name == "fft" else f"`{op.name}` on complex numbers"
             raise UnsupportedError(what + op.attributes.get("place", ""))

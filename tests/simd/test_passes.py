@@ -1,0 +1,188 @@
+"""What each pass leaves in the graph, and that the graph lacks it when the pass is off."""
+
+import collections
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from parajax._simd import _passes
+from parajax._simd._graph import F32, I32, Op, Region, Type, UnsupportedError, Value
+from parajax._simd._program import read_program
+from parajax._simd._verify import InvalidGraphError, verify
+
+
+def program_of(row, shape=()):
+    types = [jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct(shape, np.float32)]
+    return read_program(lambda _, x: [row(x)], types, [True], [True]).across_rows()
+
+
+def names(region):
+    return collections.Counter(op.name for op in region.walk())
+
+
+def costly(x):
+    for _ in range(10):
+        x = jnp.sin(x) + 1
+    return x
+
+
+def halve(x):
+    return lax.while_loop(lambda x: x > 1, lambda x: x / 2, x)
+
+
+def update_then_read(x):
+    return x.at[3].set(1.0) * jnp.sum(x)
+
+
+def order(graph):
+    return [op.name for op in graph.ops if op.name in ("scatter", "reduce")]
+
+
+def unused_check(x):
+    return lax.fori_loop(0, 99, lambda _, s: (s[0] + 1, eqx.error_if(s[1], s[1] < 0, "!")), (x, x))[
+        0
+    ]
+
+
+# For each pass: a row, its shape, and what must hold of its graph.
+CLAIMS = {
+    "drop_unused": (unused_check, (), lambda g: not names(g)["fail"]),
+    "split_complex": (
+        lambda x: jnp.exp(1j * x).real,
+        (),
+        lambda g: names(g)["cosine"] == 1 and all(op.outputs[0].dtype == F32 for op in g.ops),
+    ),
+    "use_constants": (
+        lambda x: (x / 3) ** -1.5,
+        (5,),
+        lambda g: names(g)["multiply"] == names(g)["fixed_power"] == 1,
+    ),
+    "simplify": (
+        lambda x: lax.fori_loop(0, 3, lambda _, y: y + jnp.sin(x), x),
+        (),
+        lambda g: names(g)["sine"] == 1 and not names(g)["while"],
+    ),
+    "skip_unused_vectors": (
+        jnp.linalg.eigvalsh,
+        (3, 3),
+        lambda g: [op.attributes.get("vectors") for op in g.ops if op.name == "syevd"] == [False],
+    ),
+    "fuse_products": (
+        lambda x: (x * jnp.sin(x) - 1) + (x * x).sum(),
+        (5,),
+        lambda g: names(g)["multiply_add"] == names(g)["sum_of_products"] == 1,
+    ),
+    "recover_branches": (
+        lambda x: jnp.where(x > 0, costly(x), 0),
+        (),
+        lambda g: names(g)["case"] == 1 and all(op.name != "sine" for op in g.ops),
+    ),
+    "delay_updates": (update_then_read, (50,), lambda g: order(g) == ["reduce", "scatter"]),
+    "find_varying": (
+        lambda x: x + jnp.exp(jnp.arange(5.0)),
+        (5,),
+        lambda g: [op.outputs[0].varying for op in g.ops[-2:]] == [False, True],
+    ),
+    "choose_refilled": (halve, (), lambda g: any(op.attributes.get("refilled") for op in g.ops)),
+}
+
+
+def test_each_pass_has_a_claim():
+    assert set(CLAIMS) == {x.__name__ for x in (*_passes.COMMON, *_passes.ACROSS_ROWS)}
+
+
+@pytest.mark.parametrize("name", CLAIMS)
+def test_what_a_pass_leaves(name, monkeypatch):
+    row, shape, holds = CLAIMS[name]
+    assert holds(program_of(row, shape).graph)
+    for passes in ("COMMON", "ACROSS_ROWS"):
+        others = [x for x in getattr(_passes, passes) if x.__name__ != name]
+        monkeypatch.setattr(_passes, passes, others)
+    try:
+        graph = program_of(row, shape).graph
+    except (UnsupportedError, InvalidGraphError):
+        assert name in ("split_complex", "find_varying")  # which no program can do without
+    else:
+        assert not holds(graph)
+
+
+def test_a_product_with_two_users_is_rounded():
+    graph = program_of(lambda x: (p := x * jnp.sin(x)) - p.max(), (5,)).graph
+    assert names(graph)["multiply"] == 1
+    assert not names(graph)["multiply_add"]
+
+
+def test_a_barrier_keeps_a_product_rounded():
+    assert names(program_of(lambda x: x * x + 1).graph)["multiply_add"]
+    barred = program_of(lambda x: lax.optimization_barrier(x * x) + 1)
+    assert not names(barred.graph)["multiply_add"]
+
+
+def test_a_check_stays_outside_a_recovered_branch():
+    graph = program_of(lambda x: jnp.where(x > 0, costly(eqx.error_if(x, x < -1, "!")), 0)).graph
+    check, branch = (op for op in graph.ops if op.name == "case")
+    assert check.can_fail
+    assert not branch.can_fail
+
+
+def test_a_branch_updates_an_array_in_place():
+    def row(x):
+        for i in range(30):
+            x = lax.cond(x[i] > 0, lambda x, i=i: x.at[i + 1].set(costly(x[i])), lambda x: x, x)
+        return x
+
+    cases = [op for op in program_of(row, (50,)).graph.ops if op.name == "case"]
+    assert [op.outputs[0].replaces for op in cases[1:]] == [op.outputs[0] for op in cases[:-1]]
+    assert len(cases) == 30
+
+
+def _graph(make):
+    x, n = Value((3,), F32), Value((), I32)
+    x.varying = True
+    ops = make(x, n)
+    return Region([x, n], ops, ops[-1].outputs)
+
+
+def _reordered(x, n):
+    first = Op("sine", [x], [x.type])
+    return [Op("sine", first.outputs, [x.type]), first]
+
+
+def _leaking(x, n):
+    sines = [Op("sine", [x], [x.type]) for _ in range(2)]
+    case = Op("case", [n], [x.type], {}, [Region([], [op], op.outputs) for op in sines])
+    return [case, Op("sine", sines[0].outputs, [x.type])]
+
+
+FLAGS = Type((3,), np.dtype(bool))
+FAULTS = {
+    "constant": (lambda x, n: [Op("constant", [], [FLAGS], {"value": np.ones(3, int)})], "types"),
+    "length": (lambda x, n: [Op("constant", [], [FLAGS], {"value": np.ones(4, bool)})], "types"),
+    "dtypes": (lambda x, n: [Op("add", [x, n], [x.type])], "types"),
+    "shapes": (lambda x, n: [Op("sine", [x], [Type((4,), F32)])], "types"),
+    "kind": (lambda x, n: [Op("sine", [n], [n.type])], "types"),
+    "order": (_reordered, "before its definition"),
+    "scope": (_leaking, "before its definition"),
+    "twice": (lambda x, n: [Op("not", [n], [n.type])] * 2, "twice"),
+    "variance": (lambda x, n: [Op("sine", [x], [x.type])], "uniform value from a varying"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_verifier_names_a_fault(name):
+    make, message = FAULTS[name]
+    with pytest.raises(InvalidGraphError, match=f"after this pass, .*{message}"):
+        verify(_graph(make), "this pass", variance=name == "variance")
+
+
+def test_the_verifier_runs_after_each_pass(monkeypatch):
+    def reverse(graph):
+        return graph.with_ops(graph.ops[::-1])
+
+    monkeypatch.setattr(_passes, "COMMON", [reverse, *_passes.COMMON])
+    with pytest.raises(InvalidGraphError, match="after reverse"):
+        program_of(costly)

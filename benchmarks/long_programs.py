@@ -1,0 +1,96 @@
+"""The first call of long programs, on an engine and on XLA, at two lengths each.
+
+python benchmarks/long_programs.py [ENGINE] [NAME:LENGTH ...]
+"""
+
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from workloads import normal
+
+import parajax
+
+ROWS = 256
+
+
+def conds(length):
+    def side(scale):
+        return lambda x: lax.fori_loop(0, 40, lambda i, x: x.at[i].add(scale * x[i + 1]), x)
+
+    def row(x):
+        for i in range(length):
+            x = lax.cond(x[i % 100] > 0, side(0.1 + i / 1000), side(-0.1), x)
+        return x
+
+    return row, normal(0, ROWS, 100)
+
+
+def wheres(length):
+    def row(x):
+        for i in range(length):
+            x = jnp.where(x > i / length, x * 0.9, x + 0.1)
+        return x
+
+    return row, normal(0, ROWS)
+
+
+def leaves(length):
+    def row(tree):
+        return [jnp.tanh(x) * 2 + 1 for x in tree]
+
+    return row, [normal(i, ROWS, 4) for i in range(length)]
+
+
+def rolls(length):
+    def row(x):
+        for i in range(length):
+            x = jnp.roll(x, 1, i % 12)
+        return x
+
+    return row, normal(0, ROWS, *(2,) * 12)
+
+
+def steps(length):
+    def row(x):
+        for i in range(length):
+            x = jnp.tanh(x) if i % 2 else x * (1 + i / length)
+        return x
+
+    return row, normal(0, ROWS, 100)
+
+
+LENGTHS = {
+    conds: (16, 160),
+    wheres: (100, 1000),
+    leaves: (50, 500),
+    rolls: (12, 120),
+    steps: (60, 600),
+}
+
+
+def first_call(function, batch):
+    start = time.perf_counter()
+    result = jax.block_until_ready(function(batch))
+    return time.perf_counter() - start, result
+
+
+def main(engine="simd", *chosen):
+    programs = {make.__name__: make for make in LENGTHS}
+    cases = [(programs[name], int(n)) for name, n in (text.split(":") for text in chosen)]
+    first_call(parajax.vmap(jnp.sin, engine=engine), jnp.ones(ROWS))  # loads LLVM
+    print(f"| Program | Length | {engine}, s | XLA, s |\n|---|--:|--:|--:|")
+    for make, length in cases or [(make, n) for make, both in LENGTHS.items() for n in both]:
+        row, batch = make(length)
+        ours, actual = first_call(parajax.vmap(row, engine=engine), batch)
+        theirs, expected = first_call(jax.jit(jax.vmap(make(length)[0])), batch)
+        for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+            np.testing.assert_allclose(a, b, rtol=1e-3, atol=1e-3)
+        print(f"| {make.__name__} | {length} | {ours:.2f} | {theirs:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -13,7 +13,7 @@ NARROWER = {
 
 def pytest_addoption(parser):
     parser.addoption("--processor", choices=NARROWER, help="make SIMD code for this x86 processor")
-    parser.addoption("--programs", type=int, default=40, help="random programs for the SIMD engine")
+    parser.addoption("--programs", type=int, default=120, help="random programs for each engine")
     parser.addoption("--kills", type=int, default=2, help="sweeps to kill three times at random")
 
 

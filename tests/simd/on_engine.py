@@ -34,9 +34,8 @@ def xla_compilations():
 
 
 @functools.cache
-def _warm_up(engine):
-    """The first call of a process may compile a helper, which is not XLA standing in."""
-    parajax.vmap(abs, engine=engine, max_devices=1)(np.ones(3, np.float32))
+def _trivial(engine):
+    return parajax.vmap(abs, engine=engine, max_devices=1)
 
 
 def call_on_engine(func, args, engine):
@@ -44,7 +43,8 @@ def call_on_engine(func, args, engine):
 
     XLA has no program for a new function, so it cannot compute the call without compiling one.
     """
-    _warm_up(engine)
+    # The first call under each of JAX's settings compiles a helper, which is not a stand-in.
+    _trivial(engine)(np.ones(3, np.float32))
     try:
         with xla_compilations() as compiled:
             results = jax.block_until_ready(func(*args))

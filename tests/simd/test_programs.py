@@ -1,27 +1,107 @@
-"""The two engines agree, bit for bit, on random programs. `--programs` sets how many."""
+"""The engines agree with XLA on random programs. `--programs` sets how many."""
 
-import warnings
-
-import jax
-from helpers import assert_same
-from programs import random_program
+import numpy as np
+import pytest
+from helpers import run_child
+from on_engine import RefusedError, StandInError, call_on_engine
+from programs import check, checking, random_program, script, shrink
+from programs.program import EXACT, LAW, ROUNDED, Block, Input, Program, Step, Value, input_data
 
 import parajax
 
+ENGINES = ["simd"]
 
-def test_random_programs(program_seed):
-    row, args, in_axes = random_program(program_seed)
-    # Under `parajax.vmap`, a branch reaches the engine as a branch, and not as a `select`.
-    func, decorate = (
-        (row, parajax.vmap) if program_seed % 2 else (jax.vmap(row, in_axes), parajax.parallelize)
-    )
-    actual = decorate(func, in_axes=in_axes, engine="simd", max_devices=2)(*args)
-    try:
-        assert_same(actual, jax.jit(jax.vmap(row, in_axes))(*args), 0, 0)
-    except AssertionError:
-        # XLA's optimizations get a few of these programs wrong. JAX, step by step, then decides.
-        with jax.disable_jit():
-            assert_same(actual, jax.vmap(row, in_axes)(*args), 0, 0)
-        warnings.warn("XLA differs from JAX without jit", stacklevel=1)
-    if program_seed % 50 == 49:
-        jax.clear_caches()
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_random_programs(program_seed, engine):
+    program = random_program(program_seed)
+    failure = check(program, engine)
+    command = f"tools/fuzz.py --engine {engine} --seeds {program_seed}:{program_seed + 1}"
+    assert failure is None, f"{failure}. `{command}` shrinks it:\n{script(program, engine)}"
+
+
+def chain(*templates, kind=EXACT):
+    """A program that applies each template to the result of the one before."""
+    values = [Value(f"v{i}", (9,), "float32", kind) for i in range(len(templates) + 1)]
+    steps = [Step((values[i + 1],), text, (values[i],)) for i, text in enumerate(templates)]
+    inputs = (Input(values[0], "mapped", input_data(values[0], seed=0)),)
+    return Program(inputs, Block((), tuple(steps), (values[-1],)), rows=8)
+
+
+@pytest.fixture
+def spoil(monkeypatch):
+    """Applies a function to the engine's results."""
+
+    def install(change):
+        def call(*args):
+            return [change(x).astype(x.dtype) for x in call_on_engine(*args)]
+
+        monkeypatch.setattr(checking, "call_on_engine", call)
+
+    return install
+
+
+def test_an_exact_result_may_not_differ_in_its_last_place(spoil):
+    spoil(lambda x: np.nextafter(x, 100))
+    assert check(chain("{0} * 3"), "simd").kind == "wrong"
+
+
+@pytest.mark.parametrize(("factor", "explained"), [(1, False), (1e4, True)])
+def test_only_rounding_excuses_a_difference(spoil, factor, explained):
+    spoil(lambda x: x + 1e-3)
+    program = chain(f"{{0}} * {factor}", "lax.sin({0})", kind=ROUNDED)
+    assert (check(program, "simd") is None) == explained
+
+
+def test_xla_does_not_excuse_a_broken_law():
+    program = chain("-{0}")
+    law = Value("v2", (), "bool", LAW)
+    steps = (*program.body.steps, Step((law,), "{0}.max() > 9", program.body.results))
+    assert check(program._replace(body=Block((), steps, (law,))), "simd").kind == LAW
+
+
+def test_bits_may_not_depend_on_the_batch_size(spoil):
+    spoil(lambda x: np.nextafter(x, 100) if len(x) == 3 else x)
+    program = chain("lax.sin({0})", kind=ROUNDED)._replace(other_rows=3)
+    assert check(program, "simd").kind == "batch size"
+
+
+def test_a_call_that_xla_computes_does_not_count():
+    x = np.ones((8, 4), np.float32)
+    with pytest.raises(StandInError):
+        call_on_engine(parajax.vmap(lambda row: row + 1, engine="xla"), [x], "simd")
+    with pytest.raises(RefusedError, match="f16"):
+        call_on_engine(parajax.vmap(lambda row: row.astype("float16"), engine="simd"), [x], "simd")
+
+
+def has_pad(program):
+    return any(step.template.startswith("lax.pad") for step in program.body.steps)
+
+
+def test_shrinking_leaves_only_the_step_that_fails():
+    programs = [x for x in map(random_program, range(300)) if has_pad(x)]
+    largest = sorted(programs, key=lambda x: len(list(x.body.walk())))[-3:]
+    for program in largest:
+        small = shrink(program, has_pad)
+        assert len(list(program.body.walk())) > 10
+        assert (len(small.body.steps), small.rows) == (1, 1)
+        assert check(small, "simd") is None
+
+
+def test_shrinking_reaches_into_blocks():
+    def has_inner_product(program):
+        inner = [x for step in program.body.steps for block in step.blocks for x in block.walk()]
+        return any(step.template.startswith("lax.mul") for step in inner)
+
+    programs = filter(has_inner_product, map(random_program, range(100)))
+    program = max(programs, key=lambda x: len(list(x.body.walk())))
+    small = shrink(program, has_inner_product, most_tries=1000)
+    assert has_inner_product(small)
+    assert len(list(small.body.walk())) <= 6 < 20 < len(list(program.body.walk()))
+    assert check(small, "simd") is None
+
+
+def test_a_script_stands_alone():
+    text = script(chain("{0} * 3", "-{0}")._replace(other_rows=3), "simd")
+    done = run_child(text + "print(np.array_equal(actual[0], -3 * V0))", devices=0)
+    assert done.stdout.strip() == "True"

@@ -43,16 +43,20 @@ def asian_option() -> Workload:
 def epidemic() -> Workload:
     """Epidemiology: Gillespie's algorithm for an outbreak, which may die out at once."""
 
-    def row(key):
+    def row(key, bias=None):
         def event(state):
             key, healthy, ill = state
             key, draw = jax.random.split(key)
-            spreads = jax.random.uniform(draw) < 1.3 * healthy / (1.3 * healthy + 1000)
+            chance = 1.3 * healthy / (1.3 * healthy + 1000)
+            spreads = jax.random.uniform(draw) < (chance if bias is None else chance + bias)
             return key, healthy - spreads, ill + 2 * spreads - 1
 
         return lax.while_loop(lambda state: state[2] > 0, event, (key, 999, 1))[1]
 
-    return Workload(row, jax.random.split(jax.random.key(2), 4001))
+    def is_clear(key):
+        return row(key, -3e-7) == row(key, 3e-7)
+
+    return Workload(row, jax.random.split(jax.random.key(2), 4001), is_clear=is_clear)
 
 
 def spectra() -> Workload:

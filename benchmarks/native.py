@@ -127,8 +127,9 @@ def _measure(name, kernel, library):
         return out
 
     runs = {"parajax": lambda: ours(batch), "C": in_c, "Numba": in_numba}
+    rows = workload.checked_rows()
     for contender, run in runs.items():
-        check_agreement(f"{contender} on {name}", run(), expected, workload.tolerance)
+        check_agreement(f"{contender} on {name}", run(), expected, workload.tolerance, rows)
     times = race(runs, budget=3)
     return [
         name,

@@ -58,7 +58,7 @@ def eight_schools() -> Workload:
         prior = -((mean / 5) ** 2) / 2 - jnp.log1p((spread / 5) ** 2) - (offsets**2).sum() / 2
         return prior + log_spread - (((effects - mean - spread * offsets) / errors) ** 2).sum() / 2
 
-    def row(key):
+    def row(key, steps=200):
         nuts = blackjax.nuts(log_density, step_size=0.3, inverse_mass_matrix=jnp.ones(10))
 
         def step(state, key):
@@ -66,9 +66,10 @@ def eight_schools() -> Workload:
             return state, state.position["mean"]
 
         start = nuts.init({"mean": 0.0, "log_spread": 0.0, "offsets": jnp.zeros(8)})
-        return lax.scan(step, start, jax.random.split(key, 200))[1]
+        return lax.scan(step, start, jax.random.split(key, steps))[1]
 
-    return Workload(row, jax.random.split(jax.random.key(3), 256), chaotic=True)
+    keys = jax.random.split(jax.random.key(3), 256)
+    return Workload(row, keys, short_row=lambda key: row(key, steps=2))
 
 
 def kalman_filter() -> Workload:
@@ -120,7 +121,7 @@ def ode_gradient() -> Workload:
 
 
 def tau_leaping() -> Workload:
-    def row(key):
+    def row(key, steps=100):
         rates_key, steps_key = jax.random.split(key)
         birth, death = jax.random.gamma(rates_key, jnp.array([20.0, 5.0])) * jnp.array([5.0, 0.1])
 
@@ -128,9 +129,10 @@ def tau_leaping() -> Workload:
             born, died = jax.random.poisson(key, 0.1 * jnp.stack([birth, death * count]))
             return jnp.maximum(count + born - died, 0), None
 
-        return lax.scan(step, jnp.int32(50), jax.random.split(steps_key, 100))[0]
+        return lax.scan(step, jnp.int32(50), jax.random.split(steps_key, steps))[0]
 
-    return Workload(row, jax.random.split(jax.random.key(4), 2001), chaotic=True)
+    keys = jax.random.split(jax.random.key(4), 2001)
+    return Workload(row, keys, short_row=lambda key: row(key, steps=2))
 
 
 def bootstrap() -> Workload:

@@ -68,9 +68,26 @@ def _first_call(workload):
     return ratio(times, "auto", "xla")
 
 
+def _check_short_run(name, workload, engine):
+    """On the engine that the full run takes, which auto might not choose for so little work."""
+    short = workload._replace(row=workload.short_row)
+    expected = jax.jit(jax.vmap(short.row))(short.batch)
+    funcs = {
+        OURS: _ours(short, engine=engine)[0],
+        ON_XLA: _ours(short, engine="xla")[0],
+        ONE_ROW: parajax.vmap(short.row, engine=engine),
+    }
+    for contender, func in funcs.items():
+        label = f"{contender} on a short run of {name}"
+        check_agreement(label, func(short.batch), expected, short.tolerance)
+
+
 def _measure(name, workload, names, *, first_call=True, one_row=False):
     with jax.enable_x64(workload.x64):
         ours, plan = _ours(workload)
+        rows = workload.checked_rows()
+        if workload.short_row:
+            _check_short_run(name, workload, plan(workload.batch).engine)
         funcs = {OURS: ours, ON_XLA: _ours(workload, engine="xla")[0]}
         funcs.update({ONE_ROW: parajax.vmap(workload.row)} if one_row else {})
         funcs.update(
@@ -85,10 +102,12 @@ def _measure(name, workload, names, *, first_call=True, one_row=False):
                     raise
                 print(f"{contender} fails on {name}: {type(error).__name__}")
                 continue
-            if workload.chaotic:
+            if workload.short_row:
                 check_distribution(f"{contender} on {name}", result, expected)
             else:
-                check_agreement(f"{contender} on {name}", result, expected, workload.tolerance)
+                check_agreement(
+                    f"{contender} on {name}", result, expected, workload.tolerance, rows
+                )
             runs[contender] = functools.partial(func, workload.batch)
         times = race(runs, budget=3)
         result = {"Engine": plan(workload.batch).engine, "ms": milliseconds(times[OURS])}

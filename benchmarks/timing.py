@@ -45,15 +45,22 @@ def ratio(times: Times, numerator: str, denominator: str) -> float:
     return statistics.median(np.divide(times[numerator], times[denominator]).tolist())
 
 
-def check_agreement(name: str, actual: object, expected: object, tolerance: float) -> None:
-    """Allow one row in 200 to differ: at a fractal's edge, rounding decides the result."""
-    actual, expected = (
-        np.concatenate([np.ravel(x) for x in jax.tree.leaves(tree)]).astype(float)
-        for tree in (actual, expected)
-    )
-    close = np.isclose(actual, expected, tolerance, tolerance * np.abs(expected).mean())
-    if actual.shape != expected.shape or close.mean() < 0.995:
-        raise AssertionError(f"{name} disagrees with jax.vmap on {1 - close.mean():.1%} of values")
+def check_agreement(
+    name: str, actual: object, expected: object, tolerance: float, rows: np.ndarray | None = None
+) -> None:
+    """Every value must be close, or with the flags `rows`, every value of those rows."""
+    for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        ours, theirs = np.asarray(ours, float), np.asarray(theirs, float)
+        if ours.shape != theirs.shape:
+            raise AssertionError(f"{name} has the shape {ours.shape}, and not {theirs.shape}")
+        if rows is not None:
+            ours, theirs = ours[rows], theirs[rows]
+        wrong = ~np.isclose(ours, theirs, tolerance, tolerance * np.abs(theirs).mean())
+        if wrong.any():
+            raise AssertionError(
+                f"{name} disagrees with jax.vmap on {wrong.sum()} of {wrong.size} values, "
+                f"such as {ours[wrong][0]} for {theirs[wrong][0]}"
+            )
 
 
 def check_distribution(name: str, actual: object, expected: object) -> None:

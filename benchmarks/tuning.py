@@ -24,7 +24,8 @@ def _one(name, workload):
     on_xla = functools.partial(parajax.parallelize, func, engine="xla")
     tuned, auto = parajax.tune(on_xla()), on_xla()
     tuning = seconds(lambda: tuned(batch))
-    check_agreement(f"tune on {name}", tuned(batch), auto(batch), workload.tolerance)
+    rows = workload.checked_rows()
+    check_agreement(f"tune on {name}", tuned(batch), auto(batch), workload.tolerance, rows)
 
     picks = {size: functools.partial(on_xla(chunk_size=size), batch) for size in HAND_PICKED}
     rough = {size: min(seconds(run) for _ in range(2)) for size, run in picks.items()}

@@ -59,7 +59,7 @@ def rays() -> Workload:
     """Graphics: marching rays through a scene of 12 spheres."""
     centres = normal(41, 12, 3) + jnp.array([0, 0, 5])
 
-    def row(pixel):
+    def row(pixel, near=1e-3, far=20):
         direction = jnp.append(pixel, 1) / jnp.sqrt(1 + pixel @ pixel)
 
         def step(state):
@@ -68,11 +68,16 @@ def rays() -> Workload:
             return travelled + gap, gap, count + 1
 
         return lax.while_loop(
-            lambda s: (s[1] > 1e-3) & (s[0] < 20) & (s[2] < 200), step, (0.0, 1.0, 0)
+            lambda s: (s[1] > near) & (s[0] < far) & (s[2] < 200), step, (0.0, 1.0, 0)
         )[0]
 
+    def is_clear(pixel):
+        """A grazing ray may hit or miss, and one that leaves may take a long step more."""
+        return jnp.abs(row(pixel, 1.02e-3, 19.98) - row(pixel, 0.98e-3, 20.02)) < 2e-3
+
     side = jnp.linspace(-0.6, 0.6, 401)
-    return Workload(row, jnp.stack(jnp.meshgrid(side, side), -1).reshape(-1, 2))
+    pixels = jnp.stack(jnp.meshgrid(side, side), -1).reshape(-1, 2)
+    return Workload(row, pixels, is_clear=is_clear)
 
 
 def savings() -> Workload:

@@ -18,9 +18,17 @@ class Workload(NamedTuple):
     # Adaptive solvers and chaotic maps amplify rounding, which varies with the chunk size.
     tolerance: float = 1e-3
     x64: bool = False
-    chaotic: bool = False  # rounding changes whole rows, so only their distribution can agree
+    # Where rounding changes all rows in the end: the same program, ended before it has. That must
+    # agree in every row, and the full run in its distribution.
+    short_row: Callable[..., Any] | None = None
+    # Where it changes a few: whether a row keeps clear of each threshold that it is tested against.
+    is_clear: Callable[..., Any] | None = None
     # If given, `row` takes them first, and what is timed is the gradient of its mean.
     weights: Any = None
+
+    def checked_rows(self) -> np.ndarray | None:
+        """Flags for the rows whose results rounding cannot decide, or `None` for all."""
+        return np.asarray(jax.jit(jax.vmap(self.is_clear))(self.batch)) if self.is_clear else None
 
 
 def normal(seed: int, *shape: int) -> jax.Array:
@@ -54,16 +62,22 @@ def lorenz() -> Workload:
 
 
 def metropolis() -> Workload:
+    def step(x, key):
+        move, accept = jax.random.split(key)
+        y = x + 0.5 * jax.random.normal(move, x.shape)
+        gain = (jnp.sum(x**2) - jnp.sum(y**2)) / 2
+        level = jnp.log(jax.random.uniform(accept))
+        return jnp.where(level < gain, y, x), level - gain
+
     def row(key):
-        def step(x, key):
-            move, accept = jax.random.split(key)
-            y = x + 0.5 * jax.random.normal(move, x.shape)
-            gain = (jnp.sum(x**2) - jnp.sum(y**2)) / 2
-            return jnp.where(jnp.log(jax.random.uniform(accept)) < gain, y, x), None
+        keys = jax.random.split(key, 500)
+        return lax.scan(lambda x, key: (step(x, key)[0], None), jnp.zeros(16), keys)[0]
 
-        return lax.scan(step, jnp.zeros(16), jax.random.split(key, 500))[0]
+    def is_clear(key):
+        margins = lax.scan(step, jnp.zeros(16), jax.random.split(key, 500))[1]
+        return jnp.abs(margins).min() > 3e-5
 
-    return Workload(row, jax.random.split(jax.random.key(0), 501))
+    return Workload(row, jax.random.split(jax.random.key(0), 501), is_clear=is_clear)
 
 
 def kernel_density() -> Workload:
@@ -87,8 +101,25 @@ def mandelbrot() -> Workload:
 
         return lax.while_loop(inside, step, (0.0, 0.0, 0))[2]
 
+    def is_clear(c):
+        """Carries a bound on how far another rounding can be from `z`."""
+        point, eps = lax.complex(*c), jnp.finfo(c.dtype).eps
+
+        def inside(state):
+            z, error, steps = state
+            return (abs(z) + error < 2) & (steps < 1000)
+
+        def step(state):
+            z, error, steps = state
+            rounding = 4 * eps * (abs(z) ** 2 + abs(point))
+            return z * z + point, (2 * abs(z) + error) * error + rounding, steps + 1
+
+        z, error, steps = lax.while_loop(inside, step, (0 * point, 0 * c[0], 0))
+        return (steps == 1000) | (abs(z) - error > 2)
+
     grid = np.meshgrid(np.linspace(-2, 0.6, 501), np.linspace(0, 1.3, 401), indexing="ij")
-    return Workload(row, jnp.asarray(np.stack(grid, -1).reshape(-1, 2), jnp.float32))
+    points = jnp.asarray(np.stack(grid, -1).reshape(-1, 2), jnp.float32)
+    return Workload(row, points, is_clear=is_clear)
 
 
 def van_der_pol() -> Workload:

@@ -26,7 +26,7 @@ def _check_in_worker(program, engine, confirm, jobs):
     if jobs % PROGRAMS_PER_CACHE == 0:
         jax.clear_caches()
         gc.collect()
-        gc.freeze()  # or each later collection goes through all of JAX's modules
+        gc.set_threshold(100_000)  # at the default, collecting takes a tenth of the time
     return check(program, engine, confirm)
 
 

@@ -67,10 +67,10 @@ def _as_numbers(x):
 
 
 class Case:
-    """A harness with rows of operands. The first row is the harness's own."""
+    """A harness with rows of operands. The first row is the one that is shared or constant."""
 
     def __init__(self, harness):
-        self.harness = harness
+        self.harness, self._rng = harness, np.random.default_rng(0)
         drawn = [harness.dyn_args_maker(np.random.RandomState(row)) for row in range(ROWS)]
         self._first, self._tree = jax.tree.flatten(drawn[0])
         columns = zip(*map(jax.tree.leaves, drawn), strict=True)
@@ -82,6 +82,9 @@ class Case:
         rows = np.stack([np.asarray(_as_numbers(x)) for x in column])
         rows = rows.astype(jax.dtypes.canonicalize_dtype(rows.dtype))
         is_fixed = column[0] is column[1]
+        if rows.dtype == bool and not is_fixed:
+            # JAX draws flags by converting random floats, so that all of them are true.
+            return self._rng.random(rows.shape) < 0.5
         # Fixed integers may be indices, which are promised to be sorted, unique or in bounds.
         if is_fixed and verdicts.is_inexact(rows) and self.harness.group_name not in STRUCTURED:
             return np.stack([np.roll(row, shift) for shift, row in enumerate(rows)])
@@ -117,9 +120,8 @@ class Case:
 
     @functools.cached_property
     def nearby(self):
-        rng = np.random.default_rng(0)
         return [
-            self._reference([verdicts.disturbed(x, rng) for x in self.operands])
+            self._reference([verdicts.disturbed(x, self._rng) for x in self.operands])
             for _ in range(DISTURBANCES)
         ]
 
@@ -176,7 +178,7 @@ def run(name, way, engine):
     try:
         actual = case.on_engine(way, engine)
     except RefusedError as error:
-        return "refused", re.split(r" at \S+:\d|\. Or |\n", str(error))[0]
+        return "refused", re.split(r" at \S+:\d|\. (?:Or|Pass) |\n", str(error))[0]
     except Exception as error:
         failure = _summary(error)
     try:

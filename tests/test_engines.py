@@ -18,6 +18,7 @@ from jax.experimental import checkify
 import parajax
 from parajax import RowMixingWarning, parallelize, stream, tune, vectorize
 from parajax._simd import Compiler, _compiler, _ffi, _kernel, _llvm
+from parajax._simd._passes._expand import EXPANSIONS
 from parajax._simd._rules import RULES
 
 X, W = rows(1001, 3), rows(3, seed=1)
@@ -44,7 +45,7 @@ def test_auto_takes_the_engine_where_it_pays():
 
 
 def spectrum(x):
-    return jnp.abs(jnp.fft.fft(lax.fori_loop(0, 40, lambda _, v: jnp.sin(v), x)))
+    return jnp.linalg.eigvals(jnp.diag(lax.fori_loop(0, 40, lambda _, v: jnp.sin(v), x)))
 
 
 @pytest.mark.parametrize(
@@ -53,8 +54,8 @@ def spectrum(x):
         (jax.vmap(halvings), {"chunk_size": 8}, "chunk size was given"),
         (jax.vmap(halvings), {"engine": "xla"}, 'engine="xla"'),
         (jnp.square, {}, "so cheap"),
-        (lambda x: jax.vmap(spectrum)(x[:, None] * W), {}, r"`fft`\) at .*test_engines.py"),
-        (lambda x: jax.vmap(halvings)(x.astype("bfloat16")), {}, "type bf16"),
+        (lambda x: jax.vmap(spectrum)(x[:, None] * W), {}, r"`eig` at .*test_engines.py"),
+        (lambda x: jax.vmap(halvings)(x.astype("float8_e5m2")), {}, "type float8_e5m2"),
         (lambda x: jax.vmap(halvings)(Spy()(x)), {}, "callback"),
     ],
 )
@@ -67,9 +68,7 @@ def test_auto_says_why_it_stays_on_xla(func, options, words):
 
 def test_simd_never_falls_back():
     line = spectrum.__code__.co_firstlineno + 1
-    with pytest.raises(
-        ValueError, match=rf"cannot compile an FFT.*test_engines.py:{line} \(return"
-    ):
+    with pytest.raises(ValueError, match=rf"cannot compile `eig`.*test_engines.py:{line} \(return"):
         on_simd(spectrum, X)
     with pytest.raises(ValueError, match=r"not shown to be independent.*test_engines.py"):
         parallelize(lambda x: x - x.mean(0), engine="simd")(X)
@@ -81,7 +80,7 @@ def test_simd_never_falls_back():
 
 def test_side_effects_are_kept(capsys):
     func = parallelize(jax.vmap(lambda x: jax.debug.print("row") or halvings(x + 0.0)))
-    assert "side effects" in func.plan(rows(5000)).reason
+    assert "`debug.print`" in func.plan(rows(5000)).reason
     func(rows(5000))
     jax.effects_barrier()
     assert "row" in capsys.readouterr().out
@@ -299,7 +298,7 @@ def test_the_manual_lists_the_rules():
     page = (Path(__file__).parent.parent / "docs" / "operations.md").read_text()
     assert set(
         re.findall(r"`(\w+)`", page.partition("<!-- rules -->")[2].partition("<!-- end -->")[0])
-    ) == set(RULES)
+    ) == {*RULES, *EXPANSIONS}
 
 
 def broken(*_, **__):
@@ -334,7 +333,7 @@ def test_the_environment_says_what_auto_means(monkeypatch):
         assert f"PARAJAX_ENGINE={setting} is set" in func.plan(W, x).reason
         assert_same(result, plain(W, x), 1e-4)
     assert simd(engine="xla").plan(W, X).engine == "xla"
-    with pytest.raises(ValueError, match=r"PARAJAX_ENGINE=simd is set, but .* an FFT"):
+    with pytest.raises(ValueError, match=r"PARAJAX_ENGINE=simd is set, but .* `eig`"):
         parajax.vmap(spectrum)(X)
     monkeypatch.setenv("PARAJAX_ENGINE", "fast")
     with pytest.raises(ValueError, match=r"PARAJAX_ENGINE.*'fast'. Choose one of 'auto', 'xla'"):

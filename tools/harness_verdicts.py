@@ -1,5 +1,6 @@
 """Whether one row's results are XLA's, and if not, whether there is a good reason."""
 
+import jax.numpy as jnp
 import numpy as np
 
 # The engine's math functions and XLA's are each within 4 units in the last place.
@@ -7,11 +8,11 @@ _UNITS = 8
 
 
 def is_inexact(x):
-    return x.dtype.kind in "fc"
+    return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
 def _eps(x):
-    return np.finfo(x.dtype).eps
+    return float(jnp.finfo(x.dtype).eps)
 
 
 def _within(actual, expected, allowed):
@@ -28,7 +29,7 @@ def _within(actual, expected, allowed):
 
 
 def _last_places(x):
-    return _UNITS * _eps(x) * np.abs(x) + np.finfo(x.dtype).tiny if is_inexact(x) else 0
+    return _UNITS * _eps(x) * np.abs(x) + jnp.finfo(x.dtype).tiny if is_inexact(x) else 0
 
 
 def _largest(x):
@@ -36,7 +37,7 @@ def _largest(x):
 
 
 def _zeros_agree(actual, expected):
-    if expected.dtype.kind != "f":
+    if not jnp.issubdtype(expected.dtype, jnp.floating):
         return True
     zero = (actual == 0) & (expected == 0)
     return np.array_equal(np.signbit(actual[zero]), np.signbit(expected[zero]))

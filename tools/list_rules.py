@@ -4,6 +4,7 @@ import collections
 import re
 from pathlib import Path
 
+from parajax._simd._passes._expand import EXPANSIONS
 from parajax._simd._rules import RULES
 
 PAGE = Path(__file__).parent.parent / "docs" / "operations.md"
@@ -13,6 +14,7 @@ def main():
     kinds = collections.defaultdict(list)
     for name, rule in RULES.items():
         kinds[rule.__module__.rpartition("._")[2]].append(f"`{name}`")
+    kinds["written in terms of others"] = [f"`{name}`" for name in EXPANSIONS]
     rows = "".join(f"| {kind} | {', '.join(sorted(names))} |\n" for kind, names in kinds.items())
     table = f"<!-- rules -->\n\n| Kind | Operations |\n|---|---|\n{rows}\n<!-- end -->"
     PAGE.write_text(re.sub(r"(?s)<!-- rules -->.*<!-- end -->", table, PAGE.read_text()))

@@ -77,6 +77,8 @@ class Case:
         self.operands = [self._stack(column) for column in columns]
         self._flags = np.ones(ROWS, bool)
         self._on_xla = jax.jit(jax.vmap(self._row))
+        if harness.group_name == "rng_bit_generator":  # `vmap` draws all rows from the first key
+            self._on_xla = jax.jit(lambda *args: jax.lax.map(lambda x: self._row(*x), args))
 
     def _stack(self, column):
         rows = np.stack([np.asarray(_as_numbers(x)) for x in column])

@@ -51,6 +51,18 @@ def unused_check(x):
 # For each pass: a row, its shape, and what must hold of its graph.
 CLAIMS = {
     "drop_unused": (unused_check, (), lambda g: not names(g)["fail"]),
+    "expand": (
+        lambda x: jnp.fft.rfft(x).real,
+        (128,),
+        lambda g: (
+            [op.shape for op in g.ops if op.name == "butterflies"] == [(1, 8, 1, 8), (1, 8, 8, 1)]
+        ),
+    ),
+    "widen_halves": (
+        lambda x: jnp.sin(x.astype("float16")),
+        (),
+        lambda g: [op.name for op in g.ops] == ["narrow", "widen", "sine", "narrow"],
+    ),
     "split_complex": (
         lambda x: jnp.exp(1j * x).real,
         (),
@@ -105,7 +117,11 @@ def test_what_a_pass_leaves(name, monkeypatch):
     try:
         graph = program_of(row, shape).graph
     except (UnsupportedError, InvalidGraphError):
-        assert name in ("split_complex", "find_varying")  # which no program can do without
+        assert name in (
+            "expand",
+            "split_complex",
+            "find_varying",
+        )  # which no program can do without
     else:
         assert not holds(graph)
 

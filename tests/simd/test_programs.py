@@ -70,8 +70,10 @@ def test_a_call_that_xla_computes_does_not_count():
     x = np.ones((8, 4), np.float32)
     with pytest.raises(StandInError):
         call_on_engine(parajax.vmap(lambda row: row + 1, engine="xla"), [x], "simd")
-    with pytest.raises(RefusedError, match="f16"):
-        call_on_engine(parajax.vmap(lambda row: row.astype("float16"), engine="simd"), [x], "simd")
+    with pytest.raises(RefusedError, match="float8"):
+        call_on_engine(
+            parajax.vmap(lambda row: row.astype("float8_e5m2"), engine="simd"), [x], "simd"
+        )
 
 
 def has_pad(program):

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,6 +23,8 @@ Attributes: TypeAlias = dict[str, Any]
 Bounds: TypeAlias = tuple[int, int]
 
 BOOL, I32, I64, F32, F64 = map(np.dtype, ("bool", "int32", "int64", "float32", "float64"))
+U16 = np.dtype(np.uint16)
+HALVES = np.dtype(np.float16), np.dtype(jax.dtypes.bfloat16)
 
 
 class UnsupportedError(Exception):

@@ -18,6 +18,8 @@ def _each(names: str, inputs: int, kinds: str, cost: int = 1) -> dict[str, Eleme
 ELEMENTWISE = {
     **_each("convert", 1, "biuf"),
     **_each("barrier reinterpret", 1, "biuf", 0),
+    **_each("narrow", 1, "f", 3),
+    **_each("widen", 1, "u"),
     **_each("abs negate", 1, "iuf"),
     **_each("sign", 1, "iuf", 4),
     **_each("not", 1, "biu"),

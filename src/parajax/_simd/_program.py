@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from . import _passes
-from ._front._stablehlo import read
-from ._graph import Op, Region, UnsupportedError, clone
+from ._front._refusals import Refusal, refuse
+from ._front._stablehlo import lower, read
+from ._graph import HALVES, Op, Region, clone
+from ._passes._complex import can_split
+from ._passes._expand import EXPANSIONS
 from ._rules import RULES
-
-_NAMES = {"fft": "an FFT (`fft`)", "xla_ffi_python_cpu_callback": "a Python callback"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,10 +42,18 @@ def read_program(
     by_row: Sequence[bool],
 ) -> Program:
     """`func` takes a row's number and the inputs. Raises `UnsupportedError`."""
-    graph = _passes.run(_passes.checked(read(func, types, RULES), "reading"), _passes.COMMON)
-    for op in graph.walk():
-        if op.name not in RULES:
-            name = op.attributes.get("call_target_name", op.name)
-            what = _NAMES.get(name, f"the operation `{name}`")
-            raise UnsupportedError(what + op.attributes.get("place", ""))
+    graph, refusals = read(lower(func, types), RULES, _compiles)
+    summed = (x.dtype for x, own in zip(graph.results, by_row, strict=True) if not own)
+    refusals += [Refusal(f"a sum over the rows in {dtype}") for dtype in summed if dtype in HALVES]
+    graph = _passes.run(_passes.checked(graph, "reading"), _passes.COMMON)
+    refuse([*refusals, *(op["refusal"] for op in graph.walk() if "refusal" in op.attributes)])
+    refuse(Refusal(f"`{op.name}`") for op in graph.walk() if op.name not in RULES)
     return Program(graph, tuple(mapped), tuple(by_row))
+
+
+def _compiles(op: Op) -> bool:
+    if op.name in EXPANSIONS:
+        return True
+    if any(x.dtype.kind == "c" for x in (*op.inputs, *op.outputs)):
+        return can_split(op)
+    return op.name in RULES or op.name in ("real", "imag")

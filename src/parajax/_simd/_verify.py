@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from ._graph import BOOL, Op, Region, Type, Value, squeezed
+from ._graph import BOOL, F32, HALVES, U16, Op, Region, Type, Value, squeezed
 from ._operations import CONTROL, ELEMENTWISE, MOVES
 
 
@@ -97,8 +97,10 @@ def _elementwise(op: Op) -> bool:
     first = BOOL if op.name == "select" else dtype
     if op.inputs[0].dtype != first or any(x.dtype != dtype for x in op.inputs[1:]):
         return False
-    if "c" in (dtype.kind, output.dtype.kind):  # a pass splits these, or refuses them
+    if any(x.kind == "c" or x in HALVES for x in (dtype, output.dtype)):  # passes replace these
         return True
+    if op.name in ("narrow", "widen"):
+        return (dtype, output.dtype) == ((F32, U16) if op.name == "narrow" else (U16, F32))
     if dtype.kind not in kind.kinds:
         return False
     if op.name in ("convert", "reinterpret"):
@@ -234,6 +236,16 @@ def _case(op: Op) -> bool:
     return chooses and not index.shape and same
 
 
+def _butterflies(op: Op) -> bool:
+    before, radix, done, after = op.shape
+    factors = [(radix - 1, done)] * 2 * (done > 1)
+    return (
+        op.shapes == [(before, done, radix, after)] * 2 + factors
+        and op.types == [op.types[0]] * 2
+        and all(x.dtype == op.outputs[0].dtype for x in op.inputs)
+    )
+
+
 def _routine(op: Op) -> bool:
     return len(op.shapes[0]) >= 2 and all(x.dtype == op.outputs[0].dtype for x in op.inputs)
 
@@ -246,6 +258,7 @@ _TYPES: dict[str, Callable[[Op], bool]] = {
     "bitcast_convert": lambda op: (
         len({x.size * x.dtype.itemsize for x in (*op.inputs, *op.outputs)}) == 1
     ),
+    "butterflies": _butterflies,
     "case": _case,
     "concatenate": _concatenate,
     "constant": _constant,

@@ -1,6 +1,5 @@
 """Lowering a function to StableHLO, and reading that into the graph."""
 
-import linecache
 import re
 from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeAlias
@@ -11,8 +10,9 @@ from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 
 from ..._base._compat import lower_with_constants_inside
-from ..._base._messages import is_library_file
-from .._graph import Attributes, Data, Op, Region, Type, UnsupportedError, Value
+from .._graph import HALVES, Attributes, Data, Op, Region, Type, UnsupportedError, Value
+from . import _refusals
+from ._refusals import Refusal
 
 Mlir: TypeAlias = Any  # the bindings have no usable types
 
@@ -20,7 +20,8 @@ _DTYPES = {
     "i1": "bool",
     **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"ui{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    **{f"f{bits}": f"float{bits}" for bits in (32, 64)},
+    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "bf16": "bfloat16",
     **{f"complex<f{bits}>": f"complex{2 * bits}" for bits in (32, 64)},
 }
 _KEPT = "parajax.chlo."  # hides an operation from the pass that would expand it
@@ -53,19 +54,29 @@ _FIELDS = {
         "output_batch_dimension output_feature_dimension output_spatial_dimensions",
     ),
 }
+_CHOICES = {"fft": "fft_type", "rng_bit_generator": "rng_algorithm"}
 _MOST_OPERATIONS = 200_000  # with calls inlined; the largest solver in the tests has 20,000
 
 
-def read(func: Callable[..., object], types: Sequence[object], known: Container[str]) -> Region:
-    """The graph of `func`. Operations whose names are not `known` remember the user's line."""
+def lower(func: Callable[..., object], types: Sequence[object]) -> Mlir:
     traced = jax.jit(func, keep_unused=True).trace(*types)
-    module = lower_with_constants_inside(traced).compiler_ir("stablehlo")
+    return lower_with_constants_inside(traced).compiler_ir("stablehlo")
+
+
+def read(
+    module: Mlir, known: Container[str], compiles: Callable[[Op], bool]
+) -> tuple[Region, list[Refusal]]:
+    """The graph, and what rules the engine out even if no result depends on it.
+
+    CHLO operations whose names are `known` are kept. An operation that the engine does not compile
+    is named `refused`, and has its `refusal` as an attribute.
+    """
     with module.context:
         try:
-            return _Reader(module, known).main()
+            return _Reader(module, known, compiles).main()
         except _NeedsLegalizingError:
             _legalize(module, known)
-            return _Reader(module, known).main()
+            return _Reader(module, known, compiles).main()
 
 
 class _NeedsLegalizingError(Exception):
@@ -77,7 +88,7 @@ def _legalize(module: Mlir, known: Container[str]) -> None:
     kept = []
 
     def visit(op: Mlir) -> Mlir:
-        if op.name.startswith("chlo.") and op.name[5:] in known and _is_real(op):
+        if op.name.startswith("chlo.") and _is_kept(op, known):
             kept.append(op)
         return ir.WalkResult.ADVANCE
 
@@ -98,13 +109,16 @@ def _legalize(module: Mlir, known: Container[str]) -> None:
     passmanager.PassManager.parse(passes).run(module.operation)
 
 
-def _is_real(op: Mlir) -> bool:
-    return "complex" not in str(op.operands[0].type)
+def _is_kept(op: Mlir, known: Container[str]) -> bool:
+    name, type_ = op.name.removeprefix("chlo."), str(op.operands[0].type) if op.operands else ""
+    if "complex" in type_:
+        return name in ("exp2", "log2")  # which have no expansion
+    return name in known and not (name == "next_after" and "f16" in type_)
 
 
 class _Reader:
-    def __init__(self, module: Mlir, known: Container[str]) -> None:
-        self._known, self._count = known, 0
+    def __init__(self, module: Mlir, known: Container[str], compiles: Callable[[Op], bool]) -> None:
+        self._known, self._compiles, self._count = known, compiles, 0
         self._functions = {
             ir.StringAttr(op.attributes["sym_name"]).value: op
             for op in module.body.operations
@@ -112,10 +126,12 @@ class _Reader:
         }
         self._types: dict[Mlir, Type] = {}
         self._calls: list[tuple[str, Mlir]] = []  # being inlined, with their places
-        self._current: Mlir = None
+        self._effects: list[Refusal] = []
+        self._unknown_types: dict[str, str] = {}  # each with the line that first uses it
 
-    def main(self) -> Region:
-        return self._region(self._functions["main"].regions[0], {})
+    def main(self) -> tuple[Region, list[Refusal]]:
+        graph = self._region(self._functions["main"].regions[0], {})
+        return graph, [*(Refusal(*x) for x in self._unknown_types.items()), *self._effects]
 
     def _region(self, region: Mlir, values: dict[Mlir, Value]) -> Region:
         body = Region([Value(*self._type(x)) for x in region.blocks[0].arguments])
@@ -132,13 +148,12 @@ class _Reader:
         if self._count > _MOST_OPERATIONS:
             raise UnsupportedError(f"a program of more than {_MOST_OPERATIONS:,} operations")
         for op in operations:
-            self._current = op
             values.update(zip(op.results, self._operation(op, values, ops), strict=True))
         return [values[x] for x in last.operands]
 
     def _operation(self, op: Mlir, values: dict[Mlir, Value], ops: list[Op]) -> list[Value]:
         dialect, _, name = op.name.partition(".")
-        if dialect == "chlo" and not (name in self._known and _is_real(op)):
+        if dialect == "chlo" and not _is_kept(op, self._known):
             raise _NeedsLegalizingError
         operands = list(op.operands)
         inputs = [values[x] for x in operands]
@@ -151,8 +166,6 @@ class _Reader:
         attributes = _attributes(op, name)
         if name == "custom_call":
             name = _custom_name(attributes["call_target_name"])
-        if attributes.get("has_side_effect"):
-            raise UnsupportedError("side effects" + self._place(op))
         if name in _IDENTITIES:
             return inputs
         if name == "optimization_barrier":
@@ -164,13 +177,30 @@ class _Reader:
         types, shapes = list(map(self._type, op.results)), [self._type(x).shape for x in operands]
         if name == "bitcast_convert" and shapes[0] == types[0].shape:
             name = "reinterpret"  # which, unlike a change of width, is elementwise
-        if name not in self._known or any(
-            t.dtype.kind == "c" for t in [*(x.type for x in inputs), *types]
-        ):
-            attributes["place"] = self._place(op)
-        regions = [self._region(region, values) for region in op.regions]
-        ops.append(Op(name, inputs, types, attributes, regions, shapes))
-        return ops[-1].outputs
+        bodies = list(op.regions)
+        if name == "approx_top_k":
+            bodies = self._functions[op.attributes["called_computations"][0].value].regions
+        new = Op(name, inputs, types, attributes, [self._region(x, values) for x in bodies], shapes)
+        ops.append(self._checked(new, op))
+        return new.outputs
+
+    def _checked(self, new: Op, op: Mlir) -> Op:
+        """`new`, or what stands for it if it is refused."""
+        if self._unknown_types and (unknown := _unknown_types(op)):
+            for what in unknown:
+                self._unknown_types[what] = self._unknown_types.get(what) or self._place(op)
+            return new.but(name="refused", attributes={})
+        effect = new.attributes.get("has_side_effect")
+        if not effect and self._compiles(new):
+            return new
+        # Complex numbers are worth naming if they are all that stands in the way.
+        is_complex = new.name in self._known and any(x.dtype.kind == "c" for x in new.inputs)
+        target, location = new.attributes.get("call_target_name"), str(op.location)
+        what = _refusals.of_operation(new.name, target, location, is_complex=is_complex)
+        refusal = Refusal(what, self._place(op))
+        if effect:
+            self._effects.append(refusal)
+        return new.but(name="refused", attributes={"refusal": refusal})
 
     def _raises_for_equinox(self, op: Mlir) -> bool:
         """Whether a callback belongs to `equinox.error_if`, and so never returns."""
@@ -180,40 +210,40 @@ class _Reader:
     def _type(self, value: Mlir) -> Type:
         kind = value.type
         if kind not in self._types:
-            element = str(kind.element_type) if isinstance(kind, ir.RankedTensorType) else str(kind)
-            if element not in _DTYPES:
-                what = "side effects" if "token" in element else f"values of type {element}"
-                raise UnsupportedError(what + self._place(self._current))
-            self._types[kind] = Type(tuple(kind.shape), np.dtype(_DTYPES[element]))
+            if (element := _element(kind)) in _DTYPES:
+                self._types[kind] = Type(tuple(kind.shape), np.dtype(_DTYPES[element]))
+            else:  # reading goes on, so that one error can name all that is in the way
+                self._unknown_types.setdefault(_refusals.of_type(element), "")
+                self._types[kind] = Type(tuple(getattr(kind, "shape", ())), np.dtype(np.uint8))
         return self._types[kind]
 
     def _place(self, op: Mlir) -> str:
-        """The user's line. A library's inner function has the line of its first caller ever."""
-        places = [
-            (file, int(line))
-            for x in ([] if op is None else [op, *(call for _, call in reversed(self._calls))])
-            for file, line in re.findall(r'"([^"]+)":(\d+):\d+', str(x.location))[:1]
-            if not is_library_file(file)
-        ]
-        if not places:
-            return ""
-        file, line = places[-1]
-        text = linecache.getline(file, line).strip()
-        return f" at {file}:{line}" + (f" ({text})" if text else "")
+        return _refusals.place([str(x.location) for x in (*(x for _, x in self._calls), op)])
+
+
+def _element(kind: Mlir) -> str:
+    return str(kind.element_type if isinstance(kind, ir.RankedTensorType) else kind)
+
+
+def _unknown_types(op: Mlir) -> list[str]:
+    elements = (_element(x.type) for x in (*op.operands, *op.results))
+    return [_refusals.of_type(x) for x in elements if x not in _DTYPES]
 
 
 def _custom_name(target: str) -> str:
     """A user's own FFI target must not be taken for an operation of the same name."""
     if target.startswith(_KEPT) or target in _IDENTITIES:
         return target.removeprefix(_KEPT)
-    routine = re.fullmatch(r"lapack_[sd](\w+)_ffi|cpu_(lgamma|digamma)_ffi", target)
+    if target == "ApproxTopK":
+        return "approx_top_k"
+    routine = re.fullmatch(r"lapack_[sdcz](\w+)_ffi|cpu_(lgamma|digamma)_ffi", target)
     return routine[1] or routine[2] if routine else "custom_call"
 
 
 def _attributes(op: Mlir, name: str) -> Attributes:
     if name == "constant":
-        is_complex = "complex" in str(op.result.type)
-        return {"value": _complex_data(op) if is_complex else _data(op.attributes["value"])}
+        as_text = _element(op.result.type) in ("complex<f32>", "complex<f64>", "f16", "bf16")
+        return {"value": _parsed_data(op) if as_text else _data(op.attributes["value"])}
     found: Attributes = {}
     if name == "compare":
         direction = stablehlo.ComparisonDirectionAttr(op.attributes["comparison_direction"]).value
@@ -225,6 +255,8 @@ def _attributes(op: Mlir, name: str) -> Attributes:
             found.update((item.name, _plain(item.attr)) for item in entry.attr)
         elif (value := _plain(entry.attr)) is not None:
             found[entry.name] = value
+    if name in _CHOICES:
+        found[_CHOICES[name]] = re.findall(r"[A-Z_]+", str(op.attributes[_CHOICES[name]]))[-1]
     if name in _FIELDS:
         attribute, kind, fields = _FIELDS[name]
         numbers = getattr(stablehlo, kind)(op.attributes[attribute])
@@ -255,8 +287,8 @@ def _data(attribute: Mlir) -> Data:
     return np.array(attribute).astype(_DTYPES[element], copy=False).reshape(shape)
 
 
-def _complex_data(constant: Mlir) -> Data:
-    """The bindings offer no buffer for complex numbers, so they are read from their text."""
+def _parsed_data(constant: Mlir) -> Data:
+    """The bindings offer no buffer for complex and narrow numbers, so their text is read."""
     shape, dtype = (
         constant.result.type.shape,
         np.dtype(_DTYPES[str(constant.result.type.element_type)]),
@@ -265,11 +297,11 @@ def _complex_data(constant: Mlir) -> Data:
     if text.startswith('"0x'):
         data = np.frombuffer(bytes.fromhex(text[3:-1]), dtype)
     else:
-        real = np.finfo(dtype).dtype
+        real = dtype if dtype in HALVES else np.finfo(dtype).dtype
         parts = [
             np.array(int(x, 16), f"u{real.itemsize}").view(real)
             if x.startswith("0x")
-            else real.type(x)
+            else real.type(float(x))
             for x in re.findall(r"[^\s(),\[\]]+", text)
         ]
         data = np.array(parts, real).view(dtype)

@@ -47,6 +47,7 @@ class Builder:
     def type(self, dtype: DType, varying: bool = False) -> str:
         if (dtype, varying) not in self._types:
             names = {F32: "float", F64: "double", BOOL: "i1", POINTER: "ptr"}
+            names[np.dtype(np.float16)] = "half"
             element = names.get(dtype, f"i{8 * dtype.itemsize}")
             if varying and dtype == BOOL and not self.has_mask_registers:
                 # As wide as the values that it chooses between, which spares packing it.

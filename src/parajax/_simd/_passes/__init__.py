@@ -8,6 +8,8 @@ from .._graph import Region, show
 from .._verify import verify
 from ._branches import recover_branches
 from ._complex import split_complex
+from ._expand import expand
+from ._halves import widen_halves
 from ._order import delay_updates
 from ._prune import drop_unused, skip_unused_vectors
 from ._refill import choose_refilled
@@ -19,6 +21,8 @@ Pass: TypeAlias = Callable[[Region], Region]
 
 COMMON: list[Pass] = [
     drop_unused,
+    expand,
+    widen_halves,
     split_complex,
     use_constants,
     simplify,

@@ -1,12 +1,13 @@
 """Replacing each complex array by its real and imaginary parts, so that no rule knows of them."""
 
-import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .._graph import Op, Region, Type, UnsupportedError, Value
+from .._graph import Op, Region, Type, Value
 from .._operations import MOVES
+from ._terms import Term
 from ._writer import Writer
 
 Parts = tuple[Value, ...]  # one for a real array, and two for a complex one
@@ -19,6 +20,13 @@ _LINEAR = (
 )
 # Operations that take any number of arrays.
 _VARIADIC = ("while", "case", "fail", "reduce", "reduce_window", "scatter")
+_OTHERS = ("constant", "convert", "iota", "dot_general", "convolution")
+
+
+def can_split(op: Op) -> bool:
+    if op.name == "compare":
+        return op["direction"] in ("EQ", "NE")
+    return op.name in (*_LINEAR, *_VARIADIC, *_OTHERS, *FORMULAS)
 
 
 def split_complex(graph: Region) -> Region:
@@ -53,54 +61,27 @@ def _regroup(values: Sequence[Value], types: Sequence[Type]) -> list[Parts]:
     return [tuple(next(left) for _ in range(1 + (t.dtype.kind == "c"))) for t in types]
 
 
-class _Real:
-    """Arithmetic on the values of a graph, so that formulas read as usual."""
-
-    def __init__(self, writer: Writer, value: Value) -> None:
-        self.writer, self.value = writer, value
-
-    def like(self, other: "_Real | float") -> "_Real":
-        if isinstance(other, _Real):
-            return other
-        return _Real(self.writer, self.writer.constant(other, self.value.dtype))
-
-    def __call__(self, name: str, *others: "_Real | float") -> "_Real":
-        values = (self.like(x).value for x in others)
-        return _Real(self.writer, self.writer.apply(name, self.value, *values))
-
-    def compare(self, direction: str, other: "_Real | float") -> "_Real":
-        return _Real(
-            self.writer, self.writer.compare(direction, self.value, self.like(other).value)
-        )
-
-    __add__ = functools.partialmethod(__call__, "add")
-    __sub__ = functools.partialmethod(__call__, "subtract")
-    __mul__ = functools.partialmethod(__call__, "multiply")
-    __truediv__ = functools.partialmethod(__call__, "divide")
-    __neg__ = functools.partialmethod(__call__, "negate")
+Pair = tuple[Term, Term]
 
 
-Pair = tuple[_Real, _Real]
-
-
-def _sides(a: _Real, b: _Real) -> Pair:
+def _sides(a: Term, b: Term) -> Pair:
     """The size of the larger part, and the square of the other's ratio to it."""
     large, small = a("abs")("maximum", b("abs")), a("abs")("minimum", b("abs"))
     ratio = large.compare("EQ", small)("select", a.like(1), small / large)
     return large, ratio * ratio
 
 
-def _modulus(a: _Real, b: _Real) -> _Real:
+def _modulus(a: Term, b: Term) -> Term:
     large, square = _sides(a, b)
     infinite = a("abs").compare("EQ", np.inf)("or", b("abs").compare("EQ", np.inf))
     return infinite("select", a.like(np.inf), large * (square + 1)("sqrt"))
 
 
-def _multiply(a: _Real, b: _Real, c: _Real, d: _Real) -> Pair:
+def _multiply(a: Term, b: Term, c: Term, d: Term) -> Pair:
     return a * c - b * d, a * d + b * c
 
 
-def _divide(a: _Real, b: _Real, c: _Real, d: _Real) -> Pair:
+def _divide(a: Term, b: Term, c: Term, d: Term) -> Pair:
     """Smith's method, which squares nothing."""
     steep = c("abs").compare("LT", d("abs"))
     large, small = steep("select", d, c), steep("select", c, d)
@@ -110,28 +91,33 @@ def _divide(a: _Real, b: _Real, c: _Real, d: _Real) -> Pair:
     return real / size, steep("select", b * ratio - a, b - a * ratio) / size
 
 
-def _exp(a: _Real, b: _Real) -> Pair:
+def _exp(a: Term, b: Term) -> Pair:
     root = (a * 0.5)("exponential")  # which is finite where the product is
     return root * b("cosine") * root, b.compare("EQ", 0)("select", b, root * b("sine") * root)
 
 
-def _expm1(a: _Real, b: _Real) -> Pair:
+def _expm1(a: Term, b: Term) -> Pair:
     half = (b * 0.5)("sine")
     return a("exponential_minus_one") * b("cosine") - half * half * 2, _exp(a, b)[1]
 
 
-def _log(a: _Real, b: _Real) -> Pair:
+def _log(a: Term, b: Term) -> Pair:
     large, square = _sides(a, b)  # the modulus itself can overflow
     return large("log") + square("log_plus_one") * 0.5, b("atan2", a)
 
 
-def _log1p(a: _Real, b: _Real) -> Pair:
+def _log2(a: Term, b: Term) -> Pair:
+    real, imaginary = _log(a, b)
+    return real / math.log(2), imaginary / math.log(2)
+
+
+def _log1p(a: Term, b: Term) -> Pair:
     real, imaginary = _log(a + 1, b)
     near = (a * (a + 2) + b * b)("log_plus_one") * 0.5
     return _modulus(a, b).compare("LT", 0.5)("select", near, real), imaginary
 
 
-def _sqrt(a: _Real, b: _Real) -> Pair:
+def _sqrt(a: Term, b: Term) -> Pair:
     """As in XLA, the sign of a zero does not choose the side of the cut."""
     side, square = _sides(a, b)
     share = a("abs").compare("EQ", side)("select", a.like(1), a("abs") / side)
@@ -144,34 +130,34 @@ def _sqrt(a: _Real, b: _Real) -> Pair:
     return left("select", small, large), b.compare("LT", 0)("select", -height, height)
 
 
-def _hyperbolic(x: _Real) -> Pair:
+def _hyperbolic(x: Term) -> Pair:
     up, down = x("exponential_minus_one"), (-x)("exponential_minus_one")
     return (up + down) * 0.5 + 1, (up - down) * 0.5
 
 
-def _sin(a: _Real, b: _Real) -> Pair:
+def _sin(a: Term, b: Term) -> Pair:
     cosh, sinh = _hyperbolic(b)
     return a("sine") * cosh, a("cosine") * sinh
 
 
-def _cos(a: _Real, b: _Real) -> Pair:
+def _cos(a: Term, b: Term) -> Pair:
     cosh, sinh = _hyperbolic(b)
     return a("cosine") * cosh, -(a("sine") * sinh)
 
 
-def _tanh(a: _Real, b: _Real) -> Pair:
+def _tanh(a: Term, b: Term) -> Pair:
     real, imaginary = a("tanh"), b("tan")
     flat = _hyperbolic(a)[0]
     size = real * real * imaginary * imaginary + 1
     return real * (imaginary * imaginary + 1) / size, imaginary / flat / flat / size
 
 
-def _tan(a: _Real, b: _Real) -> Pair:
+def _tan(a: Term, b: Term) -> Pair:
     imaginary, real = _tanh(b, a)
     return real, imaginary
 
 
-def _power(a: _Real, b: _Real, c: _Real, d: _Real) -> Pair:
+def _power(a: Term, b: Term, c: Term, d: Term) -> Pair:
     real, imaginary = _exp(*_multiply(*_log(a, b), c, d))
     base, exponent = (_modulus(x, y).compare("EQ", 0) for x, y in ((a, b), (c, d)))
     plain = exponent("or", base("and", c.compare("GT", 0)("and", d.compare("EQ", 0))))
@@ -181,21 +167,23 @@ def _power(a: _Real, b: _Real, c: _Real, d: _Real) -> Pair:
     )
 
 
-def _sign(a: _Real, b: _Real) -> Pair:
+def _sign(a: Term, b: Term) -> Pair:
     size = _modulus(a, b)
     size = size.compare("EQ", 0)("select", a.like(1), size)
     return a / size, b / size
 
 
-FORMULAS: dict[str, Callable[..., tuple[_Real, ...]]] = {
+FORMULAS: dict[str, Callable[..., tuple[Term, ...]]] = {
     "abs": lambda a, b: (_modulus(a, b),),
     "complex": lambda a, b: (a, b),
     "cosine": _cos,
     "divide": _divide,
+    "exp2": lambda a, b: _exp(a * math.log(2), b * math.log(2)),
     "exponential": _exp,
     "exponential_minus_one": _expm1,
     "imag": lambda a, b=None: (b or a.like(0),),
     "log": _log,
+    "log2": _log2,
     "log_plus_one": _log1p,
     "multiply": _multiply,
     "power": _power,
@@ -252,7 +240,8 @@ class _Splitter:
     def _operation(self, op: Op, inputs: list[Parts]) -> list[Parts]:
         writer, types = self._writer, _split_types(op.types)
         real = all(len(parts) == 1 for parts in inputs) and len(types) == len(op.types)
-        if op.name in _VARIADIC or (real and op.name not in ("real", "imag")):
+        whole = op.name in _VARIADIC or not can_split(op)  # the latter is refused later
+        if whole or (real and op.name not in ("real", "imag")):
             shapes = [shape for shape, parts in zip(op.shapes, inputs, strict=True) for _ in parts]
             values, regions = (
                 [x for parts in inputs for x in parts],
@@ -275,23 +264,21 @@ class _Splitter:
             results = [*(on(*side) for side in sides), writer.constant(0, types[0].dtype)][
                 : len(types)
             ]
-        elif op.name == "compare" and op["direction"] in ("EQ", "NE"):
+        elif op.name == "compare":
             both = "and" if op["direction"] == "EQ" else "or"
             results = [writer.apply(both, *(on(*side) for side in zip(*inputs, strict=True)))]
-        elif op.name in ("dot_general", "convolution") and len(inputs[0]) == len(inputs[1]) == 2:
-            (a, b), (c, d) = inputs
+        elif op.name in ("dot_general", "convolution"):
+            zeros = [writer.broadcast(writer.constant(0, x[0].dtype), x[0].shape) for x in inputs]
+            (a, b), (c, d) = ((*parts, zero)[:2] for parts, zero in zip(inputs, zeros, strict=True))
             results = [
                 writer.apply("subtract", on(a, c), on(b, d)),
                 writer.apply("add", on(a, d), on(b, c)),
-            ]
-        elif op.name in FORMULAS:
-            parts = FORMULAS[op.name](*(_Real(writer, x) for p in inputs for x in p))
+            ][: len(types)]
+        else:
+            parts = FORMULAS[op.name](*(Term(writer, x) for p in inputs for x in p))
             # With a last product fused into a sum, `exp(z) - exp(-z)` would not be 0 at 0.
             rounded = op.name not in ("complex", "real", "imag", "multiply")
             results = [(x("barrier") if rounded else x).value for x in parts]
-        else:
-            what = "an FFT (`fft`)" if op.name == "fft" else f"`{op.name}` on complex numbers"
-            raise UnsupportedError(what + op.attributes.get("place", ""))
         return [
             tuple(
                 x if x.shape == op.outputs[0].shape else writer.broadcast(x, op.shape)

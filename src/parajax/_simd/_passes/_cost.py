@@ -57,6 +57,9 @@ def op_cost(op: Op) -> float:
     if name == "sort":
         length = op.shape[op["dimension"]]
         return size * math.log2(length + 1) ** 2 * (inner + 2 * len(op.inputs)) / 2
+    if name == "butterflies":
+        radix = op.shape[1]
+        return size * (6 + (3 * math.log2(radix) if radix % 2 == 0 else radix + 1))
     if name in LAPACK:
         return LAPACK[name] * max(size, op.inputs[0].size) * min(op.shapes[0][-2:])
     return size * per_element(name)

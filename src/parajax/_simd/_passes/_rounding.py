@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from .._graph import Data, Op, Region, Type, Value, simple_reducer
+from .._graph import F32, U16, Data, Op, Region, Type, Value, simple_reducer
 from .._operations import MOVES
 
 _FOLDED: dict[str, Callable[..., Data]] = {
@@ -75,6 +75,11 @@ def _numbers(op: Op, known: dict[Value, Data]) -> Data | None:
     inputs, dtype = [known[x] for x in op.inputs], op.types[0].dtype if op.types else None
     if op.name in MOVES:
         return inputs[0]
+    if op.name == "widen":
+        return np.asarray(inputs[0].view(op["format"]), F32)
+    if op.name == "narrow":
+        with np.errstate(all="ignore"):
+            return inputs[0].astype(op["format"]).view(U16)
     if dtype is None or dtype.kind != "f":
         return None
     with np.errstate(all="ignore"):

@@ -5,6 +5,7 @@ from .._operations import ELEMENTWISE
 from . import (
     _control,
     _elementwise,
+    _fourier,
     _indexing,
     _linalg,
     _products,
@@ -36,6 +37,7 @@ RULES: dict[str, Rule] = {
     "sort": _sorting.sort,
     "convolution": _products.convolution,
     "dot_general": _products.dot_general,
+    "butterflies": _fourier.butterflies,
     "case": _control.case,
     "fail": _control.fail,
     "while": _control.while_,

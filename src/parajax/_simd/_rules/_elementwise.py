@@ -13,6 +13,7 @@ from .._lanes._arrays import Tensor
 from .._lanes._index import Position
 from .._lanes._scalar import Scalar
 from .._passes._cost import per_element
+from . import _halves
 
 
 def add(x: Scalar, y: Scalar) -> Scalar:
@@ -204,8 +205,10 @@ _WITH_OP: dict[str, Callable[..., Scalar]] = {
     "convert": lambda op, x: convert(x, op.outputs[0].dtype),
     "fixed_power": lambda op, x: _math.fixed_power(x, op["exponent"]),
     "multiply_add": _multiply_add,
+    "narrow": lambda op, x: _halves.narrow(x, op["format"]),
     "reduce_precision": _reduce_precision,
     "reinterpret": lambda op, x: x.view(op.outputs[0].dtype),
+    "widen": lambda op, x: _halves.widen(x, op["format"]),
 }
 
 

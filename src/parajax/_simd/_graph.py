@@ -8,7 +8,7 @@ the shapes that its attributes refer to.
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -21,6 +21,7 @@ DType: TypeAlias = np.dtype[Any]
 Data: TypeAlias = NDArray[Any]
 Attributes: TypeAlias = dict[str, Any]
 Bounds: TypeAlias = tuple[int, int]
+T = TypeVar("T")
 
 BOOL, I32, I64, F32, F64 = map(np.dtype, ("bool", "int32", "int64", "float32", "float64"))
 U16 = np.dtype(np.uint16)
@@ -188,6 +189,12 @@ def clone(graph: Region) -> Region:
         return Region(params, ops, [new[x] for x in region.results])
 
     return copy(graph)
+
+
+def regrouped(op: Op, items: Sequence[T]) -> list[list[T]]:
+    """An item for each input and then each output, with a complex array's parts together."""
+    left = iter(items)
+    return [[next(left) for _ in range(n)] for n in op.attributes.get("parts", [1] * len(items))]
 
 
 def is_straight(region: Region) -> bool:

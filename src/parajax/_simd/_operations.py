@@ -50,3 +50,6 @@ MOVES = ("broadcast_in_dim", "reshape", "transpose", "slice", "reverse")
 # Operations that change part of their first input, which they may overwrite if nothing needs it.
 UPDATES = ("dynamic_update_slice", "scatter")
 CONTROL = ("while", "case")
+# LAPACK's routines on dense matrices, and all whose rules take a complex array as its two parts.
+DENSE = ("geqrf", "gesdd", "getrf", "orgqr", "ormqr", "potrf", "syevd", "trsm")
+ROUTINES = (*DENSE, "gttrf", "gttrs")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from ._graph import BOOL, F32, HALVES, U16, Op, Region, Type, Value, squeezed
-from ._operations import CONTROL, ELEMENTWISE, MOVES
+from ._operations import CONTROL, DENSE, ELEMENTWISE, MOVES
 
 
 class InvalidGraphError(Exception):
@@ -254,7 +254,7 @@ _TYPES: dict[str, Callable[[Op], bool]] = {
     **dict.fromkeys(MOVES, _move),
     **dict.fromkeys(("dynamic_slice", "dynamic_update_slice"), _dynamic_slice),
     **dict.fromkeys(("reduce", "reduce_window"), _reduce),
-    **dict.fromkeys("geqrf gesdd getrf orgqr ormqr potrf syevd trsm".split(), _routine),
+    **dict.fromkeys(DENSE, _routine),
     "bitcast_convert": lambda op: (
         len({x.size * x.dtype.itemsize for x in (*op.inputs, *op.outputs)}) == 1
     ),
@@ -266,6 +266,8 @@ _TYPES: dict[str, Callable[[Op], bool]] = {
     "dot_general": _dot_general,
     "fail": lambda op: not op.inputs,
     "gather": _gather,
+    "gttrf": lambda op: all(x.type == op.outputs[0].type for x in op.inputs),
+    "gttrs": lambda op: op.shape == op.shapes[0] and op.shape[:-1] == op.shapes[-1],
     "iota": lambda op: not op.inputs and op["iota_dimension"] < len(op.shape),
     "pad": _pad,
     "scatter": _scatter,

@@ -12,8 +12,7 @@ _MOST_LISTED = 8
 # For JAX's primitives whose names the user has not written.
 _WORDS = {
     "geqp3": "`qr` with pivoting",
-    "householder_product": "`qr`",
-    "geqrf": "`qr`",
+    "tridiagonal_solve": "`tridiagonal_solve` with `perturb_singular`",
     "pure_callback": "a Python callback (`pure_callback`)",
     "io_callback": "a Python callback (`io_callback`)",
     "debug_callback": "a Python callback (`debug.callback`)",

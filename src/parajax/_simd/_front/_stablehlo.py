@@ -54,6 +54,7 @@ _FIELDS = {
         "output_batch_dimension output_feature_dimension output_spatial_dimensions",
     ),
 }
+_REAL_NAMES = {"heevd": "syevd", "ungqr": "orgqr", "unmqr": "ormqr"}
 _CHOICES = {"fft": "fft_type", "rng_bit_generator": "rng_algorithm"}
 _MOST_OPERATIONS = 200_000  # with calls inlined; the largest solver in the tests has 20,000
 
@@ -237,7 +238,7 @@ def _custom_name(target: str) -> str:
     if target == "ApproxTopK":
         return "approx_top_k"
     routine = re.fullmatch(r"lapack_[sdcz](\w+)_ffi|cpu_(lgamma|digamma)_ffi", target)
-    return routine[1] or routine[2] if routine else "custom_call"
+    return _REAL_NAMES.get(routine[1], routine[1] or routine[2]) if routine else "custom_call"
 
 
 def _attributes(op: Mlir, name: str) -> Attributes:

@@ -1,39 +1,63 @@
 """Matrices that change, for algorithms that are written once and run unrolled or as loops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from .._graph import Op, regrouped
 from . import _folds, _index
-from ._arrays import Registers, Stored
+from ._arrays import Registers, Stored, Tensor
 from ._builder import Builder
 from ._folds import State
 from ._index import Index, Position
+from ._numbers import Factor, Number
 from ._scalar import Scalar
 
 Place: TypeAlias = "Index | tuple[Index, ...]"
 
 
 class Matrix:
-    """One matrix, vector or scalar of a stack."""
+    """One matrix, vector or scalar of a stack. A complex one has an array for each part."""
 
-    def __init__(self, array: Stored | Registers, outer: Position, flipped: bool = False) -> None:
-        self._array, self._outer, self._flipped = array, outer, flipped
-        self.shape = array.shape[len(outer) :][:: -1 if flipped else 1]
-        self.zero = array.builder.constant(0, array.dtype)
+    def __init__(
+        self,
+        arrays: Sequence[Tensor],
+        outer: Position,
+        flipped: bool = False,
+        conjugated: bool = False,
+    ) -> None:
+        self._arrays, self._outer = arrays, outer
+        self._flipped, self._conjugated = flipped, conjugated
+        self.shape = arrays[0].shape[len(outer) :][:: -1 if flipped else 1]
+        self.zero = Number(*(x.builder.constant(0, x.dtype) for x in arrays))
 
     @property
     def T(self) -> "Matrix":
-        return Matrix(self._array, self._outer, not self._flipped)
+        return Matrix(self._arrays, self._outer, not self._flipped, self._conjugated)
+
+    @property
+    def H(self) -> "Matrix":
+        return Matrix(self._arrays, self._outer, not self._flipped, not self._conjugated)
 
     def _position(self, place: Place) -> Position:
         own = place if isinstance(place, tuple) else (place,)
         return (*self._outer, *own[:: -1 if self._flipped else 1])
 
-    def __getitem__(self, place: Place) -> Scalar:
-        return self._array.get(self._position(place))
+    def __getitem__(self, place: Place) -> Number:
+        at = self._position(place)
+        value = Number(*(x.get(at) if isinstance(x, Stored) else x.at(at) for x in self._arrays))
+        return value.conj() if self._conjugated else value
 
-    def __setitem__(self, place: Place, value: Scalar) -> None:
-        self._array.set(self._position(place), value)
+    def __setitem__(self, place: Place, value: Factor) -> None:
+        number = self.zero.like(value)
+        number = number.conj() if self._conjugated else number
+        for array, part in zip(self._arrays, number.parts, strict=True):
+            assert isinstance(array, Stored | Registers)
+            array.set(self._position(place), part)
+
+
+def matrices(op: Op, arrays: Sequence[Tensor], outer: Position) -> list[Matrix]:
+    """`arrays` are an operation's inputs and then its outputs."""
+    return [Matrix(parts, outer) for parts in regrouped(op, arrays)]
 
 
 class Loops:
@@ -69,32 +93,43 @@ class Loops:
         self,
         start: Index,
         stop: Index,
-        total: Scalar,
-        factors: Callable[[Index], tuple[Scalar, Scalar]],
-    ) -> Scalar:
+        total: Number,
+        factors: Callable[[Index], tuple[Number, Number]],
+    ) -> Number:
         """`total` plus a sum of products."""
 
         def step(index: Index, state: State) -> State:
             x, y = factors(index)
-            return [x.mul_add(y, state[0])]
+            return x.mul_add(y, Number(*state)).parts
 
-        return self.carry(start, stop, [total], step)[0]
+        return Number(*self.carry(start, stop, total.parts, step))
 
     def largest(
-        self, start: Index, stop: Index, zero: Scalar, size: Callable[[Index], Scalar]
+        self, start: Index, stop: Index, least: Scalar, element: Callable[[Index], Number]
     ) -> Scalar:
-        return self.carry(start, stop, [zero], lambda i, state: [state[0].max(size(i))])[0]
+        """The size of the largest part of any element, or NaN if there is one."""
+
+        def step(index: Index, state: State) -> State:
+            return [state[0].call("maximum", element(index).largest())]
+
+        return self.carry(start, stop, [least], step)[0]
+
+    def squares(
+        self, start: Index, stop: Index, total: Scalar, element: Callable[[Index], Number]
+    ) -> Scalar:
+        return self.carry(start, stop, [total], lambda i, state: [element(i).square(state[0])])[0]
 
     def number(self, index: Index, like: Scalar) -> Scalar:
         return _index.scalar(self.builder, index).to(like.dtype)
 
-    def fill(self, matrix: Matrix, element: Callable[[Index, Index], Scalar]) -> None:
+    def fill(self, matrix: Matrix, element: Callable[[Index, Index], Factor]) -> None:
         @self.over(0, matrix.shape[0])
         def _(i: Index) -> None:
             self.over(0, matrix.shape[1])(lambda j: matrix.__setitem__((i, j), element(i, j)))
 
-    def is_diagonal(self, i: Index, j: Index) -> Scalar:
-        return _index.scalar(self.builder, i - j).eq(0)
+    def fill_identity(self, matrix: Matrix) -> None:
+        dtype = matrix.zero.real.dtype
+        self.fill(matrix, lambda i, j: _index.scalar(self.builder, i - j).eq(0).to(dtype))
 
     def swap(self, flag: Scalar, matrix: Matrix, i: Index, j: Index) -> None:
         """Exchange two rows in the lanes of `flag`."""
@@ -102,4 +137,4 @@ class Loops:
         @self.over(0, matrix.shape[1])
         def _(k: Index) -> None:
             a, b = matrix[i, k], matrix[j, k]
-            matrix[i, k], matrix[j, k] = flag.select(b, a), flag.select(a, b)
+            matrix[i, k], matrix[j, k] = b.where(flag, a), a.where(flag, b)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from .._graph import Op, Region, Type, Value
-from .._operations import MOVES
+from .._operations import MOVES, ROUTINES
 from ._terms import Term
 from ._writer import Writer
 
@@ -19,7 +19,7 @@ _LINEAR = (
     *("barrier", "dynamic_slice", "dynamic_update_slice"),
 )
 # Operations that take any number of arrays.
-_VARIADIC = ("while", "case", "fail", "reduce", "reduce_window", "scatter")
+_VARIADIC = ("while", "case", "fail", "reduce", "reduce_window", "scatter", *ROUTINES)
 _OTHERS = ("constant", "convert", "iota", "dot_general", "convolution")
 
 
@@ -247,9 +247,10 @@ class _Splitter:
                 [x for parts in inputs for x in parts],
                 list(map(self._copy, op.regions)),
             )
-            return _regroup(
-                writer.add(op.name, values, types, op.attributes, regions, shapes), op.types
-            )
+            counts = tuple(1 + (x.dtype.kind == "c") for x in (*op.inputs, *op.outputs))
+            attributes = op.attributes | ({"parts": counts} if op.name in ROUTINES else {})
+            outputs = writer.add(op.name, values, types, attributes, regions, shapes)
+            return _regroup(outputs, op.types)
 
         def on(*values: Value) -> Value:
             return writer.add(op.name, values, types[:1], op.attributes, (), op.shapes)[0]

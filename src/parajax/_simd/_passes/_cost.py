@@ -19,6 +19,11 @@ LAPACK = {
     **dict.fromkeys(("getrf", "geqrf", "orgqr", "ormqr"), 3),
     **dict.fromkeys(("syevd", "gesdd"), 100),
 }
+_TRIDIAGONAL = {"gttrf": 30, "gttrs": 16}  # for each element; a step waits for the one before
+
+
+def _parts(op: Op) -> int:
+    return int(op.attributes.get("parts", [1])[0])
 
 
 def per_element(name: str) -> int:
@@ -61,7 +66,10 @@ def op_cost(op: Op) -> float:
         radix = op.shape[1]
         return size * (6 + (3 * math.log2(radix) if radix % 2 == 0 else radix + 1))
     if name in LAPACK:
-        return LAPACK[name] * max(size, op.inputs[0].size) * min(op.shapes[0][-2:])
+        work = max(size, op.inputs[0].size) * min(op.shapes[0][-2:])
+        return LAPACK[name] * work * _parts(op) ** 2
+    if name in _TRIDIAGONAL:
+        return _TRIDIAGONAL[name] * size * _parts(op)
     return size * per_element(name)
 
 

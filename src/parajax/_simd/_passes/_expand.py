@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from .._graph import BOOL, I32, Op, Region, Type
 from ._fourier import fft
 from ._generators import rng_bit_generator
@@ -63,9 +65,21 @@ def _select_and_scatter(rewriter: Rewriter, op: Op, inputs: list[Term]) -> list[
     return [line.reshape(*op.shape)]
 
 
+def _gtsv(rewriter: Rewriter, op: Op, inputs: list[Term]) -> list[Term]:
+    """JAX reads the solution and the status, and not what LAPACK leaves in the bands."""
+    *bands, b = inputs
+    band = Type(bands[0].shape, b.dtype)
+    if 0 in b.shape:
+        return [*inputs, Term(b.writer, b.writer.constant(np.zeros(*op.types[-1])))]
+    types = [band, band._replace(dtype=BOOL), band, band, band, op.types[-1]]
+    *factored, info = add("gttrf", bands, types)
+    return [*bands, *add("gttrs", [b, *factored], [Type(b.shape, b.dtype)]), info]
+
+
 EXPANSIONS: dict[str, Rule] = {
     "approx_top_k": _approx_top_k,
     "fft": fft,
+    "gtsv": _gtsv,
     "rng_bit_generator": rng_bit_generator,
     "select_and_scatter": _select_and_scatter,
 }

@@ -1,10 +1,10 @@
 """Removing operations, loop state and branch results that nothing needs."""
 
-from .._graph import Op, Region, Value
+from .._graph import Op, Region, Value, regrouped
 from .._operations import CONTROL
 
-# For each routine, the outputs that hold vectors, whose signs may differ from LAPACK's.
-_VECTORS = {"syevd": slice(0, 1), "gesdd": slice(2, 4)}
+# Counted from the end, the outputs that hold vectors, whose signs may differ from LAPACK's.
+_VECTORS = {"syevd": slice(-3, -2), "gesdd": slice(-3, -1)}
 
 
 def drop_unused(graph: Region) -> Region:
@@ -87,7 +87,10 @@ def skip_unused_vectors(graph: Region) -> Region:
     def marked(op: Op) -> Op:
         if op.name not in _VECTORS:
             return op.within(lambda region: region.with_ops(map(marked, region.ops)))
-        wanted = op["mode"] != ord("N") and not used.isdisjoint(op.outputs[_VECTORS[op.name]])
+        wanted = op["mode"] != ord("N") and any(
+            not used.isdisjoint(parts)
+            for parts in regrouped(op, [*op.inputs, *op.outputs])[_VECTORS[op.name]]
+        )
         return op.but(attributes={**op.attributes, "vectors": wanted})
 
     return graph.with_ops(map(marked, graph.ops))

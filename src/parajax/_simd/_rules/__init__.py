@@ -13,6 +13,7 @@ from . import (
     _shapes,
     _sorting,
     _spectral,
+    _tridiagonal,
 )
 
 RULES: dict[str, Rule] = {
@@ -44,6 +45,8 @@ RULES: dict[str, Rule] = {
     "geqrf": _linalg.routine(_linalg.qr),
     "gesdd": _linalg.routine(_spectral.svd, workspace=_spectral.svd_workspace),
     "getrf": _linalg.routine(_linalg.lu),
+    "gttrf": _tridiagonal.gttrf,
+    "gttrs": _tridiagonal.gttrs,
     "orgqr": _linalg.routine(_linalg.form_q, workspace=lambda *sides: [sides]),
     "ormqr": _linalg.routine(_linalg.apply_q, overwritten=2),
     "potrf": _linalg.routine(_linalg.cholesky),

@@ -8,20 +8,20 @@ from .._graph import Op
 from .._lanes import _index
 from .._lanes._arrays import Tensor
 from .._lanes._index import Position
-from ._complex import Complex
+from .._lanes._numbers import Number
 
 
-def _turned(z: Complex, turns: int, count: int) -> Complex:
+def _turned(z: Number, turns: int, count: int) -> Number:
     """`z * exp(-2j * pi * turns / count)`."""
     if 4 * turns % count == 0:
         for _ in range(4 * turns // count % 4):
-            z = Complex(z.imag, -z.real)
+            z = Number(z.parts[1], -z.real)
         return z
     root = cmath.exp(-2j * math.pi * turns / count)
-    return z * Complex(z.real.like(root.real), z.real.like(root.imag))
+    return z * Number(z.real.like(root.real), z.real.like(root.imag))
 
 
-def _of_odd_prime(values: list[Complex]) -> list[Complex]:
+def _of_odd_prime(values: list[Number]) -> list[Number]:
     """Opposite elements share their cosine, and have opposite sines."""
     count, first = len(values), values[0]
     sums = [values[p] + values[-p] for p in range(1, count // 2 + 1)]
@@ -38,7 +38,7 @@ def _of_odd_prime(values: list[Complex]) -> list[Complex]:
     return results
 
 
-def _transform(values: list[Complex]) -> list[Complex]:
+def _transform(values: list[Number]) -> list[Number]:
     """The Fourier transform of a few numbers, as straight code."""
     count = len(values)
     if count == 2:
@@ -70,12 +70,12 @@ def butterflies(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
 
     def butterfly(position: Position) -> None:
         i, k, j = position
-        values = [Complex(real.at((i, k, p, j)), imag.at((i, k, p, j))) for p in range(radix)]
+        values = [Number(real.at((i, k, p, j)), imag.at((i, k, p, j))) for p in range(radix)]
         for p in range(1, radix) if factors else ():
-            values[p] *= Complex(*(x.at((p - 1, k)) for x in factors))
+            values[p] *= Number(*(x.at((p - 1, k)) for x in factors))
         for q, value in enumerate(_transform(values)):
-            outputs[0].set((i, q, k, j), value.real)
-            outputs[1].set((i, q, k, j), value.imag)
+            for output, part in zip(outputs, value.parts, strict=True):
+                output.set((i, q, k, j), part)
 
     _index.for_each(emitter.builder, (before, done, after), butterfly)
     return list(outputs)

@@ -1,15 +1,19 @@
-"""LAPACK's factorizations and solves, with its conventions for pivots, reflectors and failure."""
+"""LAPACK's factorizations and solves, with its conventions for pivots, reflectors and failure.
+
+Each serves real and complex matrices, under the real routine's name.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from .._emitter import Emitter, Rule
-from .._graph import Op, Value
+from .._graph import Op, Shape, Value, regrouped
 from .._lanes import _index, _math
-from .._lanes._arrays import Lazy, Tensor
+from .._lanes._arrays import Lazy, Stored, Tensor
 from .._lanes._folds import State
 from .._lanes._index import Index, Position
 from .._lanes._matrices import Loops, Matrix
+from .._lanes._numbers import Number
 from .._lanes._scalar import Scalar
 
 _MOST_UNROLLED = 300  # multiplications, roughly
@@ -27,48 +31,59 @@ def routine(
     """
 
     def rule(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-        builder, first = emitter.builder, op.outputs[0]
-        stack, sides = op.shape[:-2], op.shape[-2:]
-        work = max(x.size for x in inputs) * min(op.shapes[0][-2:])
+        builder, stack, sides = emitter.builder, op.shape[:-2], op.shape[-2:]
+        values = regrouped(op, [*op.inputs, *op.outputs])
+        count = sum(parts[0] not in op.outputs for parts in values)
+        first = values[count]
+        work = max(x.size for x in inputs) * min(op.shapes[0][-2:]) * len(first) ** 2
         unroll = workspace is None and work <= _MOST_UNROLLED
-        extra = [(*stack, *shape) for shape in (workspace(*sides) if workspace else [])]
 
-        def blank(shape: tuple[int, ...], like: Value) -> Tensor:
+        def blank(shape: Shape, like: Value) -> Tensor:
             zero = builder.constant(0, like.dtype)
             return Lazy(builder, shape, like.dtype, False, lambda _: zero, [], 0)
 
-        outputs = [(blank(t.shape, x), x) for t, x in zip(op.types, op.outputs, strict=True)]
-        others = [(x, op.inputs[i]) for i, x in enumerate(inputs) if i != overwritten]
-        sources = [(inputs[overwritten], first), *outputs[1:], *others]
-        sources += [(blank(shape, first), first) for shape in extra]
-        arrays = [
-            emitter.mutable(emitter.reusable(x) if unroll else x, like, in_registers=unroll)
-            for x, like in sources
-        ]
+        def copy(sources: Iterable[Tensor], like: list[Value]) -> list[Tensor]:
+            return [
+                emitter.mutable(emitter.reusable(x) if unroll else x, part, in_registers=unroll)
+                for x, part in zip(sources, like, strict=True)
+            ]
+
+        blanks = (blank(type_.shape, x) for type_, x in zip(op.types, op.outputs, strict=True))
+        sources = regrouped(op, [*inputs, *blanks])
+        sources[count] = sources[overwritten]
+        arrays = list(map(copy, sources[count:], values[count:]))
+        outputs = [x for parts in arrays for x in parts]
+        for i in range(count):
+            if i != overwritten:  # the others are only read
+                stored = all(isinstance(x, Stored) for x in sources[i])
+                arrays.append(sources[i] if stored else copy(sources[i], values[i]))
+        for shape in workspace(*sides) if workspace else []:
+            arrays.append(copy([blank((*stack, *shape), x) for x in first], first))
 
         def run(outer: Position) -> None:
-            loops = Loops(builder, unroll, first.varying)
-            algorithm(loops, op, *(Matrix(x, outer) for x in arrays))
+            loops = Loops(builder, unroll, first[0].varying)
+            algorithm(loops, op, *(Matrix(parts, outer) for parts in arrays))
 
         _index.for_each(builder, stack, run, unroll=unroll)
-        return list(arrays[: len(op.outputs)])
+        return outputs
 
     return rule
 
 
 def _report(loops: Loops, info: Matrix, failed: Scalar, column: Index) -> None:
-    info[()] = (failed & info[()].eq(0)).select(loops.number(column + 1, info.zero), info[()])
+    old = info[()].real
+    info[()] = (failed & old.eq(0)).select(loops.number(column + 1, old), old)
 
 
 def cholesky(loops: Loops, op: Op, a: Matrix, info: Matrix) -> None:
     a = a if op["uplo"] == ord("L") else a.T
 
-    def reduced(i: Index, j: Index) -> Scalar:
-        return loops.dot(0, j, a[i, j], lambda k: (-a[i, k], a[j, k]))
+    def reduced(i: Index, j: Index) -> Number:
+        return loops.dot(0, j, a[i, j], lambda k: (-a[i, k], a[j, k].conj()))
 
     @loops.over(0, a.shape[0])
     def _(j: Index) -> None:
-        pivot = reduced(j, j)
+        pivot = reduced(j, j).real
         _report(loops, info, pivot <= 0, j)
         a[j, j] = root = pivot.call("sqrt")
         inverse = 1 / root
@@ -81,17 +96,19 @@ def lu(loops: Loops, op: Op, a: Matrix, pivots: Matrix, info: Matrix) -> None:
     @loops.over(0, min(rows, columns))
     def _(k: Index) -> None:
         def search(i: Index, best: State) -> State:
-            larger = abs(a[i, k]) > best[0]
+            larger = a[i, k].size() > best[0]
             return [
-                larger.select(abs(a[i, k]), best[0]),
+                larger.select(a[i, k].size(), best[0]),
                 larger.select(loops.number(i, best[1]), best[1]),
             ]
 
-        size, row = loops.carry(k + 1, rows, [abs(a[k, k]), loops.number(k, info.zero)], search)
+        size, row = loops.carry(
+            k + 1, rows, [a[k, k].size(), loops.number(k, info.zero.real)], search
+        )
         pivots[k] = row + 1
         loops.over(k + 1, rows)(lambda i: loops.swap(row.eq(loops.number(i, row)), a, k, i))
         _report(loops, info, size.eq(0), k)
-        pivot = size.eq(0).select(1, a[k, k])
+        pivot = a[k, k].where(size.ne(0), 1)
 
         @loops.over(k + 1, rows)
         def _(i: Index) -> None:
@@ -105,6 +122,7 @@ def lu(loops: Loops, op: Op, a: Matrix, pivots: Matrix, info: Matrix) -> None:
 def triangular_solve(loops: Loops, op: Op, b: Matrix, a: Matrix) -> None:
     right = op["side"] == ord("R")
     flip = right != (op["trans_x"] != ord("N"))
+    a = a.H.T if op["trans_x"] == ord("C") else a
     a, b = a.T if flip else a, b.T if right else b
     size, lower = a.shape[0], (op["uplo"] == ord("L")) != flip
 
@@ -114,7 +132,7 @@ def triangular_solve(loops: Loops, op: Op, b: Matrix, a: Matrix) -> None:
     @loops.over(0, size)
     def _(step: Index) -> None:
         i = place(step)
-        inverse = a.zero.like(1) if op["diag"] == ord("U") else 1 / a[i, i]
+        inverse = 1 if op["diag"] == ord("U") else a[i, i].inverse()
 
         @loops.over(0, b.shape[1])
         def _(j: Index) -> None:
@@ -123,13 +141,13 @@ def triangular_solve(loops: Loops, op: Op, b: Matrix, a: Matrix) -> None:
             )
 
 
-def reflect(loops: Loops, a: Matrix, taus: Matrix, k: Index, c: Matrix, first: Index = 0) -> None:
+def reflect(loops: Loops, a: Matrix, tau: Number, k: Index, c: Matrix, first: Index = 0) -> None:
     """Apply the reflector in column `k` of `a` to the columns of `c` from `first` on."""
-    rows, tau = c.shape[0], taus[k]
+    rows = c.shape[0]
 
     @loops.over(first, c.shape[1])
     def _(j: Index) -> None:
-        weight = -(loops.dot(k + 1, rows, c[k, j], lambda i: (a[i, k], c[i, j])) * tau)
+        weight = -(loops.dot(k + 1, rows, c[k, j], lambda i: (a[i, k].conj(), c[i, j])) * tau)
         c[k, j] += weight
         loops.over(k + 1, rows)(lambda i: c.__setitem__((i, j), a[i, k].mul_add(weight, c[i, j])))
 
@@ -147,28 +165,33 @@ def qr(loops: Loops, op: Op, a: Matrix, taus: Matrix) -> None:
 
     @loops.over(0, min(a.shape))
     def _(k: Index) -> None:
-        head = a[k, k]
-        below = loops.carry(
-            k + 1, rows, [a.zero], lambda i, s: [s[0].call("maximum", abs(a[i, k]))]
-        )[0]
-        scale = safe_scale(below.max(abs(head)))
-        squares = loops.dot(k, rows, a.zero, lambda i: (a[i, k] * scale,) * 2)
-        beta = -_math.copysign(squares.call("sqrt") / scale, head)
-        done = below.eq(0)
-        taus[k], a[k, k] = done.select(0, (beta - head) / beta), done.select(head, beta)
-        inverse = done.select(1, 1 / (head - beta))
+        head, zero = a[k, k], a.zero.real
+        # A reflection also makes the head real.
+        rest = loops.largest(
+            k + 1, rows, zero if head.imag is None else abs(head.imag), lambda i: a[i, k]
+        )
+        scale = safe_scale(rest.max(abs(head.real)))
+        squares = loops.squares(k, rows, zero, lambda i: a[i, k] * scale)
+        beta = head.like(-_math.copysign(squares.call("sqrt") / scale, head.real))
+        needed = rest.ne(0)
+        taus[k] = tau = ((beta - head) / beta.real).where(needed, 0)
+        a[k, k], inverse = beta.where(needed, head), (head - beta).inverse().where(needed, 1)
         loops.over(k + 1, rows)(lambda i: a.__setitem__((i, k), a[i, k] * inverse))
-        reflect(loops, a, taus, k, a, k + 1)
+        reflect(loops, a, tau.conj(), k, a, k + 1)
 
 
 def apply_q(loops: Loops, op: Op, c: Matrix, a: Matrix, taus: Matrix) -> None:
-    count, forwards = taus.shape[0], op["left"] == op["transpose"]
-    c = c if op["left"] else c.T
-    loops.over(0, count)(lambda k: reflect(loops, a, taus, k if forwards else count - 1 - k, c))
+    count, adjoint = taus.shape[0], op["left"] == op["transpose"]
+    c = c if op["left"] else c.H
+
+    @loops.over(0, count)
+    def _(step: Index) -> None:
+        k = step if adjoint else count - 1 - step
+        reflect(loops, a, taus[k].conj() if adjoint else taus[k], k, c)
 
 
 def form_q(loops: Loops, op: Op, q: Matrix, taus: Matrix, a: Matrix) -> None:
-    count = taus.shape[0]
+    last = taus.shape[0] - 1
     loops.fill(a, lambda i, j: q[i, j])
-    loops.fill(q, lambda i, j: loops.is_diagonal(i, j).to(q.zero.dtype))
-    loops.over(0, count)(lambda k: reflect(loops, a, taus, count - 1 - k, q, count - 1 - k))
+    loops.fill_identity(q)
+    loops.over(0, last + 1)(lambda k: reflect(loops, a, taus[last - k], last - k, q, last - k))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from ._graph import Op, Region, Shape, Value
-from ._lanes import _arrays
+from ._lanes import _arrays, _vectors
 from ._lanes._arrays import Lazy, Registers, Stored, Tensor
 from ._lanes._index import Position
 from ._lanes._memory import Buffer, Memory
@@ -18,7 +18,7 @@ Rule: TypeAlias = Callable[["Emitter", Op, list[Tensor]], Sequence[Tensor]]
 Mutable: TypeAlias = Stored | Registers
 
 _ALWAYS_IN_REGISTERS = 4  # elements
-_DEEPEST = 64  # lazy arrays within each other, each of which costs Python three frames
+_DEEPEST = 140  # lazy arrays within each other, each of which costs Python three frames
 _FITS_THE_CACHE = 512  # elements; a larger array is worth more recomputing
 
 
@@ -141,10 +141,32 @@ class Emitter:
         ):
             self._define(value, array)
 
-    def computed(self, arrays: Sequence[Tensor]) -> list[Tensor]:
+    def computed(self, arrays: Sequence[Tensor], *, any_order: bool = True) -> list[Tensor]:
         """Copies of arrays of one shape, which depend on no other array."""
-        if _arrays.unrolls(arrays[0].size, _arrays.joint_cost(arrays)):
+        shape, cost = arrays[0].shape, _arrays.joint_cost(arrays)
+        if _arrays.fits_registers(self.builder, arrays[0].size, cost):
             return [self.registers(x, x.elements()) for x in arrays]
+        if any_order and len(shape) > 1 and not any(x.varying for x in arrays):
+            # The copies may lie in memory in the order in which their sources do.
+            details = (
+                self.builder,
+                shape,
+                _arrays.widest(arrays),
+                cost,
+                _arrays.joint_strides(arrays),
+            )
+            free, fixed = (_vectors.plan(*details, x) for x in ([], [_vectors.row_major(shape)]))
+            if (
+                free
+                and free.axes.stop < len(shape)
+                and not (fixed and fixed.cost < 1.5 * free.cost)
+            ):
+                order = sorted(range(len(shape)), key=lambda axis: axis in free.axes)
+                copies = self.computed(
+                    [_arrays.transposed(x, order) for x in arrays], any_order=False
+                )
+                back = sorted(range(len(order)), key=order.__getitem__)
+                return [_arrays.transposed(x, back) for x in copies]
         targets = [self.stored(x) for x in arrays]
         _arrays.store_together(targets, arrays, None)
         return list(targets)
@@ -178,17 +200,23 @@ class Emitter:
         element: Callable[[Position], Scalar],
         sources: Sequence[Tensor],
         cost: float = 0,
+        strides: frozenset[_vectors.Strides] | None = None,
     ) -> Tensor:
         """The output of `op`, given as a function from a position to its element."""
         (shape, dtype), varying = op.types[0], op.outputs[0].varying
         size = op.outputs[0].size
         moves = op.name in (*MOVES, "concatenate", "pad") and size <= _arrays.MOST_IN_REGISTERS
-        if (size <= _ALWAYS_IN_REGISTERS and (size <= 1 or cost < 200)) or (
+        most = min(_ALWAYS_IN_REGISTERS, _arrays.most_scalars(self.builder))
+        if (size <= most and (size <= 1 or cost < 200)) or (
             moves and all(isinstance(x, Registers) for x in sources)
         ):
             values = list(map(element, _arrays.positions(shape)))
             return Registers(self.memory, shape, dtype, varying, values)
-        return Lazy(self.builder, shape, dtype, varying, element, sources, cost)
+        result = Lazy(self.builder, shape, dtype, varying, element, sources, cost)
+        result.strides = result.strides if strides is None else strides
+        if op.name in MOVES and sources[0].view is not None:
+            result.view = sources[0].view, op
+        return result
 
     def mutable(self, source: Tensor, like: Value, *, in_registers: bool) -> Mutable:
         """A copy of `source` that may be changed."""

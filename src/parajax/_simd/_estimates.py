@@ -39,7 +39,7 @@ class Estimates:
         stored = (
             x
             for op, _ in varying
-            if op.name not in ("reduce", "broadcast_in_dim")
+            if op.name not in ("reduce", "sum_of_products", "broadcast_in_dim")
             for x in _kept(op)
         )
         self._row_bytes = 2 * max(

@@ -7,16 +7,19 @@ then gives straight code for a small array and a fused loop for a large one.
 import abc
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from .._graph import Data, DType, Shape, squeezed
-from . import _index
+from . import _index, _vectors
 from ._builder import Builder
 from ._index import Index, Position
 from ._memory import Buffer, Memory
 from ._scalar import Scalar
+from ._vectors import Strides
 
 MOST_IN_REGISTERS = 64  # elements
+
+_MOST_SCALARS = 4
 _MOST_UNROLLED = 400  # instructions
 _MOST_SELECTS = 16  # to pick an element from registers; beyond that, it is loaded
 # Loops are cut at the seams of a concatenation only if their body is this short.
@@ -26,6 +29,15 @@ _MOST_CUT = 80
 def unrolls(size: int, cost: float) -> bool:
     """Whether `size` elements of this cost are better written out than looped over."""
     return size <= 1 or (size <= MOST_IN_REGISTERS and size * cost <= _MOST_UNROLLED)
+
+
+def most_scalars(builder: Builder) -> int:
+    """The largest array whose elements each get a register. One row's are better side by side."""
+    return 1 if builder.compact else _MOST_SCALARS if builder.one_row else MOST_IN_REGISTERS
+
+
+def fits_registers(builder: Builder, size: int, cost: float) -> bool:
+    return size <= most_scalars(builder) and unrolls(size, cost)
 
 
 def may_cut(cost: float) -> bool:
@@ -42,6 +54,8 @@ class Tensor(abc.ABC):
         self.size = math.prod(shape)
         self.pending: dict[object, float] = {}  # the cost of each step that `at` will compute
         self.reads: frozenset[Buffer] = frozenset()
+        self.strides: frozenset[Strides] = frozenset()  # of the memory that `at` reads
+        self.view: Hashable = None  # says how it rearranges one buffer, if that is all that it does
         self.depth = 0  # of the calls that `at` makes
         self.copies = 1  # of the code for its sources, which `at` reads at several positions
 
@@ -55,6 +69,10 @@ class Tensor(abc.ABC):
     @abc.abstractmethod
     def _as(self, shape: Shape) -> "Tensor": ...
 
+    def get(self, position: Position) -> Scalar:
+        """Like `at`, for use while the array is being changed."""
+        return self.at(position)
+
     def reshape(self, shape: Shape) -> "Tensor":
         return self if shape == self.shape else self._as(shape)
 
@@ -66,6 +84,7 @@ class Stored(Tensor):
     def __init__(self, builder: Builder, shape: Shape, buffer: Buffer) -> None:
         super().__init__(builder, shape, buffer.dtype, buffer.varying)
         self.buffer, self.reads = buffer, frozenset([buffer])
+        self.strides, self.view = frozenset([_vectors.row_major(shape)]), shape
 
     def at(self, position: Position) -> Scalar:
         return self.buffer.load(_index.flatten(position, self.shape))
@@ -74,7 +93,6 @@ class Stored(Tensor):
         return Stored(self.builder, shape, self.buffer)
 
     def get(self, position: Position) -> Scalar:
-        """Like `at`, for use while the array is being changed."""
         return self.buffer.load(_index.flatten(position, self.shape), settled=False)
 
     def set(self, position: Position, value: Scalar, mask: Scalar | None = None) -> None:
@@ -95,8 +113,40 @@ def store_together(
         for target, value in zip(targets, values, strict=True):
             target.buffer.store(_index.flatten(position, shape), value, mask)
 
-    unroll = isinstance(sources[0], Registers) or sources[0].size * (cost + 2) <= 32
-    _index.for_each(sources[0].builder, shape, store, unroll=unroll, cut=may_cut(cost))
+    builder = sources[0].builder
+    if builder.compact and sources[0].size > 1:
+        with builder.outlined():
+            for_each(sources, targets, store)
+        return
+    short = sources[0].size * (cost + 2) <= 32 and sources[0].size <= most_scalars(builder)
+    for_each(sources, targets, store, unroll=isinstance(sources[0], Registers) or short)
+
+
+def for_each(
+    sources: Sequence[Tensor],
+    targets: Sequence[Tensor],
+    body: Callable[[Position], None],
+    *,
+    unroll: bool = False,
+) -> None:
+    """Run `body`, which takes an element of each source to the targets, in any order."""
+    builder, shape, cost = sources[0].builder, sources[0].shape, joint_cost(sources)
+    uniform = all(isinstance(x, Stored) and not x.varying for x in targets)
+    if uniform and (not unroll or (builder.one_row and sources[0].size > most_scalars(builder))):
+        writes = [_vectors.row_major(x.shape) for x in targets]
+        plan = _vectors.plan(builder, shape, widest(sources), cost, joint_strides(sources), writes)
+        if plan is not None and not (unroll and plan.outer(shape)):
+            _vectors.for_each(builder, shape, plan, body, cost, may_cut(cost))
+            return
+    _index.for_each(builder, shape, body, unroll=unroll, cut=may_cut(cost))
+
+
+def widest(arrays: Iterable[Tensor]) -> DType:
+    return max((x.dtype for x in arrays), key=lambda dtype: dtype.itemsize)
+
+
+def joint_strides(arrays: Iterable[Tensor]) -> frozenset[Strides]:
+    return frozenset().union(*(x.strides for x in arrays))
 
 
 def joint_cost(arrays: Iterable[Tensor]) -> float:
@@ -111,6 +161,7 @@ class Registers(Tensor):
     ) -> None:
         super().__init__(memory.builder, shape, dtype, varying)
         self._memory, self.values = memory, values
+        self.strides = frozenset([_vectors.row_major(shape)])
         self._copies: list[Buffer] = []  # in memory, once something has needed one
 
     def _as(self, shape: Shape) -> Tensor:
@@ -124,15 +175,15 @@ class Registers(Tensor):
             return self.values[flat]
         if all(x is self.values[0] for x in self.values):
             return self.values[0]
+        if (places := _index.known(flat)) is not None:
+            return self.builder.pack([self.values[i] for i in places])
         count = math.prod(len(_candidates(index)) for index in position)
-        if count > (_MOST_SELECTS if _index.is_varying(flat) else 2):
+        if flat.offsets or count > (_MOST_SELECTS if _index.is_varying(flat) else 2):
             return self._in_memory().load(flat)
         (_, value), *others = ((flag, self.values[i]) for flag, i in self._places(position))
         for flag, other in others:
             value = flag.select(other, value)
         return value
-
-    get = at
 
     def set(self, position: Position, value: Scalar, mask: Scalar | None = None) -> None:
         for flag, i in self._places(position):
@@ -176,7 +227,7 @@ def _candidates(index: Index) -> range:
 
 
 class Lazy(Tensor):
-    """Computes each element where it is used."""
+    """Computes each element where it is used. By default, it reads its sources in their order."""
 
     def __init__(
         self,
@@ -193,27 +244,57 @@ class Lazy(Tensor):
         for source in sources:
             self.pending.update(source.pending)
             self.reads |= source.reads
+            self.strides |= source.strides if len(source.shape) == len(shape) else frozenset()
             self.depth = max(self.depth, source.depth + 1)
             self.copies = max(self.copies, source.copies)
         if cost:
             self.pending[element] = cost
 
     def at(self, position: Position) -> Scalar:
-        key = self, position
+        key = self, position, self.builder.lanes, self.builder.live
         found = self.builder.recall(key)
         if found is None:
             found = self.builder.known[key] = self._element(position)
         return found
 
+    def moves(self, source: Tensor, axes: Sequence[tuple[int, int] | None]) -> None:
+        """Say for each axis along which axis of `source` it runs, and in what steps."""
+        self.strides = moved(source.strides, axes)
+
     def _as(self, shape: Shape) -> Tensor:
+        regrouped = squeezed(shape) != squeezed(self.shape)
+
         def element(position: Position) -> Scalar:
-            if squeezed(shape) != squeezed(self.shape):
+            if regrouped:
                 flat = _index.flatten(position, shape)
                 return self.at(_index.unflatten(self.builder, flat, self.shape))
             kept = (index for index, size in zip(position, shape, strict=True) if size != 1)
             return self.at(tuple(0 if size == 1 else next(kept) for size in self.shape))
 
-        return Lazy(self.builder, shape, self.dtype, self.varying, element, [self], 0)
+        result = Lazy(self.builder, shape, self.dtype, self.varying, element, [self], 0)
+        long = (axis for axis, size in enumerate(self.shape) if size != 1)
+        if regrouped:
+            result.strides = frozenset([_vectors.row_major(shape)])
+        else:
+            result.moves(self, [None if size == 1 else (next(long), 1) for size in shape])
+        result.view = None if self.view is None else (self.view, shape)
+        return result
+
+
+def moved(strides: Iterable[Strides], axes: Sequence[tuple[int, int] | None]) -> frozenset[Strides]:
+    return frozenset(tuple(own[x[0]] * x[1] if x else 0 for x in axes) for own in strides)
+
+
+def transposed(x: Tensor, order: Sequence[int]) -> Lazy:
+    """A view whose axes are those of `x` in this `order`."""
+    back = sorted(range(len(order)), key=order.__getitem__)
+    shape = tuple(x.shape[axis] for axis in order)
+    result = Lazy(
+        x.builder, shape, x.dtype, x.varying, lambda at: x.at(tuple(at[i] for i in back)), [x], 0
+    )
+    result.moves(x, [(axis, 1) for axis in order])
+    result.view = None if x.view is None else (x.view, "transposed", *order)
+    return result
 
 
 def constant(memory: Memory, data: Data) -> Tensor:

@@ -13,13 +13,13 @@ import numpy as np
 from .._graph import BOOL, F32, F64, I32, I64, DType
 from .._llvm import Processor
 from ._scalar import POINTER, Operand, Scalar, Scope
-from ._schedule import SHARED, Line, interleave
+from ._schedule import SHARED, Line, interleave, renamed
 
 _RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 
 
 class Lanes(NamedTuple):
-    """How the rows that are computed together lie in registers."""
+    """How the rows, or the elements, that are computed together lie in registers."""
 
     per_part: int
     parts: int  # several independent registers hide the latency of each other's instructions
@@ -29,31 +29,41 @@ class Lanes(NamedTuple):
         return self.per_part * self.parts
 
 
+ONE_ROW = Lanes(1, 1)
+
+
 class Builder:
     def __init__(self, processor: Processor, lanes: Lanes) -> None:
         self.processor, self.lanes = processor, lanes
+        self.one_row = lanes == ONE_ROW
+        self.compact = False  # whether short code matters more than fast code
+        self.live = lanes.total  # the other lanes are past the end of an array
         self.has_fma, self.has_mask_registers = processor.has_fma, processor.has_mask_registers
         self.root = self.scope = Scope(None, conditional=True)
         self.definitions: dict[str, str] = {}  # of the helper functions, by name
         self.known: dict[Hashable, Scalar] = {}
+        self._outlined: dict[str, str] = {}  # their names, by their text
         self._numbers = itertools.count()
         self._allocations: list[str] = []
-        self._types: dict[tuple[DType, bool], str] = {}
+        self._types: dict[tuple[DType, int], str] = {}
+        self._value_types: dict[str, str] = {}
         self.active = self.constant(True, BOOL)  # the lanes whose results matter
 
     def name(self) -> str:
         return f"%v{next(self._numbers)}"
 
     def type(self, dtype: DType, varying: bool = False) -> str:
-        if (dtype, varying) not in self._types:
+        key = dtype, varying and self.lanes.per_part
+        if key not in self._types:
             names = {F32: "float", F64: "double", BOOL: "i1", POINTER: "ptr"}
             names[np.dtype(np.float16)] = "half"
             element = names.get(dtype, f"i{8 * dtype.itemsize}")
             if varying and dtype == BOOL and not self.has_mask_registers:
                 # As wide as the values that it chooses between, which spares packing it.
-                element = f"i{min(8 * self.processor.vector_bytes // self.lanes.per_part, 64)}"
-            self._types[dtype, varying] = self.vector(element) if varying else element
-        return self._types[dtype, varying]
+                bits = 8 * self.processor.vector_bytes // self.lanes.per_part
+                element = f"i{min(bits, 64)}"
+            self._types[key] = self.vector(element) if varying else element
+        return self._types[key]
 
     def vector(self, element: str) -> str:
         return f"<{self.lanes.per_part} x {element}>"
@@ -78,13 +88,61 @@ class Builder:
             self.known[key].const = number
         return self.known[key]
 
-    def lane_numbers(self, step: int = 1) -> Scalar:
-        count, type_ = self.lanes.per_part, "i32"
-        parts = [
-            "<" + ", ".join(f"{type_} {(k * count + i) * step}" for i in range(count)) + ">"
-            for k in range(self.lanes.parts)
-        ]
-        return self.known.setdefault(("lanes", step), Scalar(self, I32, parts, True, self.root))
+    def each(self, values: Sequence[object], dtype: DType) -> Scalar:
+        """A constant with a value for each lane."""
+        scalars = [self.constant(x, dtype) for x in values]
+        if all(x is scalars[0] for x in scalars):
+            return scalars[0]
+        return self.pack(scalars)
+
+    def pack(self, scalars: Sequence[Scalar]) -> Scalar:
+        """Uniform values side by side, one for each lane."""
+        key = "pack", self.lanes, *scalars
+        if (found := self.recall(key)) is not None:
+            return found
+        dtype, count = scalars[0].dtype, self.lanes.per_part
+        if dtype == BOOL and any(x.const is None for x in scalars):
+            return self.pack([x.to(I32) for x in scalars]).ne(0)
+        type_ = self.type(dtype, True)
+        element = type_.split()[-1][:-1]
+
+        def known(x: Scalar) -> str:
+            if x.const is None:
+                return "poison"
+            return str(-int(x.const)) if dtype == BOOL and element != "i1" else x.parts[0]
+
+        groups = [scalars[k : k + count] for k in range(0, len(scalars), count)]
+        starts = ["<" + ", ".join(f"{element} {known(x)}" for x in group) + ">" for group in groups]
+
+        def text(name: str, part: int) -> str:
+            lines, last = [], starts[part]
+            for i, x in enumerate(groups[part]):
+                if x.const is None:
+                    inserted = f"{type_} {last}, {element} {x.parts[0]}, i64 {i}"
+                    lines.append(f"{name}.{i} = insertelement {inserted}")
+                    last = f"{name}.{i}"
+            return "\n".join([*lines, f"bitcast {type_} {last} to {type_}"])
+
+        if all(x.const is not None for x in scalars):
+            found = Scalar(self, dtype, starts, True, self.root)
+        else:
+            found = self.write(dtype, True, text, self.outermost(*(x.scope for x in scalars)))
+        self.known[key] = found
+        return found
+
+    def lane_numbers(self) -> Scalar:
+        return self.each(range(self.lanes.total), I32)
+
+    @contextlib.contextmanager
+    def across(self, lanes: Lanes, live: int) -> Iterator[None]:
+        """Let the lanes be `live` elements of uniform arrays, and not rows."""
+        before = self.lanes, self.live, self.active
+        self.lanes, self.live = lanes, live
+        self.active = self.each([i < live for i in range(lanes.total)], BOOL)
+        try:
+            yield
+        finally:
+            self.lanes, self.live, self.active = before
 
     def write(
         self,
@@ -105,6 +163,7 @@ class Builder:
             steps, _, last = text(name, part).rpartition("\n")
             own = part if varying else SHARED if pure else None
             scope.lines.append(Line(f"{steps}\n{name} = {last}", own))
+            self._value_types[name] = self.type(dtype, varying)
         return Scalar(self, dtype, names, varying, scope)
 
     def do(self, text: str) -> None:
@@ -150,7 +209,7 @@ class Builder:
         """The same value in every lane."""
         if x.varying:
             return x
-        if (found := self.recall(("spread", x))) is not None:
+        if (found := self.recall(("spread", x, self.lanes))) is not None:
             return found
         type_ = self.type(x.dtype, True)
         element, value = type_.split()[-1][:-1], x.parts[0]
@@ -168,8 +227,9 @@ class Builder:
                 f"{self.vector('i32')} zeroinitializer"
             )
             scope.lines.append(Line(text, SHARED))
+            self._value_types[name] = type_
         found = Scalar(self, x.dtype, [name] * self.lanes.parts, True, scope)
-        self.known["spread", x] = found
+        self.known["spread", x, self.lanes] = found
         return found
 
     def flags(self, mask: Scalar, part: int) -> str:
@@ -227,6 +287,7 @@ class Builder:
     def allocate(self, type_: str) -> Scalar:
         """A little memory on the stack."""
         name = self.name()
+        self._value_types[name] = "ptr"
         self._allocations.append(f"{name} = alloca {type_}, align 64")
         return self.argument(name, POINTER)
 
@@ -268,6 +329,23 @@ class Builder:
         inner, self.scope = self.scope, scope
         yield
         self.scope = inner
+
+    @contextlib.contextmanager
+    def outlined(self) -> Iterator[None]:
+        """Write the body, whose results are all in memory, as a function. Equal ones are shared."""
+        outer, first = self.scope, len(self._allocations)
+        self.scope = inner = Scope(outer, conditional=True)
+        try:
+            yield
+        finally:
+            self.scope, inner.is_open = outer, False
+        body, free = renamed("\n".join([*self._allocations[first:], *interleave(inner.lines)]))
+        del self._allocations[first:]
+        params = ", ".join(f"{self._value_types[old]} {new}" for old, new in free.items())
+        text = f"({params}) noinline #0 {{\nentry:\n{body}\nret void\n}}"
+        name = self._outlined.setdefault(text, f"part.{len(self._outlined)}")
+        self.definitions[name] = f"define internal void @{name}{text}"
+        self.do(f"call void @{name}({', '.join(f'{self._value_types[x]} {x}' for x in free)})")
 
     def leave_function(self, status: int) -> None:
         self.do(f"ret i32 {status}\n{self.name()[1:]}:")

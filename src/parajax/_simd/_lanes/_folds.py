@@ -1,12 +1,12 @@
-"""Loops that accumulate. The order of their steps depends on shapes alone, never on the lanes."""
+"""Loops that accumulate. The order of their steps never depends on the number of rows."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from .._graph import Shape
-from . import _arrays, _index
-from ._builder import Builder, Variable
+from .._graph import BOOL, I32, Shape
+from . import _arrays, _index, _vectors
+from ._builder import Builder, Lanes, Variable
 from ._index import Index, Position
 from ._scalar import Scalar
 
@@ -15,6 +15,7 @@ Step: TypeAlias = Callable[[Position, State], State]
 
 # A long sum is a sum of partial sums, so that no accumulator takes many more steps than this.
 _RUN = 128
+_MOST_STRAIGHT = 48  # instructions
 _CHAINS = 4  # independent accumulators, where a step is too short to hide its latency
 
 
@@ -62,23 +63,76 @@ def fold(
     merge: Merge | None = None,
     *,
     unroll: bool = True,
+    chains: int | None = None,
 ) -> State:
     """Apply `step`, which costs `cost`, at each position of `shape`: if `unroll`, inline."""
     if (unroll and _arrays.unrolls(math.prod(shape), cost)) or 0 in shape:
         for position in _arrays.positions(shape):
             state = step(position, state)
         return state
-    if merge is not None and len(state) == 1 and cost <= 8 and shape[-1] % _CHAINS == 0:
+    chains = math.gcd(chains or (_CHAINS if len(state) == 1 and cost <= 8 else 1), shape[-1])
+    if merge is None or chains == 1:
+        return _Nest(builder, shape, step, varying, merge, _arrays.may_cut(cost)).run((), state)
 
-        def steps(at: Position, chains: State) -> State:
-            return [step((*at[:-1], at[-1] * _CHAINS + i), [x])[0] for i, x in enumerate(chains)]
+    def split(joined: State) -> list[State]:
+        return [joined[i : i + len(state)] for i in range(0, len(joined), len(state))]
 
-        wide, fewer = merge._replace(neutral=merge.neutral * _CHAINS), shape[-1] // _CHAINS
-        a, b, c, d = _Nest(builder, (*shape[:-1], fewer), steps, varying, wide, False).run(
-            (), [*state, *wide.neutral[1:]]
-        )
-        return merge(merge([a], [b]), merge([c], [d]))
-    return _Nest(builder, shape, step, varying, merge, _arrays.may_cut(cost)).run((), state)
+    def steps(at: Position, joined: State) -> State:
+        own = enumerate(split(joined))
+        return [x for i, chain in own for x in step((*at[:-1], at[-1] * chains + i), chain)]
+
+    wide, fewer = merge._replace(neutral=merge.neutral * chains), (*shape[:-1], shape[-1] // chains)
+    nest = _Nest(builder, fewer, steps, varying, wide, False)
+    return _pairwise(merge, split(nest.run((), [*state, *wide.neutral[len(state) :]])))
+
+
+def _pairwise(merge: Merge, states: list[State]) -> State:
+    if len(states) == 1:
+        return states[0]
+    half = len(states) // 2
+    return merge(_pairwise(merge, states[:half]), _pairwise(merge, states[half:]))
+
+
+def across(
+    builder: Builder, shape: Shape, plan: _vectors.Plan, step: Step, cost: float, merge: Merge
+) -> State:
+    """A fold of uniform arrays with a partial result in each lane, and the lanes merged at last."""
+    registers: list[State] = []
+    for strip in plan.strips:
+
+        def own(at: Position, state: State, strip: _vectors.Strip = strip) -> State:
+            return step(plan.join(at[:-1], strip.at(at[-1])), state)
+
+        with builder.across(strip.lanes, strip.live):
+            steps = (*plan.outer(shape), strip.steps)
+            unroll = math.prod(steps) * strip.lanes.parts * cost <= _MOST_STRAIGHT
+            state = fold(
+                builder, steps, merge.neutral, own, cost, True, merge, unroll=unroll, chains=1
+            )
+            state = [
+                builder.spread(builder.active.select(*x))
+                for x in zip(state, merge.neutral, strict=True)
+            ]
+        registers += [
+            [Scalar(builder, x.dtype, [x.parts[k]], True, builder.scope) for x in state]
+            for k in range(strip.lanes.parts)
+        ]
+    count = plan.strips[0].lanes.per_part
+    with builder.across(Lanes(count, 1), count):
+        builder.do("")  # no part may be moved past this point, as the parts now meet
+        total = _pairwise(merge, registers)
+        for half in (count >> k for k in range(1, count.bit_length())):
+            picks = ", ".join(f"i32 {i + half if i < half else 'poison'}" for i in range(count))
+            template = f"shufflevector {{T}} {{0}}, {{T}} poison, <{count} x i32> <{picks}>"
+            total = merge(total, [builder.pure(x.dtype, template, x) for x in total])
+        return [_first_lane(builder, x) for x in total]
+
+
+def _first_lane(builder: Builder, x: Scalar) -> Scalar:
+    if x.dtype == BOOL:
+        return _first_lane(builder, x.to(I32)).ne(0)
+    text = f"extractelement {builder.type(x.dtype, True)} {builder.spread(x).parts[0]}, i64 0"
+    return builder.write(x.dtype, False, lambda *_: text)
 
 
 class _Nest(NamedTuple):

@@ -6,6 +6,7 @@ that belongs to an outer loop is computed there.
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -17,36 +18,49 @@ from ._scalar import Scalar
 
 Index: TypeAlias = "int | Affine"
 Position: TypeAlias = "tuple[Index, ...]"
+Offsets: TypeAlias = tuple[int, ...]
 
 _MOST_PIECES = 6  # into which one loop is cut
 MOST_CUT_AXES = 3  # each multiplies the code by its pieces
 
 
 class Affine:
-    """`constant + sum(factor * scalar)`. Uniform scalars are 64 bits wide, and varying ones 32."""
+    """`constant + sum(factor * scalar) + offsets[lane]`.
 
-    __slots__ = ("constant", "terms")
+    Uniform scalars are 64 bits wide, and varying ones 32. The least of the offsets is zero.
+    """
 
-    def __init__(self, terms: dict[Scalar, int], constant: int = 0) -> None:
-        self.terms, self.constant = terms, constant
+    __slots__ = ("constant", "offsets", "terms")
+
+    def __init__(self, terms: dict[Scalar, int], constant: int = 0, offsets: Offsets = ()) -> None:
+        self.terms, self.constant, self.offsets = terms, constant, offsets
 
     def __hash__(self) -> int:
-        return hash((frozenset(self.terms.items()), self.constant))
+        return hash((frozenset(self.terms.items()), self.constant, self.offsets))
 
     def __eq__(self, other: object) -> bool:
-        same = isinstance(other, Affine) and self.constant == other.constant
-        return same and isinstance(other, Affine) and self.terms == other.terms
+        return isinstance(other, Affine) and (self.constant, self.terms, self.offsets) == (
+            other.constant,
+            other.terms,
+            other.offsets,
+        )
 
     def __add__(self, other: Index) -> Index:
         if isinstance(other, int):
-            return Affine(self.terms, self.constant + other)
+            return Affine(self.terms, self.constant + other, self.offsets)
         terms = {x: self.terms.get(x, 0) + other.terms.get(x, 0) for x in self.terms | other.terms}
-        return _affine(terms, self.constant + other.constant)
+        offsets = self.offsets or other.offsets
+        if self.offsets and other.offsets:
+            offsets = tuple(map(operator.add, self.offsets, other.offsets))
+        return _affine(terms, self.constant + other.constant, offsets)
 
     __radd__ = __add__
 
     def __mul__(self, factor: int) -> Index:
-        return _affine({x: n * factor for x, n in self.terms.items()}, self.constant * factor)
+        if factor == 1:
+            return self
+        terms = {x: n * factor for x, n in self.terms.items()}
+        return _affine(terms, self.constant * factor, [x * factor for x in self.offsets])
 
     def __sub__(self, other: Index) -> Index:
         return self + other * -1
@@ -55,20 +69,39 @@ class Affine:
         return self * -1 + other
 
 
-def _affine(terms: dict[Scalar, int], constant: int) -> Index:
+def _affine(terms: dict[Scalar, int], constant: int, offsets: Sequence[int] = ()) -> Index:
     terms = {x: factor for x, factor in terms.items() if factor}
-    return Affine(terms, constant) if terms else constant
+    if offsets:
+        least = min(offsets)
+        constant, offsets = constant + least, [x - least for x in offsets]
+    kept = tuple(offsets) if any(offsets) else ()
+    return Affine(terms, constant, kept) if terms or kept else constant
+
+
+def by_lane(values: Sequence[int]) -> Index:
+    """The index with a known value in each lane."""
+    return _affine({}, 0, values)
+
+
+def known(index: Index) -> list[int] | None:
+    """The value in each lane, if that is known and the lanes differ."""
+    if isinstance(index, int) or index.terms:
+        return None
+    return [index.constant + x for x in index.offsets]
 
 
 def is_varying(index: Index) -> bool:
-    return isinstance(index, Affine) and any(x.varying for x in index.terms)
+    return isinstance(index, Affine) and (
+        bool(index.offsets) or any(x.varying for x in index.terms)
+    )
 
 
 def bounds(index: Index) -> Bounds:
     if isinstance(index, int):
         return index, index
     ends = [sorted(end * n for end in x.bounds or ()) for x, n in index.terms.items()]
-    return index.constant + sum(x[0] for x in ends), index.constant + sum(x[1] for x in ends)
+    ends.append([index.constant, index.constant + max(index.offsets, default=0)])
+    return sum(x[0] for x in ends), sum(x[1] for x in ends)
 
 
 def within(value: Scalar, low: int, high: int) -> Index:
@@ -101,10 +134,14 @@ def scalar(builder: Builder, index: Index) -> Scalar:
     total = builder.constant(0, dtype)
     for x in sorted(index.terms, key=lambda x: x.scope.depth):
         total += x.to(dtype) * index.terms[x]
+    if index.offsets:
+        return total + builder.each([index.constant + x for x in index.offsets], dtype)
     return total + index.constant
 
 
 def clamp(builder: Builder, index: Index, high: int) -> Index:
+    if (values := known(index)) is not None:
+        return by_lane([min(max(x, 0), high) for x in values])
     ends = bounds(index)
     return index if ends[0] >= 0 and ends[1] <= high else clamped(scalar(builder, index), high)
 
@@ -113,8 +150,12 @@ def divide(builder: Builder, index: Index, divisor: int) -> tuple[Index, Index]:
     """The quotient and remainder of an index that is not negative."""
     if isinstance(index, int):
         return divmod(index, divisor)
-    rest = _affine({x: n for x, n in index.terms.items() if n % divisor}, index.constant)
     whole = _affine({x: n // divisor for x, n in index.terms.items() if not n % divisor}, 0)
+    rest = index - whole * divisor
+    if (values := known(rest)) is not None:
+        return whole + by_lane([x // divisor for x in values]), by_lane(
+            [x % divisor for x in values]
+        )
     low, high = (end // divisor for end in bounds(rest))
     if low == high:
         return whole + low, rest - low * divisor
@@ -151,10 +192,17 @@ def below(builder: Builder, index: Index, limit: int) -> Scalar:
     if high < limit or low >= limit:
         return builder.constant(high < limit, BOOL)
     assert isinstance(index, Affine)
+    if (values := known(index)) is not None:
+        return builder.each([x < limit for x in values], BOOL)
     (counter, factor), *others = index.terms.items()
     if not others and ("may be cut", counter) in builder.known:
-        rest = limit - index.constant
-        raise _CutError(counter, -(-rest // factor) if factor > 0 else rest // factor + 1)
+        assert counter.bounds is not None
+        # The answer changes at one step for the first lane, and at one for the last.
+        for offset in (0, max(index.offsets, default=0)):
+            rest = limit - index.constant - offset
+            start = -(-rest // factor) if factor > 0 else rest // factor + 1
+            if counter.bounds[0] < start <= counter.bounds[1]:
+                raise _CutError(counter, start)
     return scalar(builder, index) < limit
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from .._graph import Op, regrouped
-from . import _folds, _index
+from .._graph import DType, Op, regrouped
+from . import _folds, _index, _vectors
 from ._arrays import Registers, Stored, Tensor
 from ._builder import Builder
 from ._folds import State
@@ -13,6 +13,8 @@ from ._numbers import Factor, Number
 from ._scalar import Scalar
 
 Place: TypeAlias = "Index | tuple[Index, ...]"
+
+_LEAST_ACROSS = 4
 
 
 class Matrix:
@@ -44,15 +46,17 @@ class Matrix:
 
     def __getitem__(self, place: Place) -> Number:
         at = self._position(place)
-        value = Number(*(x.get(at) if isinstance(x, Stored) else x.at(at) for x in self._arrays))
+        value = Number(*(x.get(at) for x in self._arrays))
         return value.conj() if self._conjugated else value
 
     def __setitem__(self, place: Place, value: Factor) -> None:
         number = self.zero.like(value)
         number = number.conj() if self._conjugated else number
+        at = self._position(place)
         for array, part in zip(self._arrays, number.parts, strict=True):
             assert isinstance(array, Stored | Registers)
-            array.set(self._position(place), part)
+            across = not array.varying and any(map(_index.is_varying, at))
+            array.set(at, part, array.builder.active if across else None)
 
 
 def matrices(op: Op, arrays: Sequence[Tensor], outer: Position) -> list[Matrix]:
@@ -63,8 +67,13 @@ def matrices(op: Op, arrays: Sequence[Tensor], outer: Position) -> list[Matrix]:
 class Loops:
     """Loops that are unrolled if the matrices are in registers."""
 
-    def __init__(self, builder: Builder, unroll: bool, varying: bool) -> None:
+    def __init__(self, builder: Builder, dtype: DType, unroll: bool, varying: bool) -> None:
         self.builder, self.unroll, self.varying = builder, unroll, varying
+        self._width = _vectors.width(builder, dtype)
+
+    @property
+    def has_free_lanes(self) -> bool:
+        return not (self.unroll or self.varying)
 
     def carry(
         self, start: Index, stop: Index, state: State, step: Callable[[Index, State], State]
@@ -88,6 +97,39 @@ class Loops:
             self.carry(start, stop, [], step)
 
         return run
+
+    def across(
+        self, start: Index, stop: Index, size: int
+    ) -> Callable[[Callable[[Index], None]], None]:
+        """Like `over`, for steps that do not depend on each other, along an axis of this `size`.
+
+        If the matrices are uniform, each lane takes a step.
+        """
+        builder = self.builder
+        if not self.has_free_lanes or size < _LEAST_ACROSS:
+            return self.over(start, stop)
+
+        def run(body: Callable[[Index], None]) -> None:
+            def step(position: Position) -> None:
+                (index,), before = position, builder.active
+                if start != 0:
+                    builder.active &= _index.scalar(builder, index - start) >= 0
+                if stop != size:
+                    builder.active &= _index.scalar(builder, index - stop) < 0
+                body(index)
+                builder.active = before
+
+            self.varying = True
+            strips = _vectors.strips((size,), self._width, 4, 4)
+            _vectors.along(builder, strips, step, wanted=(start, stop))
+            self.varying = False
+
+        return run
+
+    def columns(
+        self, matrix: Matrix, start: Index = 0
+    ) -> Callable[[Callable[[Index], None]], None]:
+        return self.across(start, matrix.shape[1], matrix.shape[1])
 
     def dot(
         self,
@@ -125,7 +167,7 @@ class Loops:
     def fill(self, matrix: Matrix, element: Callable[[Index, Index], Factor]) -> None:
         @self.over(0, matrix.shape[0])
         def _(i: Index) -> None:
-            self.over(0, matrix.shape[1])(lambda j: matrix.__setitem__((i, j), element(i, j)))
+            self.columns(matrix)(lambda j: matrix.__setitem__((i, j), element(i, j)))
 
     def fill_identity(self, matrix: Matrix) -> None:
         dtype = matrix.zero.real.dtype
@@ -134,7 +176,7 @@ class Loops:
     def swap(self, flag: Scalar, matrix: Matrix, i: Index, j: Index) -> None:
         """Exchange two rows in the lanes of `flag`."""
 
-        @self.over(0, matrix.shape[1])
+        @self.columns(matrix)
         def _(k: Index) -> None:
             a, b = matrix[i, k], matrix[j, k]
             matrix[i, k], matrix[j, k] = b.where(flag, a), a.where(flag, b)

@@ -1,22 +1,24 @@
 """Buffers, in which the lanes of each element lie side by side, and the scratch memory for them."""
 
 import collections
+from collections.abc import Hashable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .._graph import BOOL, I32, DType, UnsupportedError
-from . import _index
+from . import _index, _patterns
 from ._builder import Builder
 from ._index import Affine, Index
 from ._scalar import POINTER, Scalar
 
 ALIGNMENT = 64
+_SMALL = 64  # elements
 _BYTE = np.dtype(np.uint8)
 
 
 def advance(builder: Builder, pointer: Scalar, index: Index, step: int) -> Scalar:
-    """The address `index * step` bytes further on, for a uniform index."""
+    """The address `index * step` bytes further on. Each lane's own offset is left out."""
     terms = index.terms if isinstance(index, Affine) else {}
     offsets = [x * (terms[x] * step) for x in sorted(terms, key=lambda x: x.scope.depth)]
     if constant := index.constant if isinstance(index, Affine) else index:
@@ -32,7 +34,7 @@ class Buffer:
     def __init__(
         self, builder: Builder, pointer: Scalar, size: int, dtype: DType, varying: bool
     ) -> None:
-        if size * builder.lanes.total >= 2**31:
+        if size * (builder.lanes.total if varying else 1) >= 2**31:
             raise UnsupportedError(f"an array of {size:,} elements")
         self._builder, self.pointer = builder, pointer
         self.size, self.dtype, self.varying = size, dtype, varying
@@ -40,27 +42,36 @@ class Buffer:
         self._width = builder.lanes.total if varying else 1
         self.extents: list[tuple[int, int]] = []  # of the scratch memory: offsets and lengths
         self.mask = builder.active  # the lanes whose content anyone will look at
-        self._version, self._written_in = object(), pointer.scope
+        self.version, self.written_in = object(), pointer.scope
 
     def touch(self) -> None:
         """Say that the content may have changed here."""
-        self._version, self._written_in = object(), self._builder.scope
+        self.version, self.written_in = object(), self._builder.scope
 
     def is_valid(self) -> bool:
         """Whether the code that is being written is sure to run after the last write."""
-        return self._written_in.is_open
+        return self.written_in.is_open
 
     def load(self, index: Index, *, settled: bool = True) -> Scalar:
         """An element. Unless `settled`, the loop around may be writing to this buffer."""
-        builder, key = self._builder, (self._version, index)
+        builder = self._builder
+        key = self.version, index, _index.is_varying(index) and (builder.lanes, builder.live)
         if settled and (found := builder.recall(key)) is not None:
             return found
         pointer, offsets = self._address(index)
-        varying = self.varying or offsets is not None
+        pattern = self._pattern(index)
+        varying = self.varying or _index.is_varying(index)
         type_ = builder.type(self._stored, varying)
         align = f"align {self.dtype.itemsize}"
 
         def text(name: str, part: int) -> str:
+            if pattern is not None:
+                grid = (
+                    None if pattern.terms or self.size > _SMALL else (-pattern.constant, self.size)
+                )
+                return _patterns.load(
+                    builder, pointer, self._stored, pattern.offsets, grid, name, part
+                )
             at = self._at(name, part, pointer, offsets)
             if offsets is None:
                 return f"{at}\nload {type_}, ptr {name}.p, {align}"
@@ -70,7 +81,7 @@ class Buffer:
             )
 
         needed = [x.scope for x in (pointer, offsets) if x is not None]
-        scope = builder.outermost(self._written_in, *needed) if settled else None
+        scope = builder.outermost(self.written_in, *needed) if settled else None
         value = builder.write(self._stored, varying, text, scope).to(self.dtype)
         if settled:
             builder.known[key] = value
@@ -83,6 +94,12 @@ class Buffer:
         if mask is not None and offsets is None:
             value = mask.select(value, self.load(index, settled=False))
         value = value.to(self._stored)
+        if (pattern := self._pattern(index)) is not None:
+            plain = mask is None or builder.has_mask_registers
+            instruction = "store" if plain else "store volatile"
+            _patterns.store(builder, pointer, pattern.offsets, builder.spread(value), instruction)
+            self.touch()
+            return
         assert self.varying or not (value.varying or offsets is not None)
         value = builder.spread(value) if self.varying else value
         type_ = builder.type(self._stored, self.varying)
@@ -101,13 +118,19 @@ class Buffer:
             )
         self.touch()
 
+    def _pattern(self, index: Index) -> Affine | None:
+        """The index, if its lanes are at known offsets from each other."""
+        known = (
+            isinstance(index, Affine) and index.offsets and not any(x.varying for x in index.terms)
+        )
+        return index if known and isinstance(index, Affine) else None
+
     def _address(self, index: Index) -> tuple[Scalar, Scalar | None]:
-        """A pointer, and if the lanes have indices of their own, each one's offset from it."""
+        """A pointer, and if the lanes have computed indices, each one's offset from it."""
         builder, step = self._builder, self._width * self.dtype.itemsize
-        if not _index.is_varying(index):
+        if isinstance(index, int) or not any(x.varying for x in index.terms):
             return advance(builder, self.pointer, index, step), None
-        assert isinstance(index, Affine)
-        own = Affine({x: n for x, n in index.terms.items() if x.varying})
+        own = Affine({x: n for x, n in index.terms.items() if x.varying}, 0, index.offsets)
         offsets = _index.scalar(builder, own * self._width)
         offsets = offsets + builder.lane_numbers() if self.varying else offsets
         return advance(builder, self.pointer, index - own, step), offsets
@@ -122,7 +145,7 @@ class Buffer:
 
     def by_lane(self) -> "Buffer":
         """The same memory as uniform elements: that of `lane` is at `index * lanes + lane`."""
-        return Buffer(self._builder, self.pointer, self.size, self.dtype, False)
+        return Buffer(self._builder, self.pointer, self.size * self._width, self.dtype, False)
 
 
 class Memory:
@@ -131,6 +154,7 @@ class Memory:
     def __init__(self, builder: Builder, scratch: Scalar, table: Scalar) -> None:
         self.builder, self._scratch, self._table = builder, scratch, table
         self.scratch_bytes, self.table = 0, bytearray()
+        self.copies: dict[Hashable, Buffer] = {}  # of arrays in another order
         self._free: dict[int, list[int]] = collections.defaultdict(list)  # offsets, by length
 
     def allocate(self, size: int, dtype: DType, varying: bool, *, fresh: bool = False) -> Buffer:

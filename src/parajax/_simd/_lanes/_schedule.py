@@ -41,3 +41,11 @@ def _is_wide(lines: list[Line]) -> bool:
             name = line.text.rpartition("\n")[2].partition(" ")[0]
             depths[name] = 1 + max(depths.get(x, 0) for x in re.findall(r"%v\d+", line.text))
     return len(depths) >= _WIDE * max(depths.values())
+
+
+def renamed(text: str) -> tuple[str, dict[str, str]]:
+    """Code with its names counted from zero, and the new names of those that it does not define."""
+    defined = {x or y for x, y in re.findall(r"^(?:%(v\d+)\S* =|(v\d+):)", text, re.MULTILINE)}
+    names: dict[str, str] = {}
+    text = re.sub(r"\bv\d+", lambda found: names.setdefault(found[0], f"v{len(names)}"), text)
+    return text, {f"%{old}": f"%{new}" for old, new in names.items() if old not in defined}

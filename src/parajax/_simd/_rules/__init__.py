@@ -4,6 +4,7 @@ from .._emitter import Rule
 from .._operations import ELEMENTWISE
 from . import (
     _control,
+    _convolution,
     _elementwise,
     _fourier,
     _indexing,
@@ -36,7 +37,7 @@ RULES: dict[str, Rule] = {
     "reduce_window": _reductions.reduce_window,
     "sum_of_products": _reductions.reduce,
     "sort": _sorting.sort,
-    "convolution": _products.convolution,
+    "convolution": _convolution.convolution,
     "dot_general": _products.dot_general,
     "butterflies": _fourier.butterflies,
     "case": _control.case,
@@ -49,7 +50,9 @@ RULES: dict[str, Rule] = {
     "gttrs": _tridiagonal.gttrs,
     "orgqr": _linalg.routine(_linalg.form_q, workspace=lambda *sides: [sides]),
     "ormqr": _linalg.routine(_linalg.apply_q, overwritten=2),
-    "potrf": _linalg.routine(_linalg.cholesky),
+    "potrf": _linalg.routine(_linalg.cholesky, by_columns=lambda op: op["uplo"] == ord("L")),
     "syevd": _linalg.routine(_spectral.eigh, workspace=lambda *sides: [sides]),
-    "trsm": _linalg.routine(_linalg.triangular_solve, overwritten=1),
+    "trsm": _linalg.routine(
+        _linalg.triangular_solve, overwritten=1, by_columns=lambda op: op["side"] == ord("R")
+    ),
 }

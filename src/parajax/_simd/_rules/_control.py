@@ -19,6 +19,10 @@ _MOST_VARIABLES = 16  # elements of one array
 _MOST_STATE_VARIABLES = 64  # of all of a loop's state
 
 
+def _most_variables(emitter: Emitter) -> int:
+    return min(_MOST_VARIABLES, _arrays.most_scalars(emitter.builder))
+
+
 class Cell:
     """A home for an array that changes: variables if it is small, and else a buffer."""
 
@@ -34,7 +38,7 @@ class Cell:
 
     @classmethod
     def of(cls, emitter: Emitter, like: Value) -> "Cell":
-        return cls(emitter, like, small=like.size <= _MOST_VARIABLES)
+        return cls(emitter, like, small=like.size <= _most_variables(emitter))
 
     def get(self) -> Tensor:
         if self.stored is None:
@@ -91,7 +95,7 @@ def case(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     builder, index = emitter.builder, inputs[0].at(())
     cells, lent = [], {}
     for output in op.outputs:
-        common = output.replaces if output.size > _MOST_VARIABLES else None
+        common = output.replaces if output.size > _most_variables(emitter) else None
         if common is None or common in lent or common.varying != output.varying:
             cells.append(Cell.of(emitter, output))
         else:
@@ -172,7 +176,7 @@ class Loop:
         for param in sorted(params, key=lambda x: x.size):
             total += param.size
             if param.size <= 4 or (
-                param.size <= _MOST_VARIABLES and total <= _MOST_STATE_VARIABLES
+                param.size <= _most_variables(emitter) and total <= _MOST_STATE_VARIABLES
             ):
                 small.add(param)
         for place, param in enumerate(params):

@@ -5,7 +5,7 @@ import math
 
 from .._emitter import Emitter
 from .._graph import Op
-from .._lanes import _index
+from .._lanes import _arrays, _index, _vectors
 from .._lanes._arrays import Tensor
 from .._lanes._index import Position
 from .._lanes._numbers import Number
@@ -77,5 +77,17 @@ def butterflies(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
             for output, part in zip(outputs, value.parts, strict=True):
                 output.set((i, q, k, j), part)
 
-    _index.for_each(emitter.builder, (before, done, after), butterfly)
+    builder, shape, cost = emitter.builder, (before, done, after), 4 * radix
+    reads = _arrays.moved(real.strides, [(0, 1), (1, 1), (3, 1)])
+    writes = _arrays.moved(outputs[0].strides, [(0, 1), (2, 1), (3, 1)])
+    plan = None
+    if not outputs[0].varying:
+        times = 2 * radix
+        plan = _vectors.plan(
+            builder, shape, real.dtype, cost, [*reads] * times, [*writes] * times, parts=1
+        )
+    if plan is None:
+        _index.for_each(builder, shape, butterfly)
+    else:
+        _vectors.for_each(builder, shape, plan, butterfly, cost, cut=False)
     return list(outputs)

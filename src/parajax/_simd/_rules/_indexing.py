@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._emitter import Emitter, Mutable
-from .._graph import BOOL, Op
-from .._lanes import _arrays, _index
+from .._graph import BOOL, Op, is_straight
+from .._lanes import _arrays, _index, _vectors
 from .._lanes._arrays import Registers, Stored, Tensor
 from .._lanes._index import Index, Position
 from .._lanes._scalar import Scalar
@@ -39,7 +39,11 @@ def _targets(emitter: Emitter, op: Op, indices: Sequence[Tensor], count: int) ->
     for value, output in zip(op.inputs, op.outputs, strict=False):
         array = emitter.arrays[value]
         few = known or count * array.size <= _MOST_SELECTS
-        if few and not isinstance(array, Stored) and _arrays.unrolls(array.size, array.cost):
+        if (
+            few
+            and not isinstance(array, Stored)
+            and _arrays.fits_registers(emitter.builder, array.size, array.cost)
+        ):
             targets.append(emitter.mutable(array.reshape(op.shape), output, in_registers=True))
         else:
             buffer = emitter.take_over(value, output.varying).buffer
@@ -63,7 +67,7 @@ def dynamic_update_slice(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list
     def write(position: Position) -> None:
         target.set(_shifted(position, starts), update.at(position), guard)
 
-    _index.for_each(emitter.builder, update.shape, write, unroll=unroll)
+    _arrays.for_each([update], [target], write, unroll=unroll)
     return [target]
 
 
@@ -108,7 +112,13 @@ def gather(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
             source[axis] += _index.clamped(start, x.shape[axis] - op["slice_sizes"][axis])
         return x.at(tuple(source))
 
-    return [emitter.lazy(op, element, [x, indices], 8 if indices.varying else 1)]
+    # Outside its windows, each lane reads at a place of its own.
+    runs = dict(zip(windows.axes, windows.inner, strict=True))
+    strides = frozenset(
+        tuple(own[runs[axis]] if axis in runs else x.size for axis in range(len(op.shape)))
+        for own in x.strides
+    )
+    return [emitter.lazy(op, element, [x, indices], 8 if indices.varying else 1, strides)]
 
 
 def scatter(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
@@ -140,5 +150,17 @@ def scatter(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
             guard = emitter.guard(target)
             target.set(tuple(place), value, fits if guard is None else fits & guard)
 
-    _index.for_each(builder, shape, write, unroll=unroll)
+    plan = None
+    if not unroll and not targets[0].varying and is_straight(op.regions[0]):
+        # The elements of one window cannot meet.
+        runs = {own: (axis, 1) for axis, own in zip(windows.inner, windows.axes, strict=True)}
+        writes = _arrays.moved(targets[0].strides, list(map(runs.get, range(len(shape)))))
+        cost, reads = _arrays.joint_cost(updates) + 1, _arrays.joint_strides(updates)
+        plan = _vectors.plan(
+            builder, shape, _arrays.widest(updates), cost, reads, writes, along=runs
+        )
+    if plan is None:
+        _index.for_each(builder, shape, write, unroll=unroll)
+    else:
+        _vectors.for_each(builder, shape, plan, write, cost, cut=False)
     return list(targets)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 
 from .._emitter import Emitter, Rule
 from .._graph import Op, Shape, Value, regrouped
-from .._lanes import _index, _math
-from .._lanes._arrays import Lazy, Stored, Tensor
+from .._lanes import _arrays, _index, _math
+from .._lanes._arrays import Lazy, Tensor
 from .._lanes._folds import State
 from .._lanes._index import Index, Position
 from .._lanes._matrices import Loops, Matrix
@@ -23,11 +23,13 @@ def routine(
     algorithm: Callable[..., None],
     overwritten: int = 0,
     workspace: Callable[[int, int], list[tuple[int, ...]]] | None = None,
+    by_columns: Callable[[Op], bool] = lambda _: False,
 ) -> Rule:
     """A rule that runs `algorithm` on each matrix of a stack.
 
     The first output starts as a copy of the input `overwritten`. The algorithm gets the loops, the
     operation, and matrices for the outputs, the other inputs and the shapes of its `workspace`.
+    If lanes lie along the first output, `by_columns` says whether they lie down its columns.
     """
 
     def rule(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
@@ -50,19 +52,25 @@ def routine(
 
         blanks = (blank(type_.shape, x) for type_, x in zip(op.types, op.outputs, strict=True))
         sources = regrouped(op, [*inputs, *blanks])
-        sources[count] = sources[overwritten]
+        flip = not unroll and not first[0].varying and by_columns(op)
+        order = [*range(len(stack)), len(stack) + 1, len(stack)]
+
+        def flipped(parts: list[Tensor]) -> list[Tensor]:
+            return [_arrays.transposed(x, order) if flip else x for x in parts]
+
+        sources[count] = flipped(sources[overwritten])
         arrays = list(map(copy, sources[count:], values[count:]))
-        outputs = [x for parts in arrays for x in parts]
+        outputs = [x for parts in (flipped(arrays[0]), *arrays[1:]) for x in parts]
         for i in range(count):
             if i != overwritten:  # the others are only read
-                stored = all(isinstance(x, Stored) for x in sources[i])
+                stored = all(x.view is not None for x in sources[i])
                 arrays.append(sources[i] if stored else copy(sources[i], values[i]))
         for shape in workspace(*sides) if workspace else []:
             arrays.append(copy([blank((*stack, *shape), x) for x in first], first))
 
         def run(outer: Position) -> None:
-            loops = Loops(builder, unroll, first[0].varying)
-            algorithm(loops, op, *(Matrix(parts, outer) for parts in arrays))
+            loops = Loops(builder, first[0].dtype, unroll, first[0].varying)
+            algorithm(loops, op, *(Matrix(x, outer, flip and x is arrays[0]) for x in arrays))
 
         _index.for_each(builder, stack, run, unroll=unroll)
         return outputs
@@ -87,7 +95,7 @@ def cholesky(loops: Loops, op: Op, a: Matrix, info: Matrix) -> None:
         _report(loops, info, pivot <= 0, j)
         a[j, j] = root = pivot.call("sqrt")
         inverse = 1 / root
-        loops.over(j + 1, a.shape[0])(lambda i: a.__setitem__((i, j), reduced(i, j) * inverse))
+        loops.columns(a.T, j + 1)(lambda i: a.__setitem__((i, j), reduced(i, j) * inverse))
 
 
 def lu(loops: Loops, op: Op, a: Matrix, pivots: Matrix, info: Matrix) -> None:
@@ -106,7 +114,10 @@ def lu(loops: Loops, op: Op, a: Matrix, pivots: Matrix, info: Matrix) -> None:
             k + 1, rows, [a[k, k].size(), loops.number(k, info.zero.real)], search
         )
         pivots[k] = row + 1
-        loops.over(k + 1, rows)(lambda i: loops.swap(row.eq(loops.number(i, row)), a, k, i))
+        if loops.has_free_lanes:
+            loops.swap(row.like(0).eq(0), a, k, _index.within(row, 0, rows - 1))
+        else:
+            loops.over(k + 1, rows)(lambda i: loops.swap(row.eq(loops.number(i, row)), a, k, i))
         _report(loops, info, size.eq(0), k)
         pivot = a[k, k].where(size.ne(0), 1)
 
@@ -114,7 +125,7 @@ def lu(loops: Loops, op: Op, a: Matrix, pivots: Matrix, info: Matrix) -> None:
         def _(i: Index) -> None:
             a[i, k] = factor = a[i, k] / pivot
 
-            @loops.over(k + 1, columns)
+            @loops.columns(a, k + 1)
             def _(j: Index) -> None:
                 a[i, j] = (-factor).mul_add(a[k, j], a[i, j])
 
@@ -134,18 +145,26 @@ def triangular_solve(loops: Loops, op: Op, b: Matrix, a: Matrix) -> None:
         i = place(step)
         inverse = 1 if op["diag"] == ord("U") else a[i, i].inverse()
 
-        @loops.over(0, b.shape[1])
-        def _(j: Index) -> None:
-            b[i, j] = (
-                loops.dot(0, step, b[i, j], lambda k: (-a[i, place(k)], b[place(k), j])) * inverse
-            )
+        def from_above(j: Index) -> None:
+            total = loops.dot(0, step, b[i, j], lambda k: (-a[i, place(k)], b[place(k), j]))
+            b[i, j] = total * inverse
+
+        def to_below(j: Index) -> None:
+            b[i, j] = x = b[i, j] * inverse
+
+            @loops.across(i + 1 if lower else 0, size if lower else i, size)
+            def _(k: Index) -> None:
+                b[k, j] = a[k, i].mul_add(-x, b[k, j])
+
+        # With one column, the lanes lie along it. The arithmetic is the same.
+        loops.columns(b)(to_below if loops.has_free_lanes and b.shape[1] == 1 else from_above)
 
 
 def reflect(loops: Loops, a: Matrix, tau: Number, k: Index, c: Matrix, first: Index = 0) -> None:
     """Apply the reflector in column `k` of `a` to the columns of `c` from `first` on."""
     rows = c.shape[0]
 
-    @loops.over(first, c.shape[1])
+    @loops.columns(c, first)
     def _(j: Index) -> None:
         weight = -(loops.dot(k + 1, rows, c[k, j], lambda i: (a[i, k].conj(), c[i, j])) * tau)
         c[k, j] += weight

@@ -1,145 +1,236 @@
-"""Matrix products and convolutions."""
+"""Matrix products: where the lanes lie, and which factor is packed."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from .._emitter import Emitter
-from .._graph import Op, Shape
-from .._lanes import _arrays, _folds, _index
-from .._lanes._arrays import Lazy, Tensor
-from .._lanes._folds import Merge, State
-from .._lanes._index import Index, Position
+from .._graph import DType, Op, Shape
+from .._lanes import _arrays, _packing, _tiles, _vectors
+from .._lanes._arrays import Lazy, Registers, Tensor
+from .._lanes._index import Position
 from .._lanes._scalar import Scalar
-from ._elementwise import add, convert, multiply
-from ._reductions import window_attribute
-from ._shapes import padded
+from .._lanes._tiles import Product, Put, Tiling
+from .._lanes._vectors import Strides
+from ._elementwise import convert, multiply
 
-Factors = Callable[[Position, Position], tuple[Scalar, Scalar]]
-
-
-def _sums(
-    emitter: Emitter,
-    op: Op,
-    inputs: Sequence[Tensor],
-    inner: Shape,
-    factors: Factors,
-    axes: Sequence[int],
-) -> Tensor:
-    """For each position of the output, the sum over `inner` of the product of two `factors`.
-
-    Neighbours along each of `axes` share one factor, so a tile of them is computed at once.
-    """
-    builder, output, length = emitter.builder, op.outputs[0], math.prod(inner)
-    zero = builder.constant(0, output.dtype)
-    cost = 1 + _arrays.joint_cost(inputs)
-
-    def tile(places: Sequence[Position], cost: float) -> State:
-        def step(offset: Position, state: State) -> State:
-            pairs = ([convert(x, output.dtype) for x in factors(at, offset)] for at in places)
-            return [_add_product(total, *pair) for total, pair in zip(state, pairs, strict=True)]
-
-        merge = Merge([zero] * len(places), add, output.dtype.kind == "f")
-        varying = output.varying or any(map(_index.is_varying, places[0]))
-        return _folds.fold(builder, inner, merge.neutral, step, cost, varying, merge)
-
-    if not axes or length <= 3 or _arrays.unrolls(output.size, length * cost):
-        total = cost * min(length, _arrays.MOST_IN_REGISTERS)
-        result = emitter.lazy(op, lambda position: tile([position], cost)[0], inputs, total)
-        if isinstance(result, Lazy) and length > 1:
-            result.pending = {tile: total}
-        return result
-
-    stored = emitter.stored(output, op.shape)
-    room = max(builder.processor.registers // (2 * builder.lanes.parts), 4)
-    sides = dict.fromkeys(axes, room) if len(axes) == 1 else {axes[0]: room // 4, axes[1]: 4}
-
-    def nest(corner: Position, extent: Shape) -> None:
-        if (axis := len(corner)) < len(op.shape):
-            side = min(sides.get(axis, 1), op.shape[axis])
-            whole, rest = divmod(op.shape[axis], side)
-            _index.repeat(builder, 0, whole, lambda i: nest((*corner, i * side), (*extent, side)))
-            if rest:
-                nest((*corner, whole * side), (*extent, rest))
-            return
-        ranges = ([start + i for i in range(n)] for start, n in zip(corner, extent, strict=True))
-        places: list[Position] = list(itertools.product(*ranges))
-        # One cost for any size of tile, or the order of a sum would vary with the lanes.
-        for position, value in zip(places, tile(places, 64), strict=True):
-            stored.set(position, value)
-
-    nest((), ())
-    return stored
+_FIRST_CACHE_BYTES = 32 << 10
+_MERGING_LANES = 6  # instructions
 
 
-def _add_product(total: Scalar, x: Scalar, y: Scalar) -> Scalar:
-    return total | x & y if total.dtype.kind == "b" else x.mul_add(y, total)
+class Factor(NamedTuple):
+    array: Tensor
+    # For each of its axes, which that is among the result's and then the summed ones; or -1.
+    places: Sequence[int]
+
+    def strides(self, count: int) -> frozenset[Strides]:
+        axes = [(self.places.index(i), 1) if i in self.places else None for i in range(count)]
+        return _arrays.moved(self.array.strides, axes)
+
+    def is_dense(self, place: int) -> bool:
+        return all(abs(x[self.places.index(place)]) <= 1 for x in self.array.strides)
+
+    def is_large(self) -> bool:
+        return self.array.size * self.array.dtype.itemsize > _FIRST_CACHE_BYTES
+
+    def packing_cost(self, place: int) -> float:
+        free = place not in self.places or self.is_dense(place) or _packing.is_invariant(self.array)
+        return 0 if free else 1.5 * self.array.size
+
+    def packed(self, emitter: Emitter, place: int, panel: int | None = None) -> "Factor":
+        axis = self.places.index(place)
+        return self._replace(array=_packing.packed(emitter.memory, self.array, axis, panel))
+
+    def own_axis(self, other: "Factor", shape: Shape) -> int | None:
+        """Its last axis in the result that the other factor does not have."""
+        own = (
+            i
+            for i, size in enumerate(shape)
+            if size > 1 and i in self.places and i not in other.places
+        )
+        return max(own, default=None)
 
 
-def dot_general(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
+def factors_of(op: Op, inputs: Sequence[Tensor]) -> tuple[list[Factor], Shape]:
+    """The two factors of a `dot_general`, and the sizes of the axes that it sums over."""
     batch = [op[f"{side}_batching_dimensions"] for side in ("lhs", "rhs")]
     summed = [op[f"{side}_contracting_dimensions"] for side in ("lhs", "rhs")]
-    long = [i for i, axis in enumerate(summed[0]) if inputs[0].shape[axis] != 1]
-    inner = tuple(inputs[0].shape[summed[0][i]] for i in long)
-    # For each input, where each of its axes is among the output's and then the summed ones.
-    places, axes, start = [], [], len(batch[0])
+    long = [i for i, axis in enumerate(summed[0]) if op.shapes[0][axis] != 1]
+    factors, start = [], len(batch[0])
     for x, own_batch, own_summed in zip(inputs, batch, summed, strict=True):
         free = [axis for axis in range(len(x.shape)) if axis not in (*own_batch, *own_summed)]
         place = {axis: i for i, axis in [*enumerate(own_batch), *enumerate(free, start)]}
         place.update((own_summed[i], len(op.shape) + k) for k, i in enumerate(long))
-        places.append([place.get(axis, -1) for axis in range(len(x.shape))])
-        axes += [place[axis] for axis in free if x.shape[axis] > 1][-1:]
+        factors.append(Factor(x, [place.get(axis, -1) for axis in range(len(x.shape))]))
         start += len(free)
-    uses = op.outputs[0].size * math.prod(inner)
-    inputs = [emitter.reusable(x, strictly=bool(inner)) if uses > x.size else x for x in inputs]
+    return factors, tuple(op.shapes[0][summed[0][i]] for i in long)
 
-    def factors(position: Position, offset: Position) -> tuple[Scalar, Scalar]:
+
+def _product(factors: Sequence[Factor], shape: Shape, inner: Shape, dtype: DType) -> Product:
+    def pair(position: Position, offset: Position) -> tuple[Scalar, Scalar]:
         indices = (*position, *offset, 0)
-        x, y = (a.at(tuple(indices[i] for i in p)) for a, p in zip(inputs, places, strict=True))
+        x, y = (convert(x.at(tuple(indices[i] for i in places)), dtype) for x, places in factors)
         return x, y
 
+    return Product(factors[0].array.builder, shape, inner, dtype, pair)
+
+
+def dot_general(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
+    output, rank = op.outputs[0], len(op.shape)
+    inner = factors_of(op, inputs)[1]
+    uses = output.size * math.prod(inner)
+    inputs = [emitter.reusable(x, strictly=bool(inner)) if uses > x.size else x for x in inputs]
+    factors = factors_of(op, inputs)[0]
+    product = _product(factors, op.shape, inner, output.dtype)
+    strides = frozenset().union(*(x.strides(rank) for x in factors))
     if not inner:
-        return [emitter.lazy(op, lambda at: _product(op, *factors(at, ())), inputs, 1)]
-    return [_sums(emitter, op, inputs, inner, factors, axes)]
+        return [emitter.lazy(op, lambda at: multiply(*product.factors(at, ())), inputs, 1, strides)]
+    if is_short(product, inputs):
+        return [lazy_sums(emitter, op, product, inputs, strides)]
+    if not output.varying:
+        result = UniformResult(emitter, op)
+        uniform_product(emitter, factors, op.shape, inner, output.dtype, result.put_along)
+        return [result.finish()]
+    axes = [x.own_axis(y, op.shape) for x, y in (factors, factors[::-1])]
+    if axes == [None, None]:
+        return [lazy_sums(emitter, op, product, inputs, strides)]
+    sides, stored = _sides(emitter, factors, axes), emitter.stored(output, op.shape)
+    factors = [
+        x.packed(emitter, axis, sides[axis])
+        if axis in sides and not x.array.varying and x.is_large() and _packing.is_invariant(x.array)
+        else x
+        for x, axis in zip(factors, axes, strict=True)
+    ]
+    _tiles.across_rows(_product(factors, op.shape, inner, output.dtype), sides, True, stored.set)
+    return [stored]
 
 
-def _product(op: Op, x: Scalar, y: Scalar) -> Scalar:
-    return multiply(convert(x, op.outputs[0].dtype), convert(y, op.outputs[0].dtype))
+def is_short(product: Product, inputs: Sequence[Tensor]) -> bool:
+    """Whether each sum is best written out where it is used."""
+    builder, length, size = product.builder, math.prod(product.inner), math.prod(product.shape)
+    if length <= 3:
+        return True
+    in_registers = not builder.one_row or all(isinstance(x, Registers) for x in inputs)
+    return in_registers and _arrays.unrolls(size, length * (1 + _arrays.joint_cost(inputs)))
 
 
-def convolution(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-    builder = emitter.builder
-    x, kernel = (emitter.reusable(array, strictly=True) for array in inputs)
-    spatial, taps = op["input_spatial_dimensions"], op["kernel_spatial_dimensions"]
-    names = "window_strides", "rhs_dilation", "lhs_dilation", "padding"
-    strides, dilations, gaps, padding = (window_attribute(op, name, len(taps)) for name in names)
-    flipped = op.attributes.get("window_reversal") or (False,) * len(taps)
-    spacing = tuple(gaps[spatial.index(i)] if i in spatial else 1 for i in range(len(x.shape)))
-    batch, feature = op["output_batch_dimension"], op["output_feature_dimension"]
-    depth = kernel.shape[op["kernel_input_feature_dimension"]]
-    zero = builder.constant(0, x.dtype)
+def lazy_sums(
+    emitter: Emitter,
+    op: Op,
+    product: Product,
+    inputs: Sequence[Tensor],
+    strides: frozenset[Strides],
+) -> Tensor:
+    cost, length = 1 + _arrays.joint_cost(inputs), math.prod(product.inner)
+    total = cost * min(length, _arrays.MOST_IN_REGISTERS)
 
-    def group(index: Index, count: str) -> Index:
-        return _index.divide(builder, index, op.shape[feature] // op[count])[0]
+    def element(position: Position) -> Scalar:
+        return product.sums([position], op.outputs[0].varying, cost)[0]
 
-    def factors(position: Position, offset: Position) -> tuple[Scalar, Scalar]:
-        *steps, channel = offset
-        own = position[feature]
-        source = {
-            op["input_batch_dimension"]: position[batch]
-            + group(own, "batch_group_count") * op.shape[batch],
-            op["input_feature_dimension"]: channel + group(own, "feature_group_count") * depth,
-        }
-        weight = {
-            op["kernel_output_feature_dimension"]: own,
-            op["kernel_input_feature_dimension"]: channel,
-        }
-        for i, (axis, step) in enumerate(zip(op["output_spatial_dimensions"], steps, strict=True)):
-            source[spatial[i]] = position[axis] * strides[i] + step * dilations[i] - padding[2 * i]
-            weight[taps[i]] = kernel.shape[taps[i]] - 1 - step if flipped[i] else step
-        at, tap = (tuple(found[axis] for axis in sorted(found)) for found in (source, weight))
-        return padded(x, zero, at, spacing), kernel.at(tap)
+    result = emitter.lazy(op, element, inputs, total, strides)
+    if isinstance(result, Lazy) and length > 1:  # its inputs' steps are within its own
+        result.pending = {element: total}
+    return result
 
-    inner = (*(kernel.shape[axis] for axis in taps), depth)
-    axes = [feature] if op.shape[feature] > 1 else []
-    return [_sums(emitter, op, [x, kernel], inner, factors, axes)]
+
+def _sides(
+    emitter: Emitter, factors: Sequence[Factor], axes: Sequence[int | None]
+) -> dict[int, int]:
+    """The tile for one row in each lane. A shared factor needs no more than one register."""
+    builder, own = emitter.builder, [axis for axis in axes if axis is not None]
+    for x, axis in zip(factors, axes, strict=True):
+        if axis is not None and not x.array.varying and (len(own) == 1 or x.is_large()):
+            return {axis: _tiles.tile_side(builder, builder.lanes.parts)}
+    room = max(builder.processor.registers // (2 * builder.lanes.parts), 4)
+    return dict.fromkeys(own, room) if len(own) == 1 else {own[0]: room // 4, own[1]: 4}
+
+
+class UniformResult:
+    """A result that lies in memory in the order in which it is computed."""
+
+    def __init__(self, emitter: Emitter, op: Op) -> None:
+        self._emitter, self._op = emitter, op
+        self._values: dict[Position, Scalar] = {}
+        self._array: Tensor | None = None
+
+    def put_along(self, axis: int | None) -> Put:
+        emitter, shape = self._emitter, self._op.shape
+        if self._op.outputs[0].size == 1:
+            return self._values.__setitem__
+        order = sorted(range(len(shape)), key=lambda i: i == axis)
+        if axis is None or math.prod(shape[axis + 1 :]) == 1:
+            order.sort()
+        stored = emitter.stored(self._op.outputs[0], tuple(shape[i] for i in order))
+        back = sorted(range(len(order)), key=order.__getitem__)
+        self._array = stored if order == sorted(order) else _arrays.transposed(stored, back)
+        return lambda at, value: stored.set(tuple(at[i] for i in order), value)
+
+    def finish(self) -> Tensor:
+        return self._array or self._emitter.registers(self._op.outputs[0], [*self._values.values()])
+
+
+def uniform_product(
+    emitter: Emitter,
+    factors: Sequence[Factor],
+    shape: Shape,
+    inner: Shape,
+    dtype: DType,
+    put_along: Callable[[int | None], Put],
+    dense: int | None = None,
+) -> None:
+    """Lay the lanes where that is cheapest. `put_along` learns on which axis of the result.
+
+    If the result must lie in memory along one axis, `dense` names it.
+    """
+    width, size, length = _vectors.width(emitter.builder, dtype), math.prod(shape), math.prod(inner)
+    last, work = len(shape) + len(inner) - 1, 1 + _arrays.joint_cost(x.array for x in factors)
+
+    def cost(place: int) -> float:
+        packing = sum(x.packing_cost(place) for x in factors)
+        along = (*shape, *inner)[place]
+        registers = size * length / along * -(-along // width) * work
+        if place == last:
+            return packing + registers + size * _MERGING_LANES
+        shared = any(
+            place in x.places and y.own_axis(x, shape) is not None
+            for x, y in (factors, factors[::-1])
+        )
+        return (
+            packing
+            + registers * (0.6 if shared else 1)
+            + size * (math.prod(shape[place + 1 :]) > 1)
+        )
+
+    long = [i for i in reversed(range(len(shape))) if shape[i] > 1 and dense in (None, i)]
+    place = min([*long, last], key=cost)
+    if place == last:
+        factors = [
+            x if x.is_dense(last) or x.array.size < 2 * width else x.packed(emitter, last)
+            for x in factors
+        ]
+        side = 1 if size == 1 else 4
+        strips = _vectors.strips(inner[-1:], width, 4 if size == 1 else 2, 3)
+        plan = _vectors.Plan(range(len(inner) - 1, len(inner)), strips, 0)
+        _tiles.along_sum(_product(factors, shape, inner, dtype), plan, side, put_along(None))
+        return
+    first, other = factors if place in factors[0].places else factors[::-1]
+    second = None if place in other.places else other.own_axis(first, shape)
+    tiling = Tiling.of(_product(factors, shape, inner, dtype), place, second)
+    panel = tiling.strips[0].length
+    reused = second is not None and shape[second] > 2 * tiling.rows
+
+    def prepared(x: Factor) -> Factor:
+        in_panels = (
+            x.is_large() and panel < shape[place] and (reused or _packing.is_invariant(x.array))
+        )
+        if place in x.places:
+            return x.packed(emitter, place, panel) if in_panels or not x.is_dense(place) else x
+        scattered = second is not None and x.is_large() and not x.is_dense(last)
+        return (
+            x.packed(emitter, second or 0, tiling.rows)
+            if scattered and shape[place] > 2 * panel
+            else x
+        )
+
+    product = _product(list(map(prepared, factors)), shape, inner, dtype)
+    _tiles.along_result(product, tiling, put_along(place))

@@ -9,17 +9,21 @@ import numpy as np
 
 from .._emitter import Emitter
 from .._graph import F32, F64, Op, Shape, is_straight, simple_reducer
-from .._lanes import _arrays, _folds, _index
-from .._lanes._arrays import Lazy, Tensor
+from .._lanes import _arrays, _folds, _index, _vectors
+from .._lanes._arrays import Lazy, Registers, Tensor
+from .._lanes._builder import Builder
 from .._lanes._folds import Merge, State
 from .._lanes._index import Index, Position
 from .._lanes._scalar import Scalar
+from .._lanes._vectors import Strides
 from .._passes._cost import region_cost, running_axis
 from ._elementwise import PLAIN
 from ._shapes import locate_in_padded
 
 _LONG_RUN = 128  # beyond it, a running sum of floats is kept in double precision
 _MOST_UNROLLED_LOADS = 16
+_MOST_SCALAR_RESULTS = 3
+_MERGING_LANES = 8  # instructions
 
 
 class _Reducer(NamedTuple):
@@ -50,8 +54,12 @@ def _folded(
     inputs: list[Tensor],
     window: Shape,
     take: Callable[[_Reducer, Position, Position, State], State],
+    strides: frozenset[Strides],
 ) -> list[Tensor]:
-    """For each position of the outputs, `take` in the elements at each position of `window`."""
+    """For each position of the outputs, `take` in the elements at each position of `window`.
+
+    The `strides` run over the axes of the outputs, and then over those of the window.
+    """
     count, length = len(op.outputs), math.prod(window)
     start = [x.at(()) for x in inputs[-count:]]
     reducer = _reducer(emitter, op, start)
@@ -59,22 +67,40 @@ def _folded(
     in_memory = length > _MOST_UNROLLED_LOADS and any(x.reads for x in inputs)
     unroll = _arrays.unrolls(length, cost) and not in_memory
 
+    builder, rank = emitter.builder, len(op.shape)
+    outer, inner = (frozenset(x[own] for x in strides) for own in (slice(rank), slice(rank, None)))
+    plan = None
+    in_registers = unroll and (not builder.one_row or all(isinstance(x, Registers) for x in inputs))
+    if (
+        reducer.merge
+        and not op.outputs[0].varying
+        and not in_registers
+        and op.name != "reduce_window"
+    ):
+        plan = _along_the_window(builder, op, window, cost, outer, inner)
+
     def reduce_at(position: Position) -> State:
         step = functools.partial(take, reducer, position)
+        if plan is not None and reducer.merge is not None:
+            found = _folds.across(builder, window, plan, step, cost, reducer.merge)
+            return found if start[0] is reducer.merge.neutral[0] else reducer.merge(start, found)
         varying = op.outputs[0].varying or any(map(_index.is_varying, position))
         return _folds.fold(
-            emitter.builder, window, start, step, cost, varying, reducer.merge, unroll=unroll
+            builder, window, start, step, cost, varying, reducer.merge, unroll=unroll
         )
 
-    if count == 1 and all(map(is_straight, op.regions)):
+    if count == 1 and plan is None and all(map(is_straight, op.regions)):
         total = cost * (length if unroll else 16)
-        result = emitter.lazy(op, lambda position: reduce_at(position)[0], inputs, total)
+        result = emitter.lazy(op, lambda position: reduce_at(position)[0], inputs, total, outer)
         if isinstance(result, Lazy):  # its inputs' steps are within its own
             result.pending = {reduce_at: total}
         return [result]
-    if not op.outputs[0].shape:
-        values = reduce_at((0,) * len(op.shape))
-        return [emitter.registers(x, [value]) for x, value in zip(op.outputs, values, strict=True)]
+    if op.outputs[0].size <= (1 if plan is None else _MOST_SCALAR_RESULTS):
+        columns = zip(*map(reduce_at, _arrays.positions(op.shape)), strict=True)
+        return [
+            emitter.registers(x, list(values))
+            for x, values in zip(op.outputs, columns, strict=True)
+        ]
     results = [emitter.stored(x, op.shape) for x in op.outputs]
 
     def store(position: Position) -> None:
@@ -83,6 +109,22 @@ def _folded(
 
     _index.for_each(emitter.builder, op.shape, store)
     return list(results)
+
+
+def _along_the_window(
+    builder: Builder,
+    op: Op,
+    window: Shape,
+    cost: float,
+    outer: frozenset[Strides],
+    inner: frozenset[Strides],
+) -> _vectors.Plan | None:
+    """The plan for lanes along the window, unless lanes along the output are cheaper."""
+    dtype, size, length = op.outputs[0].dtype, op.outputs[0].size, math.prod(window)
+    plan = _vectors.plan(builder, window, dtype, cost, inner, parts=4 if cost <= 40 else 2)
+    other = _vectors.plan(builder, op.shape, dtype, cost, outer)
+    rival = length * (other.cost if other else size * (cost + len(inner)))
+    return plan if plan and size * (plan.cost + _MERGING_LANES) < rival else None
 
 
 def reduce(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
@@ -96,7 +138,8 @@ def reduce(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         at = tuple(indices.get(axis, 0) for axis in range(len(shape)))
         return reducer.step(state, [x.at(at) for x in sources])
 
-    return _folded(emitter, op, inputs, tuple(shape[axis] for axis in axes), take)
+    strides = _arrays.moved(_arrays.joint_strides(sources), [(axis, 1) for axis in (*kept, *axes)])
+    return _folded(emitter, op, inputs, tuple(shape[axis] for axis in axes), take, strides)
 
 
 def window_attribute(op: Op, name: str, rank: int) -> tuple[int, ...]:
@@ -121,14 +164,17 @@ def reduce_window(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor
         new = reducer.step(state, [x.at(source) for x in inputs[:count]])
         return list(map(inside.select, new, state))
 
-    return _folded(emitter, op, inputs, op["window_dimensions"], take)
+    steps = [*enumerate(strides), *enumerate(dilations)]
+    reads = _arrays.moved(_arrays.joint_strides(inputs[:count]), steps)
+    return _folded(emitter, op, inputs, op["window_dimensions"], take, reads)
 
 
 def _cumulative(
     emitter: Emitter, op: Op, inputs: list[Tensor], axis: int, backwards: bool
 ) -> Tensor:
     (x, start), output, length = inputs, op.outputs[0], op.shape[axis]
-    unroll = _arrays.unrolls(x.size, x.cost + region_cost(op.regions[0]))
+    builder, cost = emitter.builder, x.cost + region_cost(op.regions[0])
+    unroll = _arrays.fits_registers(builder, x.size, cost)
     name = simple_reducer(op.regions[0])
     dtype = F64 if name == "add" and x.dtype == F32 and length > _LONG_RUN else np.dtype(x.dtype)
     result = emitter.stored(output, op.shape) if not unroll else None
@@ -151,9 +197,18 @@ def _cumulative(
 
         state = [start.at(()).to(dtype)]
         if not unroll:
-            _folds.carry(emitter.builder, 0, length, state, step, output.varying)
+            varying = output.varying or any(map(_index.is_varying, others))
+            _folds.carry(builder, 0, length, state, step, varying)
         for index in range(length if unroll else 0):
             state = step(index, state)
 
-    _index.for_each(emitter.builder, op.shape[:axis] + op.shape[axis + 1 :], line, unroll=unroll)
+    lines, plan = op.shape[:axis] + op.shape[axis + 1 :], None
+    if result is not None and not output.varying and is_straight(op.regions[0]):
+        kept = [(i, 1) for i in range(len(op.shape)) if i != axis]
+        reads, writes = (_arrays.moved(y.strides, kept) for y in (x, result))
+        plan = _vectors.plan(builder, lines, dtype, cost, reads, writes)
+    if plan is None:
+        _index.for_each(builder, lines, line, unroll=unroll)
+    else:
+        _vectors.for_each(builder, lines, plan, line, cost, cut=False)
     return result or emitter.registers(output, [values[at] for at in _arrays.positions(op.shape)])

@@ -4,12 +4,13 @@ import itertools
 
 from .._emitter import Emitter
 from .._graph import Op
-from .._lanes import _arrays, _index
-from .._lanes._arrays import Tensor
+from .._lanes import _arrays, _index, _packing
+from .._lanes._arrays import Lazy, Tensor
 from .._lanes._index import Index, Position
 from .._lanes._scalar import Scalar
 
 _MOST_COPIES = 4
+_WORTH_PACKING = 8
 
 
 def constant(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
@@ -24,18 +25,42 @@ def iota(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
 
 
 def reshape(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-    return [inputs[0].reshape(op.shape)]
+    (x,) = inputs
+    if isinstance(x, Lazy) and not x.varying and emitter.builder.one_row:
+        # Through a division, the lanes would lose track of being neighbours.
+        (x,) = emitter.computed([x], any_order=False)
+    return [x.reshape(op.shape)]
 
 
 def broadcast_in_dim(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-    x = emitter.reusable(inputs[0]) if op.outputs[0].size > inputs[0].size else inputs[0]
+    (x,), output = inputs, op.outputs[0]
+    if output.size >= _WORTH_PACKING * x.size and (axis := _long_axis(x)) is not None:
+        x = _packing.packed(emitter.memory, x, axis)
+    elif output.size > x.size:
+        x = emitter.reusable(x)
     axes = list(zip(op["broadcast_dimensions"], x.shape, strict=True))
-    return [emitter.lazy(op, lambda at: x.at(tuple(0 if n == 1 else at[i] for i, n in axes)), [x])]
+    runs = {to: (axis, 1) for axis, (to, size) in enumerate(axes) if size != 1}
+    strides = _arrays.moved(x.strides, list(map(runs.get, range(len(op.shape)))))
+
+    def element(at: Position) -> Scalar:
+        return x.at(tuple(0 if size == 1 else at[to] for to, size in axes))
+
+    return [emitter.lazy(op, element, [x], 0, strides)]
+
+
+def _long_axis(x: Tensor) -> int | None:
+    """For points with a few coordinates each, the axis of the points, unless that is dense."""
+    long = [axis for axis, size in enumerate(x.shape) if size > 1]
+    if x.varying or not x.builder.one_row or len(long) < 2 or x.shape[long[-1]] > 4:
+        return None
+    axis = long[-2]
+    dense = not x.pending and all(abs(strides[axis]) <= 1 for strides in x.strides)
+    return axis if x.shape[axis] >= _WORTH_PACKING and not dense else None
 
 
 def transpose(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-    axes = [op["permutation"].index(axis) for axis in range(len(op.shape))]
-    return [emitter.lazy(op, lambda at: inputs[0].at(tuple(at[axis] for axis in axes)), inputs)]
+    view = _arrays.transposed(inputs[0], op["permutation"])
+    return [emitter.lazy(op, view.at, inputs, 0, view.strides)]
 
 
 def slice_(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
@@ -43,7 +68,8 @@ def slice_(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         axes = zip(position, op["strides"], op["start_indices"], strict=True)
         return inputs[0].at(tuple(index * stride + start for index, stride, start in axes))
 
-    return [emitter.lazy(op, element, inputs)]
+    strides = _arrays.moved(inputs[0].strides, list(enumerate(op["strides"])))
+    return [emitter.lazy(op, element, inputs, 0, strides)]
 
 
 def reverse(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
@@ -51,7 +77,8 @@ def reverse(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         axes = enumerate(zip(position, op.shape, strict=True))
         return inputs[0].at(tuple(n - 1 - i if k in op["dimensions"] else i for k, (i, n) in axes))
 
-    return [emitter.lazy(op, element, inputs)]
+    steps = [(axis, -1 if axis in op["dimensions"] else 1) for axis in range(len(op.shape))]
+    return [emitter.lazy(op, element, inputs, 0, _arrays.moved(inputs[0].strides, steps))]
 
 
 def concatenate(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
@@ -60,7 +87,9 @@ def concatenate(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     stops = list(itertools.accumulate(x.shape[axis] for x in pieces))
     size, cost = op.outputs[0].size, _arrays.joint_cost(pieces)
     copies = sum(x.copies for x in pieces)
-    if size <= _arrays.MOST_IN_REGISTERS and _arrays.unrolls(max(x.size for x in pieces), cost):
+    if size <= _arrays.MOST_IN_REGISTERS and _arrays.fits_registers(
+        builder, max(x.size for x in pieces), cost
+    ):
         pieces = [emitter.registers(x, x.elements()) for x in pieces]
     elif len(pieces) > 4 or cost > 8 or copies > _MOST_COPIES:
         # A loop that cannot be cut at the seams would compute every piece at every position.
@@ -93,10 +122,7 @@ def _copy_into(whole: _arrays.Stored, piece: Tensor, axis: int, start: int) -> N
     def copy(at: Position) -> None:
         whole.set((*at[:axis], at[axis] + start, *at[axis + 1 :]), piece.at(at))
 
-    unroll = isinstance(piece, _arrays.Registers)
-    _index.for_each(
-        whole.builder, piece.shape, copy, unroll=unroll, cut=_arrays.may_cut(piece.cost)
-    )
+    _arrays.for_each([piece], [whole], copy, unroll=isinstance(piece, _arrays.Registers))
 
 
 def locate_in_padded(

@@ -27,7 +27,7 @@ def _rotate(loops: Loops, flag: Scalar, a: Matrix, p: Index, q: Index, rotation:
     """Rotate two rows. Other lanes keep their bits, so that a row cannot feel its neighbours."""
     cosine, sine = rotation
 
-    @loops.over(0, a.shape[1])
+    @loops.columns(a)
     def _(k: Index) -> None:
         x, y = a[p, k], a[q, k]
         a[p, k] = cosine.mul_add(x, -(sine * y)).where(flag, x)

@@ -65,7 +65,7 @@ def _room(emitter: Emitter, op: Op) -> list[Tensor]:
 
 def gttrf(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     inputs, outputs = [emitter.reusable(x) for x in inputs], _room(emitter, op)
-    loops = Loops(emitter.builder, False, op.outputs[0].varying)
+    loops = Loops(emitter.builder, op.outputs[0].dtype, False, op.outputs[0].varying)
 
     def run(outer: Position) -> None:
         found = matrices(op, [*inputs, *outputs], outer)
@@ -77,11 +77,11 @@ def gttrf(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
 
 def gttrs(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     inputs, outputs = [emitter.reusable(x) for x in inputs], _room(emitter, op)
-    loops = Loops(emitter.builder, False, op.outputs[0].varying)
+    loops = Loops(emitter.builder, op.outputs[0].dtype, False, op.outputs[0].varying)
 
     def run(outer: Position) -> None:
         b, *factored, x = matrices(op, [*inputs, *outputs], outer)
-        loops.over(0, b.shape[1])(lambda j: _substitute(loops, factored, b, x, j))
+        loops.columns(b)(lambda j: _substitute(loops, factored, b, x, j))
 
     _index.for_each(emitter.builder, op.shape[:-2], run)
     return outputs

@@ -1,0 +1,74 @@
+"""Copies of uniform arrays in the order in which a loop wants to read them."""
+
+import math
+
+from . import _arrays, _index
+from ._arrays import Lazy, Stored, Tensor
+from ._index import Position
+from ._memory import Memory
+from ._scalar import Scalar, Scope
+
+
+def home(x: Tensor) -> Scope:
+    """The outermost place at which the elements of `x` are known."""
+    if x.view is None:
+        return x.builder.scope
+    (buffer,) = x.reads
+    scope = buffer.written_in
+    while not scope.is_open and scope.parent is not None:
+        scope = scope.parent
+    return scope
+
+
+def is_invariant(x: Tensor) -> bool:
+    """Whether a copy of `x` would be made outside the loop that is being written."""
+    scope, outer = x.builder.scope, home(x)
+    while scope is not outer and scope.floor is scope and scope.parent is not None:
+        scope = scope.parent
+    return scope is not outer
+
+
+def packed(memory: Memory, x: Tensor, axis: int, panel: int | None = None) -> Tensor:
+    """`x` in memory with `axis` last, and in panels of `panel` indices of that axis."""
+    builder, length = x.builder, x.shape[axis]
+    panel = min(panel or length, length)
+    others = x.shape[:axis] + x.shape[axis + 1 :]
+    shape = (-(-length // panel), *others, panel)
+    key = (x.view, axis, panel, *(y.version for y in x.reads))
+    buffer = memory.copies.get(key)
+    if x.view is None or buffer is None or not buffer.is_valid():
+        buffer = memory.copies[key] = memory.allocate(math.prod(shape), x.dtype, False, fresh=True)
+        with builder.back_in(home(x)):
+            _fill(Stored(builder, shape, buffer), x, axis)
+            buffer.touch()
+    stored = Stored(builder, shape, buffer)
+
+    def element(at: Position) -> Scalar:
+        number, index = (
+            _index.divide(builder, at[axis], shape[-1]) if shape[0] > 1 else (0, at[axis])
+        )
+        return stored.at((number, *at[:axis], *at[axis + 1 :], index))
+
+    result = Lazy(builder, x.shape, x.dtype, False, element, [stored], 0)
+    axes = [(1 + i, 1) for i in range(len(others))]
+    result.moves(stored, [*axes[:axis], (len(x.shape), 1), *axes[axis:]])
+    return result
+
+
+def _fill(target: Stored, x: Tensor, axis: int) -> None:
+    _, *others, panel = target.shape
+    whole, rest = divmod(x.shape[axis], panel)
+    axes = [(axis, panel), *((i, 1) for i in range(len(x.shape)) if i != axis), (axis, 1)]
+    for first, count, length in ((0, whole, panel), (whole, 1, rest)):
+
+        def element(at: Position, first: int = first) -> Scalar:
+            own = at[1:-1]
+            return x.at((*own[:axis], (at[0] + first) * panel + at[-1], *own[axis:]))
+
+        part = Lazy(x.builder, (count, *others, length), x.dtype, False, element, [x], 0)
+        part.moves(x, axes)
+
+        def copy(at: Position, first: int = first, part: Lazy = part) -> None:
+            target.set((at[0] + first, *at[1:]), part.at(at))
+
+        _arrays.for_each([part], [target], copy)

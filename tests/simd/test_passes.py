@@ -83,6 +83,11 @@ CLAIMS = {
         (3, 3),
         lambda g: [op.attributes.get("vectors") for op in g.ops if op.name == "syevd"] == [False],
     ),
+    "select_interiors": (
+        lambda u: u.at[1:-1].add(u[2:] - u[:-2]),
+        (100,),
+        lambda g: names(g)["select"] == 1 and not names(g)["scatter"],
+    ),
     "fuse_products": (
         lambda x: (x * jnp.sin(x) - 1) + (x * x).sum(),
         (5,),

@@ -10,6 +10,7 @@ from ._branches import recover_branches
 from ._complex import split_complex
 from ._expand import expand
 from ._halves import widen_halves
+from ._interiors import select_interiors
 from ._order import delay_updates
 from ._prune import drop_unused, skip_unused_vectors
 from ._refill import choose_refilled
@@ -27,6 +28,7 @@ COMMON: list[Pass] = [
     use_constants,
     simplify,
     skip_unused_vectors,
+    select_interiors,
     fuse_products,
     recover_branches,
     delay_updates,

@@ -1,4 +1,6 @@
+import helpers
 import jax
+import pytest
 
 from parajax._simd import _llvm
 
@@ -27,3 +29,10 @@ def pytest_generate_tests(metafunc):
     for argument, option in (("program_seed", "--programs"), ("kill_seed", "--kills")):
         if argument in metafunc.fixturenames:
             metafunc.parametrize(argument, range(metafunc.config.getoption(option)))
+
+
+@pytest.fixture(params=["simd", "row"])
+def each_engine(request, monkeypatch):
+    """Runs a test that uses `on_simd` or `check_simd` once on each of the compiler's engines."""
+    monkeypatch.setattr(helpers, "ENGINE", request.param)
+    return request.param

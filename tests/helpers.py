@@ -93,9 +93,12 @@ def run_child(code, devices=4, **variables):
     return done
 
 
+ENGINE = "simd"  # the fixture `each_engine` sets it
+
+
 def on_simd(row, *args, in_axes=0, **options):
     """The engine's own result. It is an error if XLA stands in, unless that raises a row's."""
-    func = parallelize(jax.vmap(row, in_axes), in_axes=in_axes, **{"engine": "simd", **options})
+    func = parallelize(jax.vmap(row, in_axes), in_axes=in_axes, **{"engine": ENGINE, **options})
     run_chunks, calls = _chunks.run_chunks, []
 
     def stand_in(*args):

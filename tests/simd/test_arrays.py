@@ -10,6 +10,8 @@ from jax import lax
 
 import parajax
 
+pytestmark = pytest.mark.usefixtures("each_engine")
+
 ROWS = 37
 INDICES = np.array([0, 1, 2, 3, -1, -2, -99, 5, 11, 99, 2**31 - 1, -(2**31)] * 4, np.int32)[:ROWS]
 sizes = pytest.mark.parametrize("shape", [(2, 3), (5, 6), (13, 20)], ids=str)
@@ -242,11 +244,11 @@ CONTROL = {
 
 @pytest.mark.parametrize("length", [3, 12, 90])
 @pytest.mark.parametrize("name", CONTROL)
-def test_loops_and_branches(name, length):
+def test_loops_and_branches(name, length, each_engine):
     args = normal(150, length), np.arange(150, dtype=np.int32) * 7 % 11
     expected = jax.jit(jax.vmap(CONTROL[name]))(*args)
     assert_same(on_simd(CONTROL[name], *args), expected, 1e-4, 1e-4)
-    assert_same(parajax.vmap(CONTROL[name], engine="simd")(*args), expected, 1e-4, 1e-4)
+    assert_same(parajax.vmap(CONTROL[name], engine=each_engine)(*args), expected, 1e-4, 1e-4)
 
 
 def test_an_idle_lane_does_no_harm():

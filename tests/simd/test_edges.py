@@ -10,6 +10,8 @@ from jax import lax
 
 import parajax
 
+pytestmark = pytest.mark.usefixtures("each_engine")
+
 ROWS = 21
 
 

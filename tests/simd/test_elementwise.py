@@ -10,6 +10,8 @@ import scipy.special
 from helpers import check_simd, normal, on_simd
 from jax import lax
 
+pytestmark = pytest.mark.usefixtures("each_engine")
+
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 FLOATS = ["float32", "float64"]
 

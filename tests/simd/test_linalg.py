@@ -11,6 +11,8 @@ from jax import lax
 
 from parajax import parallelize
 
+pytestmark = pytest.mark.usefixtures("each_engine")
+
 sides = pytest.mark.parametrize("side", [1, 3, 9])
 
 

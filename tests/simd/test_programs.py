@@ -9,7 +9,7 @@ from programs.program import EXACT, LAW, ROUNDED, Block, Input, Program, Step, V
 
 import parajax
 
-ENGINES = ["simd"]
+ENGINES = ["simd", "row"]
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -7,6 +7,8 @@ import pytest
 from helpers import check_simd, normal, on_simd
 from jax import lax
 
+pytestmark = pytest.mark.usefixtures("each_engine")
+
 ROWS = 40
 VIEWS = {
     "gather": lambda p: p[np.array([0, 2, 5])],

@@ -181,7 +181,7 @@ def _read(job: Job, engine: str, forced: bool) -> _simd.Compiler | str:
     types = [jax.ShapeDtypeStruct((1,), jnp.int32), *(port.type(1) for port in job.inputs)]
     mapped, by_row = ([port.per_row for port in ports] for ports in (job.inputs, job.outputs))
     with _guard(job, engine, forced=forced), _context.detached():
-        return _simd.Compiler(one_row, types, mapped, by_row)
+        return _simd.Compiler(one_row, types, mapped, by_row, engine)
 
 
 @contextlib.contextmanager

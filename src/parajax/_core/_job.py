@@ -18,8 +18,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 ChunkSize: TypeAlias = int | Literal["auto"] | None
-Engine: TypeAlias = Literal["auto", "xla", "simd"]
-COMPILED = ("simd",)  # the engines of parajax's own compiler, in the order that auto tries them
+Engine: TypeAlias = Literal["auto", "xla", "simd", "row"]
+COMPILED = ("simd", "row")  # the engines of parajax's own compiler
 ENGINES = ("auto", "xla", *COMPILED)
 # Computes one chunk: `kernel(index, weight, *inputs) -> outputs`. `index` holds each row's
 # position in the batch. `weight` is 1 for real rows, and next to nothing for padding.

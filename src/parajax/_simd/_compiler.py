@@ -26,9 +26,13 @@ class Compiler:
         types: Sequence[object],
         mapped: Sequence[bool],
         by_row: Sequence[bool],
+        engine: str = "simd",
     ) -> None:
         self._processor = _llvm.host()
-        self._program = read_program(func, types, mapped, by_row).across_rows()
+        self._program = read_program(func, types, mapped, by_row)
+        self._engine = engine
+        if engine == "simd":
+            self._program = self._program.across_rows()
         self._estimates = Estimates(self._program, self._processor)
         self._kernels: dict[Lanes, Kernel] = {}
         self._lock = threading.Lock()
@@ -45,7 +49,7 @@ class Compiler:
         If a thread's scratch memory would pass `most_bytes`, it has fewer lanes, and with `narrow`
         even part of one register. So it has if all threads together would pass their budget.
         """
-        lanes = self._estimates.lanes(rows)
+        lanes = self._estimates.lanes(rows) if self._engine == "simd" else Lanes(1, 1)
         while True:
             with self._lock:
                 kernel = self._kernels.get(lanes) or Kernel(self._program, self._processor, lanes)

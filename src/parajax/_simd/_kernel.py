@@ -15,7 +15,7 @@ from ._lanes._builder import Lanes
 from ._lanes._memory import ALIGNMENT
 from ._llvm import Library, Processor
 from ._program import Program
-from ._rows import SIGNATURE, write_rows
+from ._source import SIGNATURE, write_rows
 
 # The FFI version that the handler below is written for. A later minor one only appends fields.
 FFI_VERSION = (0, 1)

@@ -6,59 +6,31 @@ the program has a refilled loop, lanes that finish it take new rows while the ot
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from ._driver import anywhere, claim, materialized_together, run_shared
 from ._emitter import Emitter
 from ._graph import BOOL, I32, I64, Op, Region, Value
 from ._lanes import _index
 from ._lanes._arrays import Stored, Tensor
-from ._lanes._builder import Builder, Lanes, Variable
+from ._lanes._builder import Variable
 from ._lanes._index import Index
-from ._lanes._memory import Buffer, Memory
 from ._lanes._scalar import Scalar
-from ._llvm import Processor
 from ._passes._cost import region_cost
 from ._program import Program
-from ._rules import RULES
 from ._rules._control import Cell, Loop
-from ._totals import Total
+from ._totals import ProductTotal, Total, factored
 from ._transfer import Column, caller_array
 
-# The buffers are the inputs, the table of constants, the outputs and the scratch memory. The
-# result is 1 if a row has an error, and 2 if the 32-bit number at `%stop` has turned nonzero.
-SIGNATURE = (
-    "ptr %buffers, ptr %cursor, ptr %stop, i64 %stride, i64 %stripe, i64 %end, i64 %offset, "
-    "i1 %packed"
-)
 _REFILL_COST = 250  # instructions, to hand over the rows and for the jumps that are mispredicted
 _ENDLESS = 2**62
 _MOST_INLINE_COLUMNS = 8
 
 
-class Source(NamedTuple):
-    text: str  # defines `@rows`
-    table: bytes
-    scratch_bytes: int
-
-
-def write_rows(program: Program, processor: Processor, lanes: Lanes) -> Source:
-    builder = Builder(processor, lanes)
-    count = len(program.mapped)
-    scratch, table = (caller_array(builder, i) for i in (count + len(program.by_row) + 1, count))
-    memory = Memory(builder, scratch, table)
-    _Rows(Emitter(memory, RULES), program)
-    function = (
-        f"define internal i32 @rows({SIGNATURE}) noinline #0 {{\n{builder.body()}\nret i32 0\n}}"
-    )
-    text = "\n".join([function, *builder.definitions.values()])
-    return Source(text, bytes(memory.table), memory.scratch_bytes)
-
-
-def _anywhere(value: Scalar) -> Index:
-    return _index.within(value, 0, 2**40)
+def write_across_rows(emitter: Emitter, program: Program) -> None:
+    _Rows(emitter, program)
 
 
 class _Feed:
@@ -79,16 +51,11 @@ class _Feed:
     def _claim(self) -> None:
         """Take the next stripe, if this one is used up."""
         builder = self._builder
-        stride, stripe, end = (builder.argument(f"%{x}", I64) for x in ("stride", "stripe", "end"))
         with builder.when(self._next.get().eq(self._stop.get()) & ~self.exhausted.get()):
-            start = builder.write(
-                I64, False, lambda *_: "atomicrmw add ptr %cursor, i64 %stride monotonic"
-            )
-            self.exhausted.set(start >= end)
-            self._next.set(start.min(end))
-            self._stop.set((start + stripe).min(end))
-            packed = builder.argument("%packed", BOOL)  # or else each result is at its row's place
-            self._shift.set(packed.select(start / stride * stripe - start, 0))
+            start, stop, shift = claim(builder)
+            self.exhausted.set(start.eq(stop))
+            for variable, value in ((self._next, start), (self._stop, stop), (self._shift, shift)):
+                variable.set(value)
 
     @contextlib.contextmanager
     def _each(self, bits: Scalar) -> Iterator[tuple[Index, Scalar, Callable[[Scalar], None]]]:
@@ -110,7 +77,7 @@ class _Feed:
         self._together.set(together)
         with builder.when(together):
             for column in self._inputs:
-                column.copy(_anywhere(first), None, inward=True)
+                column.copy(anywhere(first), None, inward=True)
             self.numbers.store(0, (first + offset).to(I32) + builder.lane_numbers())
             self._first.set(place := first + self._shift.get())
             self._places.store(0, place + builder.lane_numbers().to(I64))
@@ -120,7 +87,7 @@ class _Feed:
             self._claim()
             go_on_if((row := self._next.get()) < self._stop.get())
             for column in self._inputs:
-                column.copy(_anywhere(row), lane, inward=True)
+                column.copy(anywhere(row), lane, inward=True)
             self.numbers.by_lane().store(lane, (row + offset).to(I32))
             self._places.by_lane().store(lane, row + self._shift.get())
             self._next.set(row + 1)
@@ -135,9 +102,9 @@ class _Feed:
         together = self._together.get() & done.eq(self._full)
         with builder.when(together):
             for column in self._outputs:
-                column.copy(_anywhere(self._first.get()), None, inward=False)
+                column.copy(anywhere(self._first.get()), None, inward=False)
         with builder.when(~together), self._each(done) as (lane, _, _):
-            place = _anywhere(self._places.by_lane().load(lane, settled=False))
+            place = anywhere(self._places.by_lane().load(lane, settled=False))
             for column in self._outputs:
                 column.copy(place, lane, inward=False)
         self.occupied.set(self.occupied.get() ^ done)
@@ -148,55 +115,57 @@ class _Rows:
         self._emitter, self._builder = emitter, emitter.builder
         builder, graph = emitter.builder, program.graph
         number, *params = graph.params
-        used, columns = set(Region([], graph.ops, graph.results).captures()), []
+        rest = run_shared(emitter, program)
+        used, columns = set(rest.captures()), []
         outlined = sum(program.mapped) + sum(program.by_row) > _MOST_INLINE_COLUMNS
         for place, (value, mapped) in enumerate(zip(params, program.mapped, strict=True)):
             if mapped and value in used:
                 columns.append(Column(emitter, value, place, outlined=outlined))
                 emitter.arrays[value] = columns[-1].stage()
-            elif value in used:
-                buffer = Buffer(
-                    builder, caller_array(builder, place), value.size, value.dtype, False
-                )
-                emitter.arrays[value] = Stored(builder, value.shape, buffer)
-        outputs = enumerate(zip(graph.results, program.by_row, strict=True), len(params) + 1)
-        sinks = [
-            Column(emitter, value, place, outlined=outlined)
-            if by_row
-            else Total(emitter, value, caller_array(builder, place))
-            for place, (value, by_row) in outputs
-        ]
+        sinks, ops = self._sinks(program, rest, outlined)
         self._feed = feed = _Feed(emitter, columns, [x for x in sinks if isinstance(x, Column)])
         emitter.arrays[number] = Stored(builder, (), feed.numbers)
 
-        once, ops = _split(graph)
-        self._run_once(once, Region([], ops, graph.results))
-        compute = self._whole(ops, graph.results)
+        needed = [value for values in sinks.values() for value in values]
+        compute = self._whole(ops, needed)
         if program.refilled is not None:
-            compute = self._refilling(ops, program.refilled, graph.results)
+            compute = self._refilling(ops, program.refilled, needed)
         with builder.forever() as go_on_if:
             builder.leave_if_stopped()
             fresh = feed.fill()
             go_on_if(feed.occupied.get().ne(0))
             builder.active = builder.mask(fresh)
             done, results = compute(fresh)
-            for sink, array in zip(sinks, _materialized_together(emitter, results), strict=True):
+            arrays = iter(materialized_together(emitter, results))
+            for sink, values in sinks.items():
                 if isinstance(sink, Total):
-                    sink.add(array, builder.active)
+                    sink.add([next(arrays) for _ in values], builder.active)
                 else:
-                    sink.hold(array)
+                    sink.hold(next(arrays))
             feed.empty(done)
         for sink in sinks:
             if isinstance(sink, Total):
                 sink.finish()
 
-    def _run_once(self, ops: list[Op], rest: Region) -> None:
-        """Compute what depends on no row."""
-        emitter, needed = self._emitter, rest.captures()
-        own = {x for op in ops for x in op.outputs}
-        region = Region([], ops, [x for x in needed if x in own])
-        for value, array in zip(region.results, emitter.run(region, []), strict=True):
-            emitter.arrays[value] = emitter.reusable(array, strictly=True)
+    def _sinks(
+        self, program: Program, rest: Region, outlined: bool
+    ) -> tuple[dict[Column | Total, list[Value]], list[Op]]:
+        """Where each result goes and what it is made from, and the operations that this leaves."""
+        emitter, builder = self._emitter, self._builder
+        uses = collections.Counter([*rest.results, *(x for op in rest.ops for x in op.uses)])
+        sinks: dict[Column | Total, list[Value]] = {}
+        left_out: set[Op] = set()
+        outputs = zip(rest.results, program.by_row, strict=True)
+        for place, (value, by_row) in enumerate(outputs, len(program.mapped) + 1):
+            if by_row:
+                sinks[Column(emitter, value, place, outlined=outlined)] = [value]
+            elif (found := factored(value, uses)) is None:
+                sinks[Total(emitter, value, caller_array(builder, place), by_lane=True)] = [value]
+            else:
+                total = ProductTotal(emitter, value, caller_array(builder, place), found)
+                sinks[total] = found.ops[0].inputs
+                left_out.update(found.ops)
+        return sinks, [op for op in rest.ops if op not in left_out]
 
     def _whole(self, ops: list[Op], results: list[Value]) -> "Compute":
         return lambda fresh: (fresh, self._emitter.run(Region([], ops, results), []))
@@ -219,7 +188,7 @@ class _Rows:
 
         def compute(fresh: Scalar) -> tuple[Scalar, list[Tensor]]:
             with builder.when(fresh.ne(0)):
-                arrays = _materialized_together(emitter, emitter.run(before, []))
+                arrays = materialized_together(emitter, emitter.run(before, []))
                 for cell, array in zip(kept.values(), arrays, strict=False):
                     cell.set(array, builder.active)
                 loop.start(arrays[len(kept) :], builder.active)
@@ -243,28 +212,3 @@ class _Rows:
 
 # From the lanes that have new rows, to those that have finished and their results.
 Compute = Callable[[Scalar], tuple[Scalar, list[Tensor]]]
-
-
-def _split(graph: Region) -> tuple[list[Op], list[Op]]:
-    """The operations that need no row, and the others. A loop may have outputs of both kinds."""
-    late, parts = {x for x in graph.params if x.varying}, (list[Op](), list[Op]())
-    for op in graph.ops:
-        needs_rows = not late.isdisjoint(op.uses)
-        parts[needs_rows].append(op)
-        late.update(op.outputs if needs_rows else ())
-    return parts
-
-
-def _materialized_together(emitter: Emitter, arrays: Sequence[Tensor]) -> list[Tensor]:
-    """Compute lazy arrays that share work in one loop."""
-    sharing = collections.defaultdict(list)
-    for i, array in enumerate(arrays):
-        for step in array.pending:
-            sharing[step, array.shape].append(i)
-    done = list(arrays)
-    for array in done:
-        found = {i for step in array.pending for i in sharing.pop((step, array.shape), [])}
-        if len(group := sorted(i for i in found if done[i].pending)) > 1:
-            for i, computed in zip(group, emitter.computed([done[i] for i in group]), strict=True):
-                done[i] = computed
-    return done

@@ -1,52 +1,121 @@
-"""Outputs that are summed over the rows."""
+"""Outputs that are summed over the rows, in more precision than they have."""
 
-import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from ._emitter import Emitter
-from ._graph import F64, Value
-from ._lanes import _folds, _index, _math
-from ._lanes._arrays import Stored, Tensor
+from ._graph import F64, Op, Shape, Value
+from ._lanes import _arrays, _folds, _index, _math, _vectors
+from ._lanes._arrays import Lazy, Stored, Tensor
 from ._lanes._index import Index, Position
 from ._lanes._memory import Buffer
 from ._lanes._scalar import Scalar
+from ._rules._products import Factor, factors_of, uniform_product
+
+_LEAST_PRODUCT = 64  # elements
 
 
 class Total:
-    """A sum over the rows. Each lane has its own, in more precision than the result."""
+    """With `by_lane`, each lane has a sum of its own."""
 
-    def __init__(self, emitter: Emitter, value: Value, pointer: Scalar) -> None:
+    def __init__(self, emitter: Emitter, value: Value, pointer: Scalar, *, by_lane: bool) -> None:
         self._builder = builder = emitter.builder
-        self._result = Buffer(builder, pointer, value.size, value.dtype, False)
-        wide = Value((value.size,), F64 if value.dtype.kind == "f" else value.dtype)
+        self._result = Stored(
+            builder, (value.size,), Buffer(builder, pointer, value.size, value.dtype, False)
+        )
+        wide = Value(value.shape, F64 if value.dtype.kind == "f" else value.dtype)
         # A sum of doubles keeps what was rounded away in a second array.
-        self._parts: list[Stored] = [
-            emitter.stored(wide, (value.size,), True) for _ in range(1 + (value.dtype == F64))
-        ]
-        self._zero = builder.constant(0, wide.dtype)
+        self._parts = [emitter.stored(wide, None, by_lane) for _ in range(1 + (value.dtype == F64))]
+        self._zero = zero = builder.constant(0, wide.dtype)
         for part in self._parts:
-            _index.for_each(builder, part.shape, functools.partial(part.set, value=self._zero))
+            part.fill(Lazy(builder, wide.shape, wide.dtype, False, lambda _: zero, [], 0))
 
-    def add(self, rows: Tensor, mask: Scalar) -> None:
-        def step(position: Position) -> None:
-            flat, (high, *low) = (_index.flatten(position, rows.shape),), self._parts
-            old, value = high.get(flat), mask.select(rows.at(position).to(self._zero.dtype), 0)
-            high.set(flat, new := old + value)
-            for part in low:
-                from_value = new - old
-                lost = (old - (new - from_value)) + (value - from_value)
-                part.set(flat, part.get(flat) + _math.is_finite(new).select(lost, 0))
+    def _add_at(self, flat: Index, value: Scalar) -> None:
+        (high, *low), value = (x.buffer for x in self._parts), value.to(self._zero.dtype)
+        old = high.load(flat, settled=False)
+        high.store(flat, new := old + value)
+        for part in low:
+            from_value = new - old
+            lost = (old - (new - from_value)) + (value - from_value)
+            part.store(flat, part.load(flat, settled=False) + _math.is_finite(new).select(lost, 0))
 
-        _index.for_each(self._builder, rows.shape, step)
+    def add(self, arrays: Sequence[Tensor], mask: Scalar) -> None:
+        (rows,) = arrays
+
+        def step(at: Position) -> None:
+            self._add_at(_index.flatten(at, rows.shape), mask.select(rows.at(at), 0))
+
+        _arrays.for_each([rows], self._parts, step)
 
     def finish(self) -> None:
-        builder, width = self._builder, self._builder.lanes.total
+        builder, dtype = self._builder, self._result.dtype
+        width = builder.lanes.total if self._parts[0].varying else 1
         parts = [part.buffer.by_lane() for part in self._parts]
 
-        def element(index: Index) -> None:
+        def element(at: Position) -> Scalar:
             def step(lane: Index, state: list[Scalar]) -> list[Scalar]:
-                return [sum((x.load(index * width + lane, settled=False) for x in parts), state[0])]
+                return [sum((x.load(at[0] * width + lane, settled=False) for x in parts), state[0])]
 
-            (total,) = _folds.carry(builder, 0, width, [self._zero], step, False)
-            self._result.store(index, total.to(self._result.dtype))
+            varying = _index.is_varying(at[0])
+            return _folds.carry(builder, 0, width, [self._zero], step, varying)[0].to(dtype)
 
-        _index.repeat(builder, 0, self._result.size, element)
+        total = Lazy(builder, self._result.shape, dtype, False, element, [], 8)
+        total.strides = frozenset([(width,)])
+        self._result.fill(total)
+
+
+class Factored(NamedTuple):
+    """A product of two of a row's arrays, such as the gradient of a shared matrix."""
+
+    ops: list[Op]  # the product, and the transposition after it, which nothing else needs
+    strides: Shape  # in the result, of each axis of the product
+
+
+def factored(value: Value, uses: dict[Value, int]) -> Factored | None:
+    ops = []
+    if (move := value.made_by("transpose")) is not None and uses[value] == 1:
+        ops, value = [move], move.inputs[0]
+    dot = value.made_by("dot_general")
+    if dot is None or uses[value] != 1 or value.size < _LEAST_PRODUCT or value.dtype.kind != "f":
+        return None
+    if not all(x.varying and x.size < value.size for x in dot.inputs):
+        return None
+    if move is None or not ops:
+        return Factored([dot], _vectors.row_major(dot.shape))
+    steps = _vectors.row_major(move.shape)
+    long = (steps[move["permutation"].index(i)] for i, n in enumerate(move.shapes[0]) if n > 1)
+    return Factored([dot, move], tuple(next(long) if n > 1 else 0 for n in dot.shape))
+
+
+class ProductTotal(Total):
+    """The sum over the lanes is one more axis of a matrix product."""
+
+    def __init__(self, emitter: Emitter, value: Value, pointer: Scalar, found: Factored) -> None:
+        super().__init__(emitter, value, pointer, by_lane=False)
+        self._emitter, self._op, self._strides = emitter, found.ops[0], found.strides
+
+    def add(self, arrays: Sequence[Tensor], mask: Scalar) -> None:
+        emitter, op, lanes = self._emitter, self._op, self._builder.lanes.total
+        factors, inner = factors_of(
+            op, [x.reshape(s) for x, s in zip(arrays, op.shapes, strict=True)]
+        )
+
+        def with_lanes(x: Tensor, places: Sequence[int]) -> Factor:
+            copy = emitter.stored(x, varying=True)
+            copy.fill(
+                Lazy(x.builder, x.shape, x.dtype, True, lambda at: mask.select(x.at(at), 0), [x], 1)
+            )
+            buffer = copy.buffer.by_lane()
+            buffer.touch()
+            return Factor(
+                Stored(x.builder, (*x.shape, lanes), buffer), [*places, len(op.shape) + len(inner)]
+            )
+
+        def put(at: Position, value: Scalar) -> None:
+            self._add_at(sum((i * n for i, n in zip(at, self._strides, strict=True)), 0), value)
+
+        dense = min((i for i, n in enumerate(op.shape) if n > 1), key=self._strides.__getitem__)
+        both = [with_lanes(*x) for x in factors]
+        uniform_product(
+            emitter, both, op.shape, (*inner, lanes), op.outputs[0].dtype, lambda _: put, dense
+        )

@@ -1,17 +1,13 @@
 """Four workloads against hand-written C with vector types, and against Numba with `prange`."""
 
-import ctypes
-import os
 import statistics
-import subprocess
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numba
 import numpy as np
 from fields import FIFTEEN
-from rivals import SCRATCH
+from rivals import c_library
 from timing import check_agreement, milliseconds, print_table, race, ratio
 
 import parajax
@@ -101,14 +97,6 @@ KERNELS = {
 }
 
 
-def _build():
-    SCRATCH.mkdir(parents=True, exist_ok=True)
-    source, library = Path(__file__).with_name("native.c"), SCRATCH / "native.so"
-    flags = ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
-    subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
-    return ctypes.CDLL(str(library))
-
-
 def _measure(name, kernel, library):
     workload = FIFTEEN[name]()
     ours, batch = parajax.parallelize(jax.vmap(workload.row)), workload.batch
@@ -140,8 +128,7 @@ def _measure(name, kernel, library):
 
 
 def main():
-    threads, library = jax.local_device_count("cpu"), _build()
-    library.omp_set_num_threads(threads)
+    threads, library = jax.local_device_count("cpu"), c_library("native_many")
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
     rows = [_measure(name, kernel, library) for name, kernel in KERNELS.items()]
     means = [statistics.geometric_mean(row[i] for row in rows) for i in (-2, -1)]

@@ -1,7 +1,9 @@
 """Other ways to map a function over a batch."""
 
+import ctypes
 import functools
 import importlib.util
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -57,3 +59,15 @@ def all_rivals(row):
         "lax.map 1024": jax.jit(functools.partial(jax.lax.map, row, batch_size=1024)),
         "shard_map": pad_and_shard_map(jax.vmap(row)),
     }
+
+
+@functools.cache
+def c_library(name):
+    """One of the C files here, compiled for this processor, with a thread for each device."""
+    SCRATCH.mkdir(parents=True, exist_ok=True)
+    source, path = Path(__file__).with_name(f"{name}.c"), SCRATCH / f"{name}.so"
+    flags = ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+    subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", path], check=True)
+    library = ctypes.CDLL(str(path))
+    library.omp_set_num_threads(jax.local_device_count("cpu"))
+    return library

@@ -12,6 +12,8 @@ from jax import lax
 
 from parajax._simd._program import read_program
 
+pytestmark = pytest.mark.usefixtures("each_engine")
+
 ROWS = 11
 sides = pytest.mark.parametrize("side", [1, 2, 7])
 

@@ -11,6 +11,8 @@ from jax import lax
 
 import parajax
 
+pytestmark = pytest.mark.usefixtures("each_engine")
+
 ALGORITHMS = lax.RandomAlgorithm
 
 

@@ -9,6 +9,8 @@ from helpers import assert_same, check_simd, normal, on_simd
 from parajax._simd._passes._cost import region_cost
 from parajax._simd._program import read_program
 
+pytestmark = pytest.mark.usefixtures("each_engine")
+
 ROWS = 3
 
 

@@ -9,6 +9,8 @@ from jax import lax
 
 import parajax
 
+pytestmark = pytest.mark.usefixtures("each_engine")
+
 pytestmark = pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 
 

@@ -93,7 +93,7 @@ def _auto(job: Job, rows: int, threads: int, dry: bool) -> EngineChoice:
         if dry:
             _compiler(job, COMPILED[0], forced=False)
         return EngineChoice("xla", None, reason)
-    for engine in COMPILED:
+    for engine in COMPILED[:1]:
         compiler = _compiler(job, engine, forced=False)
         with _guard(job, engine, forced=False):
             reason = compiler.doubt(ceil_div(rows, threads))

@@ -149,6 +149,10 @@ def test_the_gradient_of_implicit_steps():
     check(gradient, np.linspace(0.01, 0.5, ROWS, dtype="f4"), normal(ROWS, 20))
 
 
+def test_implicit_steps_with_a_shared_matrix():
+    check(lambda u: implicit_steps(0.1, u), normal(ROWS, 20))
+
+
 def test_a_loop_factorizes_its_matrix_once():
     types = [jax.ShapeDtypeStruct(*x) for x in (((), "i4"), ((), "f4"), ((20,), "f4"))]
     graph = read_program(lambda _, *x: [implicit_steps(*x)], types, [True] * 2, [True]).graph

@@ -81,6 +81,7 @@ RULES: dict[str, Rule] = {
     "pad": lambda params, *_: [i for i, x in enumerate(params["padding_config"]) if any(x)],
     "sort": _listed("dimension"),
     "triangular_solve": _triangular_solve,
+    "tridiagonal_solve": lambda _, place, rank: [rank - 2 if place == 3 else rank - 1],
 }
 
 

@@ -2,7 +2,7 @@
 
 import random
 
-from . import arithmetic, control, indexing, probes
+from . import arithmetic, control, indexing, library, probes
 from .program import EXACT, ROUNDED, Block, Program
 from .shrinking import without_unused
 from .writer import MOST_ELEMENTS, Writer
@@ -28,6 +28,7 @@ _STEPS = {
     arithmetic.random_bits: 0.5,
     arithmetic.solve: 0.3,
     **dict.fromkeys(indexing.VIEWS, 3),
+    **library.STEPS,
     indexing.write: 4,
     indexing.barrier: 0.5,
     control.stencil: 1.5,

@@ -80,6 +80,12 @@ def test_complex_logarithms_and_powers_of_two():
     assert np.isneginf(on_simd(jnp.log2, np.zeros(2, np.complex64)).real).all()
 
 
+def test_sorting_complex_numbers():
+    z = (np.round(normal(9, 12)) + 1j * normal(9, 12, seed=1)).astype(np.complex64)
+    assert_same(on_simd(jnp.sort, z), np.sort(z), 0, 0)
+    check_simd(lambda z: lax.sort((z.imag, z), num_keys=1), z)
+
+
 def test_a_refusal_names_everything_in_the_user_s_words():
     def row(a):
         values = jnp.linalg.eigvals(a)

@@ -19,7 +19,7 @@ _LINEAR = (
     *("barrier", "dynamic_slice", "dynamic_update_slice"),
 )
 # Operations that take any number of arrays.
-_VARIADIC = ("while", "case", "fail", "reduce", "reduce_window", "scatter", *ROUTINES)
+_VARIADIC = ("while", "case", "fail", "reduce", "reduce_window", "scatter", "sort", *ROUTINES)
 _OTHERS = ("constant", "convert", "iota", "dot_general", "convolution")
 
 
@@ -247,6 +247,12 @@ class _Splitter:
                 [x for parts in inputs for x in parts],
                 list(map(self._copy, op.regions)),
             )
+            if op.name == "sort":  # its comparator takes each array's two sides in turn
+                params = _regroup(regions[0].params, [x.type for x in op.regions[0].params])
+                pairs = zip(params[::2], params[1::2], strict=True)
+                regions[0].params = [
+                    x for a, b in pairs for part in zip(a, b, strict=True) for x in part
+                ]
             counts = tuple(1 + (x.dtype.kind == "c") for x in (*op.inputs, *op.outputs))
             attributes = op.attributes | ({"parts": counts} if op.name in ROUTINES else {})
             outputs = writer.add(op.name, values, types, attributes, regions, shapes)

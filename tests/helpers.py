@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from parajax import parallelize
-from parajax._core import _chunks
-from parajax._simd import _llvm
+from parajax._core import _chunks, _planner
+from parajax._simd import _llvm, _runtime
 
 
 def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
@@ -31,6 +31,13 @@ def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
             np.testing.assert_allclose(a, b, rtol=rtol, atol=atol)
         else:
             np.testing.assert_array_equal(a, b)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def never_light():
+    """Import this, and even the small jobs of that module's tests are divided over the devices."""
+    with mock.patch.object(_planner, "_is_light", return_value=False):
+        yield
 
 
 def check(func, *args, **options):
@@ -125,6 +132,7 @@ def normal(*shape, seed=0, dtype=np.float32):
 def compiles():
     """Yields a list that gets an entry for each program that XLA or the SIMD engine compiles."""
     parallelize(abs).eval_shape(np.ones(1))  # the first call of a process compiles a small helper
+    _runtime.runtime()  # and the code of the engine's threads
     seen, build = [], _llvm.Library.__init__
 
     def listen(event, seconds, **_):

@@ -95,21 +95,24 @@ def test_arm_processors_are_told_apart(tmp_path):
     assert earlier_build(_processor(tmp_path / "0xd0c")) == platform.machine()
 
 
-def test_one_device_warns_at_the_callers_line():
+def test_one_device_warns_at_the_callers_line_if_xla_could_use_more():
     run_child(
         """
         import warnings
-        from parajax._core import _devices
 
-        _devices.usable_cores = lambda: 8
-        x = jnp.ones(3)
+        parajax._base._cpu.usable_cores = lambda: 8
+        x = jnp.ones(500_000)
+        costly = lambda x: jnp.sin(x.astype("float8_e5m2").astype(float)) ** x
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            assert (parajax.parallelize(jnp.negative)(x) == -1).all()
-            jax.jit(parajax.parallelize(jnp.negative))(x)
-            parajax.parallelize(jnp.negative, max_devices=1)(x)
+            assert np.allclose(parajax.parallelize(costly)(x), np.sin(1))
+            jax.jit(parajax.parallelize(costly))(x)
+            parajax.stream(costly)(x)
+            parajax.parallelize(costly, max_devices=1)(x)
             parajax.vectorize(jnp.negative)(x)
-        assert [warning.filename for warning in caught] == ["<string>"] * 2
+            parajax.parallelize(costly)(x[:3])
+            parajax.vmap(jnp.sin, engine="simd")(x)
+        assert [warning.filename for warning in caught] == ["<string>"] * 3
         assert 'jax.config.update("jax_num_cpu_devices", 8)' in str(caught[0].message)
         """,
         devices=None,

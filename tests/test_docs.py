@@ -65,9 +65,9 @@ def run_script(name):
     code = f"""
         import runpy
         from unittest import mock
-        from parajax._core import _pieces
+        from parajax._core import _host
 
-        with mock.patch.object(_pieces, "run_engine", wraps=_pieces.run_engine) as engine:
+        with mock.patch.object(_host, "run_kernel", wraps=_host.run_kernel) as engine:
             runpy.run_path({path!r})
         assert engine.called
     """

@@ -199,9 +199,7 @@ def test_checkify_and_debug_nans_see_the_function():
 
 def test_export_gets_xlas_program():
     exported = jax.export.export(jax.jit(simd(max_devices=1)))(W, X)
-    assert "parajax_" not in exported.mlir_module().replace("parajax_rows", "").replace(
-        "parajax_simd", ""
-    )
+    assert "custom_call @parajax" not in exported.mlir_module()
     assert_same(exported.call(W, X), plain(W, X), 1e-4)
 
 
@@ -341,6 +339,6 @@ def test_the_environment_says_what_auto_means(monkeypatch):
 
 
 def test_the_tests_notice_when_xla_stands_in(monkeypatch):
-    monkeypatch.setattr(_kernel.Kernel, "prepare", lambda *_: lambda: False)
+    monkeypatch.setattr(_kernel.Kernel, "run", lambda *_: None)
     with pytest.raises(AssertionError, match="XLA found none"):
         on_simd(jnp.sin, X)

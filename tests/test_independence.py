@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray
-from helpers import assert_same, check, halvings, rows
+from helpers import assert_same, check, halvings, never_light, rows  # noqa: F401
 from jax import lax
 from jax.experimental import io_callback, sparse
 

@@ -1,7 +1,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import check, halvings, rows
+from helpers import check, halvings, never_light, rows  # noqa: F401
 from jax import lax
 
 from parajax import RowMixingWarning, parallelize

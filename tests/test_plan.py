@@ -35,7 +35,7 @@ def test_plan_runs_nothing_and_prints():
     assert "chunk size:      3\n" in str(plan)
     with pytest.raises(dataclasses.FrozenInstanceError):
         plan.devices = 1
-    assert parallelize(jnp.sin).plan(batch(3)).devices == 3
+    assert parallelize(spy).plan(batch(3)).devices == 3
     assert parallelize(jnp.sin, chunk_size=7).plan(batch(100)).chunk_size == 7
     assert parallelize(jnp.sin).plan(batch(0)).rows_per_device == 0
 
@@ -49,8 +49,8 @@ def test_auto_tells_loops_apart():
         step = lambda v: jnp.tanh(jnp.ones((64, 64)) @ v) / 2  # noqa: E731
         return lax.while_loop(lambda v: v.sum() > 1, step, jnp.full(64, x))
 
-    assert chunk(lambda x, n: lax.fori_loop(0, n, lambda _, x: jnp.sin(x), x)) == 2000
-    assert chunk(lambda x, n: lax.fori_loop(0, 50, lambda _, x: jnp.sin(x), x)) == 2000
+    assert chunk(lambda x, n: lax.fori_loop(0, n, lambda _, x: jnp.sin(x), x)) == 2048
+    assert chunk(lambda x, n: lax.fori_loop(0, 50, lambda _, x: jnp.sin(x), x)) == 2048
     assert 16 <= chunk(lambda x, _: halvings(x)) <= 512
     assert chunk(costly) == 1
 
@@ -151,7 +151,7 @@ def test_the_rule_for_accelerators(memory, whole, monkeypatch):
     """Only the rule: the sizes are those of the CPU's compiler."""
     monkeypatch.setattr(_planner, "device_memory", lambda platform: memory)
     _, task, _ = prepare(parallelize(wide, max_devices=1), (batch(1000),), {})
-    plan = _planner.local_plan(task.job, 1000, Layout(None, 1, False, "gpu"))
+    plan = _planner.exact_chunk(task.job, 1000, Layout.one("gpu"))
     assert (plan.chunk_size == 1000) == whole
     assert plan.chunk_size * 100_000 < memory
 
@@ -165,7 +165,7 @@ def test_the_derivative_of_an_uneven_job_stays_clear_of_the_deadlock(monkeypatch
 
     job = prepare(parallelize(jax.vmap(row), chunk_size=100), (batch(4000, 8, 8),), {})[1].job
     chunks = [
-        _planner.local_plan(x, 4000, Layout(None, 1, False, "cpu")).chunk_size
+        _planner.exact_chunk(x, 4000, Layout.one("cpu")).chunk_size
         for x in (job, _derive.batch(_derive.tangent(job, (True,)), (False, True), 4, None))
     ]
     assert chunks == [16, 4]

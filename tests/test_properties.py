@@ -1,6 +1,6 @@
 import jax
 import jax.numpy as jnp
-from helpers import assert_same, rows
+from helpers import assert_same, never_light, rows  # noqa: F401
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -91,7 +91,7 @@ def test_block_sizes_cost_no_compile(caplog):
 
 
 def test_automatic_blocks_follow_the_measured_time():
-    pacer = Pacer(None, chunk=10, most=10**6, devices=2)
+    pacer = Pacer(None, chunk=10, most=10**6, threads=2)
     pacer.add([(0, 10**7)])
     for rate in (10_000, 400):
         for _ in range(8):

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, halvings, rows
+from helpers import assert_same, halvings, never_light, rows  # noqa: F401
 
 from parajax import vectorize
 from parajax._vectorize import _grid

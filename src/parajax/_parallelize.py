@@ -31,7 +31,7 @@ class Parallelized(Wrapper, Generic[P, R]):
         self._calls = TracedCalls(func, options)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        result: R = _dispatch.run(self._calls, self._sort(args, kwargs), self._devices())
+        result: R = _dispatch.run(self._calls, self._sort(args, kwargs), self._offer())
         return result
 
     def plan(self, /, *args: P.args, **kwargs: P.kwargs) -> Plan:
@@ -75,8 +75,8 @@ class Parallelized(Wrapper, Generic[P, R]):
     def _sort(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> Call:
         return self._calls.sort(self._bound, args, kwargs)
 
-    def _devices(self) -> int:
-        return _devices.count_devices(self._calls.options.max_devices)
+    def _offer(self) -> _devices.Offer:
+        return _devices.offer(self._calls.options.max_devices)
 
 
 class Recipe(NamedTuple):
@@ -96,7 +96,7 @@ def prepare(
 ) -> tuple[TracedCall, Task, Call]:
     """Sort and trace a call, without running it."""
     call = parallel._sort(args, kwargs)
-    return *parallel._calls.get(call, parallel._devices()), call
+    return *parallel._calls.get(call, parallel._offer()), call
 
 
 @overload

@@ -37,6 +37,22 @@ def aligned(x: HostArray) -> HostArray:
     return copy
 
 
+def with_capacity(rows: HostArray, capacity: int) -> HostArray:
+    """`rows` at the start of an array with room for more, which must never be read."""
+    if len(rows) == capacity:
+        return rows
+    buffer = aligned_empty((capacity, *rows.shape[1:]), rows.dtype)
+    buffer[: len(rows)] = rows
+    return buffer
+
+
+def deinterleave(shards: Array, rows: int, chunk: int) -> Array:
+    """Put stacked shards, which got their chunks in turn, back in order, and trim the padding."""
+    devices, length, *tail = shards.shape
+    chunks = shards.reshape(devices, length // chunk, chunk, *tail)
+    return chunks.swapaxes(0, 1).reshape(devices * length, *tail)[:rows]
+
+
 def without_axis(shape: Sequence[int], axis: int) -> Shape:
     axis %= len(shape)
     return (*shape[:axis], *shape[axis + 1 :])

@@ -1,7 +1,9 @@
 """Every difference between the supported JAX versions."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -46,9 +48,47 @@ def lower_with_constants_inside(traced: jax.stages.Traced) -> Any:
 
 def retyped(x: jax.Array, *, weak: bool, committed: bool) -> jax.Array:
     """The same buffer on one device. JAX's own ways there compile anew for each shape."""
+    if x.weak_type == weak and x.committed == committed:
+        return x
     make: Any = type(x)
     array: jax.Array = make(jax.typeof(x).update(weak_type=weak), x.sharding, [x], committed)
     return array
+
+
+def from_numpy(x: Any, device: Any, *, weak: bool, committed: bool) -> jax.Array:
+    """`jax.device_put` without its way through Python, which takes ten times as long."""
+    if (put := _direct_put(device)) is None:
+        return retyped(jax.device_put(x, device), weak=weak, committed=committed)
+    return put(x, weak, committed)
+
+
+@functools.cache
+def _direct_put(device: Any) -> Callable[[Any, bool, bool], jax.Array] | None:
+    """jaxlib's own function, if it still does what it did."""
+    probe = np.arange(3, dtype=np.int32)
+    with contextlib.suppress(Exception), without_trace_or_mesh():
+        from jaxlib import xla_client
+
+        sharding = jax.device_put(probe, device).sharding
+        batched: Any = xla_client.batched_device_put
+
+        def put(x: Any, weak: bool, committed: bool) -> jax.Array:
+            aval = jax.core.ShapedArray(x.shape, x.dtype, weak_type=weak)
+            array: jax.Array = batched(aval, sharding, [x], [device], committed)
+            return array
+
+        y = put(probe, True, False)
+        if (y.tolist(), y.weak_type, y.committed) == (probe.tolist(), True, False):
+            return put
+    return None
+
+
+def is_checkifying() -> bool:
+    """`checkify` adds its checks by running through a jaxpr, and offers no public hook."""
+    frame = inspect.currentframe()
+    while frame is not None and not frame.f_code.co_name.startswith("checkify_jaxpr"):
+        frame = frame.f_back
+    return frame is not None
 
 
 @contextlib.contextmanager

@@ -27,6 +27,9 @@ _TIMEOUT_FLAGS = (
 def use_cpu_devices(count: int | None = None) -> None:
     """Make each CPU core a JAX device. Call it before the first JAX computation.
 
+    parajax's own engines use every core without it. It is for the calls that XLA computes, which
+    get one core for each device.
+
     It also lifts XLA's time limit on devices that wait for each other, which would end the
     process when long, uneven work runs under your own `jax.jit`, and gives XLA's thread pool a
     spare thread. What you have put in `XLA_FLAGS` or `PJRT_NPROC` stays as it is. A child process
@@ -101,7 +104,18 @@ def _configured_count(flags: str) -> int | None:
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that this process may keep busy. `root` is where `proc` and `sys` are."""
-    return min([_allowed_cores(), *(math.ceil(quota) for quota in _quotas(root))])
+    return min([_allowed_cores(), *_whole_quotas(root)])
+
+
+@functools.cache
+def _whole_quotas(root: Path) -> list[int]:
+    return [math.ceil(quota) for quota in _quotas(root)]
+
+
+@functools.cache
+def has_chosen_device_count() -> bool:
+    """Whether the user has set the number of CPU devices. Ask only once JAX has started."""
+    return _configured_count(os.environ.get("XLA_FLAGS", "")) is not None
 
 
 def _allowed_cores() -> int:

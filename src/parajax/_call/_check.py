@@ -13,7 +13,7 @@ import numpy as np
 from .._base import _processes
 from .._base._arrays import Array, HostArray
 from .._base._messages import as_table, counted
-from .._core import _derive, _devices, _engines, _launch, _pieces
+from .._core import _derive, _devices, _host, _launch, _planner
 from .._core._job import Job, Port, Task
 from .._jaxprs import _context
 from .._jaxprs._disturb import disturbed
@@ -82,13 +82,12 @@ def check(traced: TracedCall, task: Task, call: Call) -> Check:
     count = task.rows if job.whole else job.only_chunk or min(task.rows, most)
     picked = np.linspace(0, task.rows - 1, count).round().astype(int)
     whole = (_processes.whole(x) if isinstance(x, jax.Array) else x for x in operands)
-    inputs = [x[picked] if port.per_row else x for port, x in zip(job.inputs, whole, strict=True)]
+    inputs = [x[picked] if port.mapped else x for port, x in zip(job.inputs, whole, strict=True)]
 
     reference = _Reference(job, inputs, count)
-    layout, _ = _devices.at_top_level(task, operands)
-    engine, kernel, _ = _engines.choose(job, task.rows, layout.devices, layout.platform)
-    actual = kernel and _pieces.run_engine(job, kernel, inputs, count, layout.devices)
-    actual = actual or _launch.launch(Task(job, count, min(task.devices, count)), inputs)
+    schedule = _planner.schedule(job, task.rows, _devices.at_top_level(task, operands)[0])
+    actual = schedule.kernel and _host.run_kernel(job, schedule, inputs, count)
+    actual = actual or _launch.launch(task._replace(rows=count), inputs)
     differences = tuple(
         _compare(output.name, port, np.asarray(y), reference, place)
         for place, (output, port, y) in enumerate(
@@ -96,7 +95,7 @@ def check(traced: TracedCall, task: Task, call: Call) -> Check:
         )
     )
     rows = f"{count:,} of {counted(task.rows, 'row')}"
-    return Check(f'engine="{engine}" against plain XLA, on {rows}:', differences)
+    return Check(f'engine="{schedule.engine}" against plain XLA, on {rows}:', differences)
 
 
 class _Reference:
@@ -134,7 +133,7 @@ def _compare(
     name: str, port: Port, actual: HostArray, reference: _Reference, place: int
 ) -> Difference:
     def by_row(x: Array) -> Array:
-        return x.reshape(len(x) if port.per_row else 1, -1)
+        return x.reshape(len(x) if port.mapped else 1, -1)
 
     expected = by_row(reference.outputs[place])
     gap, magnitude = _distance(by_row(actual), expected), np.abs(_wide(expected))

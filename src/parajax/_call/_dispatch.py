@@ -9,10 +9,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from .._base._arrays import Array, PyTree, ceil_div, rows_first
 from .._core import _autodiff, _devices, _engines, _planner
-from .._core._devices import AnyMesh, Layout
+from .._core._devices import AnyMesh, Context, Layout, Offer, kept_rows
 from .._core._job import COMPILED, Task
 from .._core._launch import launch
-from .._core._plan import Plan, kept_rows
+from .._core._plan import Plan
 from .._jaxprs import _context, _sizes
 from ._arguments import Call
 from ._flat import Flat
@@ -22,20 +22,20 @@ from ._traced import TracedCall, TracedCalls, with_keys
 _MOST_ROWS = 2_000_000_000  # row indices, with padding, are 32-bit integers
 
 
-def run(calls: TracedCalls, call: Call, devices: int) -> PyTree:
+def run(calls: TracedCalls, call: Call, offer: Offer) -> PyTree:
     top_level = _context.at_top_level()
     if jax.config.jax_disable_jit or not (top_level or _has_known_shapes(call.operands)):
-        return run_directly(calls, call, devices)
-    traced, task = calls.get(call, devices)
+        return run_directly(calls, call, offer)
+    traced, task = calls.get(call, offer)
     if not (top_level or _has_known_shapes(traced.traces.captured)):
-        return run_directly(calls, call, devices)
+        return run_directly(calls, call, offer)
     traced.warn_of_mixing()
     operands = traced.operands(call, task.rows)
     try:
         outputs = _compute(traced, task, operands, top_level)
     except FloatingPointError:
         # Under `jax_debug_nans`, a plain run raises at the operation that is at fault.
-        run_directly(calls, call, devices)
+        run_directly(calls, call, offer)
         raise
     return traced.finish(outputs, operands, task.rows)
 
@@ -71,25 +71,37 @@ def _compute(
     return _autodiff.run(task, operands)
 
 
+def context_of(traced: TracedCall, task: Task, call: Call) -> Context:
+    operands = traced.operands(call, task.rows)
+    if _context.at_top_level():
+        return _devices.at_top_level(task, operands)[0]
+    return _devices.in_trace(task, operands)
+
+
 def plan(traced: TracedCall, task: Task, call: Call) -> Plan:
     traced.warn_of_mixing()
     if task.rows == 0:
         return Plan(0, 0, 0, 0, "the batch is empty")
-    operands = traced.operands(call, task.rows)
-    if _context.at_top_level():
-        return _planner.explained_plan(task, _devices.at_top_level(task, operands)[0])
-    return _planner.explained_plan(task, _devices.in_trace(task, operands))
+    job, context = task.job, context_of(traced, task, call)
+    schedule = _planner.schedule(job, task.rows, context, dry=True)
+    if schedule.kernel is None and (refusal := _engines.refusal(job, context.layout.platform)):
+        schedule = schedule._replace(reason=f"{refusal}\n{schedule.reason.splitlines()[-1]}")
+    elif schedule.kernel is not None and context.place == "call":
+        schedule = schedule._replace(
+            chunk=_planner.on_xla(job, task.rows, context, "", dry=True).chunk
+        )
+    return schedule.describe(task.rows, task.devices)
 
 
 def _run_on_explicit_mesh(task: Task, operands: Sequence[Array], mesh: AnyMesh) -> list[Array]:
     """Hide the shardings in the operands' types from the core, and put them back on the rows."""
     job = task.job
     specs = [
-        jax.typeof(x).sharding.spec for p, x in zip(job.inputs, operands, strict=True) if p.per_row
+        jax.typeof(x).sharding.spec for p, x in zip(job.inputs, operands, strict=True) if p.mapped
     ]
     rows = next((spec[0] for spec in specs if spec and spec[0] is not None), None)
     shardings = [
-        NamedSharding(mesh, PartitionSpec(rows) if port.per_row else PartitionSpec())
+        NamedSharding(mesh, PartitionSpec(rows) if port.mapped else PartitionSpec())
         for port in job.outputs
     ]
     run = jax.sharding.auto_axes(lambda *xs: _autodiff.run(task, xs), out_sharding=shardings)
@@ -102,7 +114,7 @@ def _run_in_manual_mesh(traced: TracedCall, task: Task, operands: Sequence[Array
     if (request := _engines.requested(job.engine)).engine in COMPILED:
         cause = "the SIMD engine cannot run inside shard_map or pmap"
         raise _engines.RefusalError(request.source, cause)
-    chunk = _planner.local_plan(job, rows, Layout(None, 1, False, jax.default_backend())).chunk_size
+    chunk = _planner.exact_chunk(job, rows, Layout.one(jax.default_backend())).chunk_size
     chunk = traced.traces.for_chunk(chunk).rows
     own = len(traced.flat.form.operands)
 
@@ -110,7 +122,7 @@ def _run_in_manual_mesh(traced: TracedCall, task: Task, operands: Sequence[Array
         weight = (index < rows).astype(jnp.float32)
         index = jnp.minimum(index, rows - 1)
         pairs = zip(job.inputs, operands, strict=True)
-        inputs = [jnp.asarray(x)[index] if port.per_row else x for port, x in pairs]
+        inputs = [jnp.asarray(x)[index] if port.mapped else x for port, x in pairs]
         values, result = traced.flat(index, with_keys(inputs, traced.generators)[:own])
         kept = (y for y, leaf in zip(values, result.leaves, strict=True) if leaf.wanted is not None)
         return [
@@ -120,15 +132,15 @@ def _run_in_manual_mesh(traced: TracedCall, task: Task, operands: Sequence[Array
     padded = ceil_div(rows, chunk) * chunk
     chunks = jax.lax.map(compute, jnp.arange(padded, dtype=jnp.int32).reshape(-1, chunk))
     return [
-        y.reshape(padded, *port.shape)[:rows] if port.per_row else y.sum(0)
+        y.reshape(padded, *port.shape)[:rows] if port.mapped else y.sum(0)
         for port, y in zip(job.outputs, chunks, strict=True)
     ]
 
 
-def run_directly(calls: TracedCalls, call: Call, devices: int) -> PyTree:
+def run_directly(calls: TracedCalls, call: Call, offer: Offer) -> PyTree:
     """Call the function on the whole batch, untraced, as `jax.disable_jit` asks."""
     options, known = calls.options, not _sizes.is_symbolic([call.rows])
-    rows = kept_rows(call.rows, devices, options.remainder_strategy) if known else call.rows
+    rows = kept_rows(call.rows, offer.devices, options.remainder_strategy) if known else call.rows
     operands = [
         (x.item() if leaf.is_number else jnp.asarray(x))
         if leaf.axis is None
@@ -150,7 +162,7 @@ def run_directly(calls: TracedCalls, call: Call, devices: int) -> PyTree:
     ):
         # Only a trace can tell which of two equal axes has the rows.
         with contextlib.suppress(jax.errors.JAXTypeError), jax.disable_jit(False):
-            axes = calls.get(call, devices)[0].traces.row_axes
+            axes = calls.get(call, offer)[0].traces.row_axes
     finished = []
     for leaf, y, axis in zip(result.leaves, values, axes, strict=True):
         if axis is not None:

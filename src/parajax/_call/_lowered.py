@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base._arrays import PyTree
-from .._core import _devices, _planner, _shard, _transfers
+from .._core import _devices, _mesh, _planner, _shard
 from .._core._job import Task
 from ._arguments import Call
 from ._traced import TracedCall
@@ -28,24 +28,26 @@ class Lowered(_Stage):
         self, traced: TracedCall, task: Task, call: Call, sort: Callable[..., Call]
     ) -> None:
         self._traced, self._sort, self._key = traced, sort, call.key()
-        layout, self._home = _devices.at_top_level(task, traced.operands(call, task.rows))
-        self._launch = _planner.launch_for(task.job, task.rows, layout)
-        self._inner = _shard.lower(task.job, self._launch)
+        context, self._destination = _devices.at_top_level(task, traced.operands(call, task.rows))
+        self._schedule = _planner.schedule(task.job, task.rows, context._replace(place="lowering"))
+        self._inner = _shard.lower(task.job, self._schedule)
 
     def compile(self, *args: Any, **kwargs: Any) -> "Compiled":
         return Compiled(self._inner.compile(*args, **kwargs), self._execute)
 
     def _execute(
-        self, compiled: _shard.Program, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+        self, compiled: _shard.Function, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
     ) -> PyTree:
-        call, traced, rows = self._sort(args, kwargs), self._traced, self._launch.rows
+        call, traced, rows = self._sort(args, kwargs), self._traced, self._schedule.capacity
         if call.key() != self._key:
             raise TypeError(
                 "the arguments differ in structure, shape, dtype or static value from those that "
                 "this program was compiled for. Lower the function again for them."
             )
         operands = traced.operands(call, rows)
-        outputs = _transfers.execute(traced.job, self._launch, self._home, compiled, operands)
+        outputs = _mesh.Executor(traced.job, self._schedule, rows, self._destination, compiled)(
+            operands
+        )
         return traced.finish(outputs, operands, rows)
 
 

@@ -101,7 +101,7 @@ def not_one_per_row(name: str, shape: Shape, rows: object) -> ValueError:
     )
 
 
-def key_port(shape: Shape, dtype: DType, per_row: bool) -> tuple[Port, Generator]:
+def key_port(shape: Shape, dtype: DType, mapped: bool) -> tuple[Port, Generator]:
     """The port for the raw data of PRNG keys, and the generator that they belong to."""
     generators = []
 
@@ -110,7 +110,7 @@ def key_port(shape: Shape, dtype: DType, per_row: bool) -> tuple[Port, Generator
         return jax.random.key_data(key)
 
     data = jax.eval_shape(unwrap, jax.ShapeDtypeStruct(shape, dtype))
-    return Port(data.shape, data.dtype, False, per_row), generators[0]
+    return Port(data.shape, data.dtype, False, mapped), generators[0]
 
 
 class Output(NamedTuple):

@@ -13,9 +13,9 @@ from .._base._arrays import Array, DType, PyTree, Shape, ceil_div, rows_first, w
 from .._base._cache import RecentCache
 from .._base._messages import RowMixingWarning, warn_at_caller
 from .._core._chunk_size import lapack_can_hang
+from .._core._devices import Offer, kept_rows
 from .._core._engines import requested
 from .._core._job import COMPILED, Job, Kernel, Port, Task
-from .._core._plan import kept_rows
 from .._jaxprs import _context, _walk
 from .._jaxprs._cost import has_costly_branches, read_cost
 from .._jaxprs._derivatives import read_rules
@@ -34,8 +34,8 @@ class TracedCall:
         self, func: Callable[..., PyTree], call: Call, options: Options, rows: int, devices: int
     ) -> None:
         manual = _context.in_manual_mesh()
-        self._one_device = manual or _context.is_nested()
-        shard = ceil_div(rows, 1 if self._one_device else devices)
+        self._one_device = nested = manual or _context.is_nested()
+        shard = ceil_div(rows, 1 if nested else devices)
         self.flat = Flat(func, call, options)
         self.traces = traces = Traces(self.flat, call, rows, shard, keep_mesh=manual)
         first = traces.first
@@ -77,13 +77,15 @@ class TracedCall:
             whole=traces.mixing is not None and options.chunk_size == "auto",
             only_chunk=traces.only,
             uses_refs=effects != first.jaxpr.effects,
-            nested=manual or _context.is_nested(),
+            nested=nested,
         )
 
-    def task(self, rows: int, devices: int) -> Task:
+    def task(self, rows: int, offer: Offer) -> Task:
         # Under `jit`, a mutable array ties the program to its own device.
         tied = self._reads_refs and not _context.at_top_level()
-        return Task(self.job, rows, 1 if self._one_device or tied else max(min(devices, rows), 1))
+        devices = 1 if self._one_device or tied else max(min(offer.devices, rows), 1)
+        alone = self.job.nested or tied or (self._one_device and self.job.effects)
+        return Task(self.job, rows, devices, 1 if alone else max(min(offer.threads, rows), 1))
 
     def captured(self) -> list[Array]:
         return [x[...] if _context.is_ref(x) else x for x in self.traces.captured]
@@ -144,7 +146,7 @@ class TracedCall:
         real = self.unmapped_need_all_rows
         size = 2 if self.traces.any_size and not real else rows
         inputs = [
-            x if real or not port.per_row else jnp.zeros(port.full_shape(size), port.dtype)
+            x if real or not port.mapped else jnp.zeros(port.full_shape(size), port.dtype)
             for port, x in zip(self.job.inputs, operands, strict=True)
         ]
         return list(self._unmapped.fetch(size, lambda: self._unmapped_function(size))(*inputs))
@@ -181,7 +183,7 @@ class TracedCall:
         trace: Trace = single or self.traces.for_chunk(chunk)
         # The kernel must not refer to `self`, which may hold tracers.
         evaluate, size = self.traces.evaluator(trace), trace.rows
-        mapped = [True, *(port.per_row for port in self.job.inputs)]
+        mapped = [True, *(port.mapped for port in self.job.inputs)]
         generators, by_row = self.generators, self._by_row
 
         def compute(*operands: Array) -> list[Array]:
@@ -273,7 +275,8 @@ class TracedCalls:
         call = self.sorter.sort(bound + args, kwargs, method=bool(bound), lazy=lazy)
         return call.counted(self.options.one_row.axis_size if self.options.one_row else None)
 
-    def get(self, call: Call, devices: int) -> tuple[TracedCall, Task]:
+    def get(self, call: Call, offer: Offer) -> tuple[TracedCall, Task]:
+        devices = offer.devices
         rows = kept_rows(call.rows, devices, self.options.remainder_strategy)
         key: Hashable = call.key(with_rows=False), _context.settings_key()
         traced = self._any_size.get(key) or self._one_size.get((key, rows, devices))
@@ -284,7 +287,7 @@ class TracedCalls:
                 (self._any_size if any_size else self._one_size).put(
                     key if any_size else (key, rows, devices), traced
                 )
-        return traced, traced.task(rows, devices)
+        return traced, traced.task(rows, offer)
 
     def clear(self) -> None:
         self._any_size.clear()

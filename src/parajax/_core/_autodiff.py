@@ -19,12 +19,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from .._base._arrays import Array
 from .._jaxprs import _context
 from .._jaxprs._walk import Jaxpr
-from . import _derive
+from . import _derive, _devices, _planner
 from ._derive import merge, opposite, select
-from ._devices import AnyMesh, Layout, in_trace
-from ._job import Task
+from ._devices import AnyMesh, Context
+from ._job import Job, Task
 from ._launch import launch
-from ._planner import launch_for
 from ._shard import inline_program
 
 _primitive: Any = Primitive("parallelize")
@@ -43,9 +42,19 @@ def run(task: Task, operands: Sequence[Array]) -> list[Array]:
     return _bind(task, operands)
 
 
-def _bind(task: Task, operands: Sequence[Array]) -> list[Array]:
-    layout = in_trace(task, operands)
-    return list(_primitive.bind(*operands, task=task, layout=layout, anchor=_anchor(layout.mesh)))
+def _bind(task: Task, operands: Sequence[Array], like: Job | None = None) -> list[Array]:
+    """`jit` chooses its devices before it lowers, so a job that needs none but one must say so now.
+
+    A tangent is mostly transposed and never runs, so it goes by the job that it is `like`.
+    """
+    context = _devices.in_trace(task, operands)
+    if context.layout.mesh is not None and not context.keeps_mesh and _context.is_staging():
+        layout = _planner.schedule(like or task.job, task.rows, context, dry=True).layout
+        context = context._replace(layout=layout)
+    anchor = _anchor(context.layout.mesh)
+    return list(
+        _primitive.bind(*operands, job=task.job, sizes=task[1:], context=context, anchor=anchor)
+    )
 
 
 def _run_in_rule(task: Task, operands: Sequence[Array]) -> list[Array]:
@@ -65,16 +74,20 @@ def _anchor(mesh: AnyMesh) -> Jaxpr:
         return jax.make_jaxpr(constrain)(np.int32(0))
 
 
-def _inline(*operands: Array, task: Task, layout: Layout, **_: object) -> list[Array]:
-    return list(inline_program(task.job, launch_for(task.job, task.rows, layout))(*operands))
+def _inline(*operands: Array, task: Task, context: Context, **_: object) -> list[Array]:
+    return list(
+        inline_program(task.job, _planner.schedule(task.job, task.rows, context))(*operands)
+    )
 
 
 def _write_out(task: Task, operands: Sequence[Array]) -> list[Array]:
-    layout = in_trace(task, operands)
+    schedule = _planner.schedule(task.job, task.rows, _devices.in_trace(task, operands))
+    if schedule.starved:
+        _devices.warn_of_idle_cores(task.threads)
 
     @jax.custom_jvp
     def parallelize(*operands: Array) -> list[Array]:
-        return _batch_first(_inline(*operands, task=task, layout=layout), operands)  # type: ignore[no-any-return]
+        return _batch_first(inline_program(task.job, schedule)(*operands), operands)  # type: ignore[no-any-return]
 
     def rule(
         primals: Sequence[Array], tangents: Sequence[Array]
@@ -122,6 +135,7 @@ def _jvp(
         nonzero = _bind(
             task._replace(job=_derive.tangent(task.job, perturbed)),
             [*primals, *select(perturbed, tangents)],
+            like=task.job.root,
         )
     zeros = [zero(jax.typeof(y).to_tangent_aval()) for y in select(opposite(moving), outputs)]
     return outputs, merge(moving, nonzero, zeros)
@@ -148,14 +162,14 @@ def _batch(
     if not named and not any(batched):
         return _bind(task, operands), [None] * len(task.job.outputs)
     moved = [
-        x if dim is None else jnp.moveaxis(x, dim, int(port.per_row))
+        x if dim is None else jnp.moveaxis(x, dim, int(port.mapped))
         for port, x, dim in zip(task.job.inputs, operands, dims, strict=True)
     ]
     bigger = task._replace(
         job=_derive.batch(task.job, batched, axis.size, axis.name if named else None)
     )
     pairs = zip(task.job.outputs, _bind(bigger, moved), strict=True)
-    return [jnp.moveaxis(y, int(port.per_row), 0) for port, y in pairs], [0] * len(task.job.outputs)
+    return [jnp.moveaxis(y, int(port.mapped), 0) for port, y in pairs], [0] * len(task.job.outputs)
 
 
 def _abstract_eval(*_: object, task: Task, **__: object) -> tuple[list[Array], set[object]]:
@@ -173,9 +187,14 @@ def _impl(*operands: Array, task: Task, **_: object) -> list[Array]:
         return launch(task, operands)
 
 
-_primitive.def_impl(_impl)
-_primitive.def_effectful_abstract_eval(_abstract_eval)
-mlir.register_lowering(_primitive, mlir.lower_fun(_inline, multiple_results=True))
-ad.primitive_jvps[_primitive] = _jvp
-ad.primitive_transposes[_primitive] = _transpose
-batching.fancy_primitive_batchers[_primitive] = _batch
+def _with_task(rule: Callable[..., Any]) -> Callable[..., Any]:
+    """The job is a parameter of its own: JAX's caches hold on to all but callable ones."""
+    return lambda *args, job, sizes, **params: rule(*args, task=Task(job, *sizes), **params)
+
+
+_primitive.def_impl(_with_task(_impl))
+_primitive.def_effectful_abstract_eval(_with_task(_abstract_eval))
+mlir.register_lowering(_primitive, mlir.lower_fun(_with_task(_inline), multiple_results=True))
+ad.primitive_jvps[_primitive] = _with_task(_jvp)
+ad.primitive_transposes[_primitive] = _with_task(_transpose)
+batching.fancy_primitive_batchers[_primitive] = _with_task(_batch)

@@ -1,6 +1,7 @@
 """The one place where a chunk size is chosen. docs/chunks.md explains the rule."""
 
 import math
+from typing import NamedTuple
 
 import jax
 
@@ -9,7 +10,6 @@ from .._base._arrays import ceil_div
 from .._base._messages import format_bytes
 from .._jaxprs._cost import MATRIX_WORK_LIMIT, Cost, Loop
 from ._job import Job, row_bytes
-from ._plan import Choice
 
 # A few values of this size fit a level-1 cache.
 _LOOP_VALUE_BYTES = 1 << 14
@@ -19,6 +19,14 @@ _WIDE_ROW_BYTES = 1 << 16
 _MOST_STREAMED_BYTES = 1 << 26
 # In additions: about a second's work, so that a chunk does not outlast a block.
 _MOST_STREAMED_WORK_ON_CPU, _MOST_STREAMED_WORK = 4e9, 1e12
+# Padding so few rows would cost a call that is this small a good part of its time.
+_MOST_UNPADDED_ROWS = 64
+_CLASSES_PER_DOUBLING = 16
+
+
+class Choice(NamedTuple):
+    chunk_size: int
+    reason: str
 
 
 def choose(job: Job, platform: str, shard: int) -> Choice:
@@ -37,19 +45,39 @@ def choose(job: Job, platform: str, shard: int) -> Choice:
         choice = Choice(shard, "an accelerator is fastest on the whole shard")
     else:
         choice = _for_cpu(cost or job.cost, shard)
-    if lapack_can_hang(platform) and jax.local_device_count() > 1:
-        work = job.cost.matrix_work if cost is None or cost.matrix_work else 0
-        if work and (most := max(MATRIX_WORK_LIMIT // work, 1)) < choice.chunk_size:
-            return Choice(most, "larger batches of matrices can deadlock this version of JAX")
+    if (most := matrix_limit(job, platform)) < choice.chunk_size:
+        return Choice(int(most), "larger batches of matrices can deadlock this version of JAX")
     return choice
 
 
-def for_any_batch(job: Job, shard: int) -> Choice:
-    """A chunk size that also suits batches several times as large or as small, on a CPU."""
-    choice = choose(job, "cpu", shard)
-    if isinstance(job.chunk_size, int) or job.cost.uneven:
-        return choice
-    return choice._replace(chunk_size=_power_of_two(min(choice.chunk_size, shard / 8)))
+def matrix_limit(job: Job, platform: str) -> float:
+    """The largest chunk whose batched LAPACK calls are safe."""
+    if not (lapack_can_hang(platform) and jax.local_device_count() > 1):
+        return math.inf
+    work = job.root.cost.matrix_work and job.cost.matrix_work
+    return max(MATRIX_WORK_LIMIT // work, 1) if work else math.inf
+
+
+def size_class(job: Job, rows: int, devices: int) -> tuple[int | None, Choice]:
+    """The largest batch that shares a program with `rows` rows on a CPU, if any, and its chunk.
+
+    Where the chunk is small, all sizes up to a power of two can share it. Where it follows the
+    shard, the classes are so fine that they add a few percent of padding.
+    """
+    top = 1 << (rows - 1).bit_length()
+    least = ceil_div(top // 2 + 1, devices)
+    choice = choose(job, "cpu", least)
+    small = job.chunk_size != "auto" or job.root.cost.uneven or 16 * choice.chunk_size <= least
+    if small and choice.chunk_size < least:
+        return top, choice
+    step = top // (2 * _CLASSES_PER_DOUBLING)
+    capacity = ceil_div(rows, step) * step if step > 1 else None
+    return capacity, choose(job, "cpu", ceil_div(capacity or rows, devices))
+
+
+def light_class(rows: int) -> int | None:
+    """The same for a job whose padding costs less than its call."""
+    return 1 << (rows - 1).bit_length() if rows > _MOST_UNPADDED_ROWS else None
 
 
 def streamed_shard(job: Job, platform: str, rows: int, devices: int, block: int) -> int:

@@ -1,15 +1,25 @@
-"""What one device does: the loop over its chunks, or one call of the SIMD engine in its place."""
+"""What one device does under XLA: the loop over its chunks."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from .. import _simd
-from .._base._arrays import Array, ceil_div
+from .._base._arrays import Array, HostArray, aligned_empty, ceil_div
 from . import _sums
 from ._job import Job
+
+# The places in a program's `control`. Its two flags are read in turn, so XLA cannot read them once.
+ROWS, OFFSET, FLAGS = 0, 1, slice(2, 4)
+
+
+def make_control(rows: int, offset: int = 0) -> HostArray:
+    """A CPU device uses this array in place, so clearing its flags stops a running program."""
+    control = aligned_empty((4,), np.dtype(np.int32), always=True)
+    control[:] = rows, offset % 2**31, 1, 1
+    return control
 
 
 class Chunks(NamedTuple):
@@ -23,28 +33,13 @@ class Chunks(NamedTuple):
     padded: bool
     offset: Array = 0  # the position in the batch of the operands' first row
     always_one: bool = False
+    control: Array = None  # if the loop can be stopped
 
 
 def trace_kernels(job: Job, chunk: int, end: int) -> None:
     """Trace what `run_chunks` will need, before a mesh is entered."""
     for size in {chunk, chunk if job.pads else end % chunk} - {0}:
         job.kernel(size)
-
-
-def run_device(
-    job: Job, chunks: Chunks, operands: Sequence[Array], engine: _simd.Kernel | None
-) -> list[Array]:
-    """Compute a device's rows and its part of each sum."""
-    if engine is None:
-        return run_chunks(job, chunks, operands)
-    limits = chunks.first, chunks.stride, chunks.size, chunks.end, chunks.offset
-    types = [port._replace(weak=False).type(chunks.capacity) for port in job.outputs]
-    outputs, failed = _simd.call(engine, operands, limits, types)
-    # XLA stands in where the engine cannot be: for a row's error, `checkify` and `jax.export`.
-    results: list[Array] = lax.cond(
-        failed, lambda: run_chunks(job, chunks, operands), lambda: outputs
-    )
-    return results
 
 
 def run_chunks(job: Job, chunks: Chunks, operands: Sequence[Array]) -> list[Array]:
@@ -63,10 +58,10 @@ def run_chunks(job: Job, chunks: Chunks, operands: Sequence[Array]) -> list[Arra
                 return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
             return lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False)
 
-        inputs = [take(x) if p.per_row else x for p, x in zip(job.inputs, operands, strict=True)]
-        values = job.kernel(size)(index + chunks.offset, weight, *inputs)
+        inputs = [take(x) if p.mapped else x for p, x in zip(job.inputs, operands, strict=True)]
+        values = job(index + chunks.offset, weight, *inputs)
         return [
-            y if port.per_row else y.astype(_sums.accumulator_dtype(port.dtype))
+            y if port.mapped else y.astype(_sums.accumulator_dtype(port.dtype))
             for port, y in zip(job.outputs, values, strict=True)
         ]
 
@@ -77,7 +72,7 @@ def run_chunks(job: Job, chunks: Chunks, operands: Sequence[Array]) -> list[Arra
     def advance(step: Array, state: list[Array], size: int = chunks.size) -> list[Array]:
         return [
             _store(old, step * chunks.size, y, padded)
-            if port.per_row
+            if port.mapped
             else _sums.add_chunk(old, step, y)
             for port, old, y in zip(job.outputs, state, compute(step, size), strict=True)
         ]
@@ -85,16 +80,23 @@ def run_chunks(job: Job, chunks: Chunks, operands: Sequence[Array]) -> list[Arra
     parts = 2 if chunks.capacity > chunks.size * _sums.CHUNKS_PER_PARTIAL_SUM else 1
     state: list[Array] = [
         jnp.zeros(port.full_shape(chunks.capacity), port.dtype)
-        if port.per_row
+        if port.mapped
         else (jnp.zeros(port.shape, _sums.accumulator_dtype(port.dtype)),) * parts
         for port in job.outputs
     ]
     steps = jnp.int32(ceil_div(chunks.end - tail - chunks.first, chunks.stride))
-    state = lax.fori_loop(jnp.int32(0), steps, advance, state)
+    if chunks.control is None:
+        state = lax.fori_loop(jnp.int32(0), steps, advance, state)
+    else:
+        _, state = lax.while_loop(
+            lambda x: (x[0] < steps) & (chunks.control[FLAGS.start + (x[0] & 1)] != 0),
+            lambda x: (x[0] + 1, advance(*x)),
+            (jnp.int32(0), state),
+        )
     if tail:
         is_mine = chunks.first + steps * chunks.stride == chunks.end - tail
         state = lax.cond(is_mine, lambda x: advance(steps, x, tail), lambda x: x, state)
-    return [x if p.per_row else sum(x[1:], x[0]) for p, x in zip(job.outputs, state, strict=True)]
+    return [x if p.mapped else sum(x[1:], x[0]) for p, x in zip(job.outputs, state, strict=True)]
 
 
 def _store(rows: Array, start: Array, chunk: Array, padded: bool) -> Array:

@@ -60,7 +60,7 @@ def tangent(job: Job, perturbed: Mask) -> Job:
 
     inputs = [*job.inputs, *select(perturbed, job.inputs)]
     return _derive(
-        job, "jvp", inputs, select(inexact, job.outputs), body, whole=job.read_rules().mixing
+        job, "jvp", inputs, select(inexact, job.outputs), body, 2, whole=job.read_rules().mixing
     )
 
 
@@ -80,15 +80,15 @@ def transpose(job: Job, linear: Mask, nonzero: Mask) -> Job:
             return select(nonzero, kernel(index, weight, *inputs))
 
         pairs = zip(seeds, operands[len(known) :], strict=True)
-        cotangents = [weigh(x, weight) if port.per_row else x for port, x in pairs]
+        cotangents = [weigh(x, weight) if port.mapped else x for port, x in pairs]
         types = [port.type(len(index)) for port in results]
         return list(jax.linear_transpose(func, *types)(cotangents))
 
     # A backward rule need not be linear, so chunks of its cotangent would not add up to its result.
     rules = job.read_rules()
-    whole = rules.on_shared and not all(port.per_row for port in results)
+    whole = rules.on_shared and not all(port.mapped for port in results)
     return _derive(
-        job, "transpose", [*known, *seeds], results, body, whole=whole, pads=not rules.backward
+        job, "transpose", [*known, *seeds], results, body, 1.5, whole=whole, pads=not rules.backward
     )
 
 
@@ -100,14 +100,14 @@ def batch(job: Job, batched: Mask, size: int, name: Hashable) -> Job:
         return port._replace(shape=(size, *port.shape))
 
     def body(kernel: Kernel, index: Array, weight: Array, *operands: Array) -> list[Array]:
-        in_axes = [int(p.per_row) if b else None for p, b in zip(job.inputs, batched, strict=True)]
-        out_axes = [int(port.per_row) for port in job.outputs]
+        in_axes = [int(p.mapped) if b else None for p, b in zip(job.inputs, batched, strict=True)]
+        out_axes = [int(port.mapped) for port in job.outputs]
         func = functools.partial(kernel, index, weight)
         return jax.vmap(func, in_axes, out_axes, axis_name=name, axis_size=size)(*operands)
 
     inputs = [grow(port) if b else port for port, b in zip(job.inputs, batched, strict=True)]
     outputs = list(map(grow, job.outputs))
-    return _derive(job, "vmap", inputs, outputs, body)
+    return _derive(job, "vmap", inputs, outputs, body, size)
 
 
 def trace_kernel(job: Job, rows: int, kernel: Kernel | None = None) -> tuple[Jaxpr, list[Array]]:
@@ -122,6 +122,7 @@ def _derive(
     inputs: Sequence[Port],
     outputs: Sequence[Port],
     body: Callable[..., list[Array]],
+    effort: float,
     *,
     whole: bool = False,
     pads: bool = True,
@@ -148,6 +149,7 @@ def _derive(
         read_cost=cost,
         whole=parent.whole or whole,
         pads=parent.pads and pads,
+        effort=parent.effort * effort,
         parent=parent,
     )
     return job

@@ -2,28 +2,28 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from .._base import _compat, _cpu
 from .._base._arrays import Array
-from .._base._cpu import usable_cores
 from .._base._messages import warn_at_caller
 from ._job import Port, Task
 
 Device: TypeAlias = Any
 AnyMesh: TypeAlias = Any  # a `Mesh`, an `AbstractMesh`, or None
 
-_AXIS = "parajax_rows"
+AXIS = "parajax_rows"
 
 
 class Layout(NamedTuple):
     """Which devices compute, and how the rows reach them.
 
     With `split`, each device holds just its own shard of the mapped inputs. Without, each sees
-    all rows, and chunks are dealt to the devices in turn, which balances a sorted sweep.
+    all rows, and they take the chunks in turn, which balances a sorted sweep.
     """
 
     mesh: AnyMesh  # None for one device
@@ -31,84 +31,137 @@ class Layout(NamedTuple):
     split: bool
     platform: str
 
+    @classmethod
+    def one(cls, platform: str) -> "Layout":
+        return cls(None, 1, False, platform)
+
+    def alone(self) -> "Layout":
+        return self.one(self.platform)
+
     @property
     def rows_spec(self) -> PartitionSpec:
         return PartitionSpec(self.mesh.axis_names)
 
     def input_spec(self, port: Port) -> PartitionSpec:
-        return self.rows_spec if self.split and port.per_row else PartitionSpec()
+        return self.rows_spec if self.split and port.mapped else PartitionSpec()
 
     def input_sharding(self, port: Port) -> NamedSharding:
         return NamedSharding(self.mesh, self.input_spec(port))
 
 
-def count_devices(max_devices: int | None, *, local: bool = False) -> int:
-    """The devices that a call may use. Refuses too many, and warns if there is only one."""
-    available = (jax.local_device_count if local else jax.device_count)(
-        jax.config.jax_default_device and _platform()
-    )
-    if max_devices is not None and max_devices > available:
+class Context(NamedTuple):
+    """All that surrounds a call, as far as the planner may go by it."""
+
+    layout: Layout  # with all devices that the call may use
+    threads: int  # the most that a kernel may have
+    keeps_mesh: bool  # the rows lie on several devices or processes, or not in the host's memory
+    place: Literal["call", "trace", "lowering"]
+
+
+class Offer(NamedTuple):
+    """What the machine offers a call."""
+
+    devices: int
+    threads: int
+
+
+def offer(max_devices: int | None, *, local: bool = False) -> Offer:
+    """Threads need no devices, unless the user has chosen a number of those, or has processes."""
+    platform = _platform()
+    devices = most = (jax.local_device_count if local else jax.device_count)(platform)
+    threads = 1
+    if platform == "cpu":
+        cores = _cpu.usable_cores()
+        if devices == 1 and not _cpu.has_chosen_device_count():
+            most = cores
+        threads = min(cores, most)
+    if max_devices is None:
+        return Offer(devices, threads)
+    if max_devices > most:
         raise ValueError(
-            f"max_devices={max_devices}, but JAX has only {available} device(s). Lower it, or on "
-            f"a CPU call parajax.use_cpu_devices({max_devices}) before the first JAX computation."
+            f"max_devices={max_devices}, but JAX has only {devices} device(s)"
+            + f", and this process {most} cores" * (most > devices)
+            + f". Lower it, or on a CPU call parajax.use_cpu_devices({max_devices}) before the "
+            "first JAX computation."
         )
-    if available == 1 and max_devices != 1 and jax.process_count() == 1:
-        warn_at_caller(_one_device_message(_platform()))
-    return max_devices or available
+    return Offer(min(devices, max_devices), min(threads, max_devices))
 
 
-@functools.cache
-def _one_device_message(platform: str) -> str:
-    message = "JAX has only one device, so this call does not run in parallel."
-    if platform == "cpu" and (cores := usable_cores()) > 1:
-        message += (
-            f" To use all {cores} cores, call parajax.use_cpu_devices() or "
-            f'jax.config.update("jax_num_cpu_devices", {cores}) before the first JAX computation.'
+def warn_of_idle_cores(cores: int) -> None:
+    if jax.local_device_count("cpu") == 1:
+        warn_at_caller(
+            "JAX has only one device, and this call runs on XLA, so it does not run in parallel. "
+            f"To use {cores} cores, call parajax.use_cpu_devices() or "
+            f'jax.config.update("jax_num_cpu_devices", {cores}) before the first JAX computation. '
+            "Pass max_devices=1 to silence this warning."
         )
-    return message + " Pass max_devices=1 to silence this warning."
+
+
+def kept_rows(rows: int, devices: int, strategy: str) -> int:
+    """The rows that are computed, under a remainder strategy."""
+    remainder = rows % devices if rows > devices else 0
+    if remainder and strategy == "strict":
+        raise ValueError(
+            f'remainder_strategy="strict" needs a batch that divides evenly, but {rows} rows over '
+            f'{devices} devices leave {remainder}. Use "pad", or a multiple of {devices} rows.'
+        )
+    return rows - remainder if strategy == "drop" else rows
 
 
 @functools.lru_cache(maxsize=64)
 def mesh_of(devices: tuple[Device, ...]) -> Mesh:
-    return Mesh(np.array(devices), (_AXIS,), axis_types=(AxisType.Auto,))
+    return Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,))
 
 
-class Home(NamedTuple):
+class Destination(NamedTuple):
     """Where the results of a top-level call belong."""
 
-    device: Device = None  # that an input is committed to
+    device: Device
+    committed: bool = False  # as an input is; if not, the results combine with any other array
     rows: NamedSharding | None = None  # of an input that is already spread evenly over the devices
 
+    def put(self, port: Port, y: Array) -> Array:
+        if isinstance(y, jax.Array):
+            y = jax.device_put(y, self.device)
+            return _compat.retyped(y, weak=port.weak, committed=self.committed)
+        return _compat.from_numpy(y, self.device, weak=port.weak, committed=self.committed)
 
-def at_top_level(task: Task, operands: Sequence[Array]) -> tuple[Layout, Home]:
-    home = None
+
+def at_top_level(task: Task, operands: Sequence[Array]) -> tuple[Context, Destination]:
+    device = None
     for port, x in zip(task.job.inputs, operands, strict=True):
         sharding = committed_sharding(x)
         if sharding is None:
             continue
         if len(sharding.device_set) == 1:
-            (home,) = sharding.device_set
-        elif port.per_row and len(order := row_order(sharding, x.shape)) == task.devices:
+            (device,) = sharding.device_set
+        elif port.mapped and len(order := row_order(sharding, x.shape)) == task.devices:
             layout = Layout(mesh_of(order), task.devices, True, order[0].platform)
+            rows = NamedSharding(layout.mesh, layout.rows_spec)
             if isinstance(sharding, NamedSharding):
-                return layout, Home(
-                    None, NamedSharding(sharding.mesh, PartitionSpec(sharding.spec[0]))
-                )
-            return layout, Home(None, NamedSharding(layout.mesh, layout.rows_spec))
+                rows = NamedSharding(sharding.mesh, PartitionSpec(sharding.spec[0]))
+            return Context(layout, 1, True, "call"), Destination(default_device(), False, rows)
     ambient = ambient_mesh()
-    pool = list(ambient.devices.flat) if ambient else jax.devices(_platform(home))
+    pool = list(ambient.devices.flat) if ambient else jax.devices(_platform(device))
     devices, platform = min(task.devices, len(pool)), pool[0].platform
-    if devices == 1:
-        return Layout(None, 1, False, platform), Home(home)
-    # Every process must have a device in the mesh, if only an idle one, to get the result.
-    mesh = mesh_of(tuple(pool if jax.process_count() > 1 else pool[:devices]))
-    # CPU devices share their memory, so it costs nothing to show every row to each of them.
-    split = not shares_memory(platform) and devices == mesh.size and task.rows % devices == 0
-    return Layout(mesh, devices, split, platform), Home(home)
+    threads = min(task.threads, ambient.size) if ambient else task.threads
+    layout = Layout.one(platform)
+    if devices > 1:
+        # Every process must have a device in the mesh, if only an idle one, to get the result.
+        mesh = mesh_of(tuple(pool if jax.process_count() > 1 else pool[:devices]))
+        # CPU devices share their memory, so it costs nothing to show every row to each of them.
+        split = not shares_memory(platform) and devices == mesh.size and task.rows % devices == 0
+        layout = Layout(mesh, devices, split, platform)
+    context = Context(layout, threads, _is_apart(platform), "call")
+    return context, Destination(device or default_device(), device is not None)
 
 
-def _platform(home: Device = None) -> str:
-    device = home or jax.config.jax_default_device or jax.default_backend()
+def _is_apart(platform: str) -> bool:
+    return not shares_memory(platform) or jax.process_count() > 1
+
+
+def _platform(device: Device = None) -> str:
+    device = device or jax.config.jax_default_device or jax.default_backend()
     return device if isinstance(device, str) else str(device.platform)
 
 
@@ -159,22 +212,22 @@ def users_mesh(operands: Sequence[Array]) -> AnyMesh:
 
 def _mesh_in_type(x: Array) -> AnyMesh:
     mesh = jax.typeof(x).sharding.mesh
-    return None if mesh.empty or mesh.axis_names == (_AXIS,) else mesh
+    return None if mesh.empty or mesh.axis_names == (AXIS,) else mesh
 
 
-def in_trace(task: Task, operands: Sequence[Array]) -> Layout:
-    """Where a job runs inside a caller's trace.
+def in_trace(task: Task, operands: Sequence[Array]) -> Context:
+    """The context of a job inside a caller's trace.
 
     A jitted program has one set of devices, so all calls in it share a mesh of all devices, and
     those that want fewer leave the others idle.
     """
-    platform = _platform()
-    mesh = users_mesh(operands) or mesh_of(tuple(jax.devices(platform)))
-    devices = min(task.devices, mesh.size)
-    if devices == 1:
-        return Layout(None, 1, False, platform)
-    pairs = zip(task.job.inputs, operands, strict=True)
-    sharded = any(port.per_row and _mesh_in_type(x) is not None for port, x in pairs)
-    divides = devices == mesh.size and task.rows % devices == 0
-    deal = task.job.root.cost.uneven and platform == "cpu" and not sharded
-    return Layout(mesh, devices, divides and not deal, platform)
+    platform, own = _platform(), users_mesh(operands)
+    mesh = own or mesh_of(tuple(jax.devices(platform)))
+    devices, layout = min(task.devices, mesh.size), Layout.one(platform)
+    if devices > 1:
+        pairs = zip(task.job.inputs, operands, strict=True)
+        sharded = any(port.mapped and _mesh_in_type(x) is not None for port, x in pairs)
+        divides = devices == mesh.size and task.rows % devices == 0
+        interleave = task.job.root.cost.uneven and platform == "cpu" and not sharded
+        layout = Layout(mesh, devices, divides and not interleave, platform)
+    return Context(layout, task.threads, own is not None or _is_apart(platform), "trace")

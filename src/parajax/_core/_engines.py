@@ -1,7 +1,6 @@
 """Choosing between XLA and parajax's own compiler, and guarding against faults in the latter."""
 
 import contextlib
-import math
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,10 +15,10 @@ from .._base._messages import format_bytes, summarize, warn_at_caller
 from .._jaxprs import _context
 from ._job import COMPILED, ENGINES, Job, kept_with_job
 
-# In additions. XLA does this much in about the time that it takes to start its threads.
+# In additions. XLA does this much in about the time that a call takes anyway.
 _LEAST_WORK = 200_000
-# For each element that a row reads or writes. With less, the speed of memory is the limit.
-_LEAST_WORK_PER_ELEMENT = 8
+# A call in a user's program costs next to nothing, and is likely to be repeated many times.
+_LEAST_WORK_IN_TRACE = 20_000
 
 
 class EngineChoice(NamedTuple):
@@ -66,12 +65,13 @@ def choose(
     platform: str,
     *,
     in_program: bool = False,
+    in_trace: bool = False,
     dry: bool = False,
 ) -> EngineChoice:
     """The engine for `rows` rows on `threads` threads. Nothing is run to decide.
 
-    A kernel `in_program` is called by XLA. A `dry` choice is for a user to read: it makes no
-    machine code, and names an operation that rules an engine out even if other things would too.
+    A kernel `in_program` is called by XLA, and that program may be a user's, `in_trace`. A `dry`
+    choice makes no machine code.
     """
     engine, source = requested(job.engine)
     if engine == "xla":
@@ -79,7 +79,7 @@ def choose(
     try:
         _check_setting(job, platform, in_program, forced=engine != "auto")
         if engine == "auto":
-            return _auto(job, rows, threads, dry)
+            return _auto(job, rows, threads, in_trace, dry)
         return _compiled(job, engine, rows, threads, source, forced=True, dry=dry)
     except _ObstacleError as error:
         if engine != "auto":
@@ -87,11 +87,20 @@ def choose(
         return EngineChoice("xla", None, str(error))
 
 
-def _auto(job: Job, rows: int, threads: int, dry: bool) -> EngineChoice:
-    """The first compiled engine that is expected to beat XLA."""
-    if (reason := _preference_for_xla(job, rows)) is not None:
-        if dry:
+def refusal(job: Job, platform: str) -> str | None:
+    """What auto's first engine cannot compile. That tells a user more than any other reason."""
+    try:
+        if requested(job.engine).engine == "auto":
+            _check_setting(job, platform, in_program=False, forced=False)
             _compiler(job, COMPILED[0], forced=False)
+    except _ObstacleError as error:
+        return str(error)
+    return None
+
+
+def _auto(job: Job, rows: int, threads: int, in_trace: bool, dry: bool) -> EngineChoice:
+    """The first compiled engine that is expected to beat XLA."""
+    if (reason := _preference_for_xla(job, rows, in_trace)) is not None:
         return EngineChoice("xla", None, reason)
     for engine in COMPILED[:1]:
         compiler = _compiler(job, engine, forced=False)
@@ -118,18 +127,15 @@ def _check_setting(job: Job, platform: str, in_program: bool, *, forced: bool) -
         raise _ObstacleError(problem)
 
 
-def _preference_for_xla(job: Job, rows: int) -> str | None:
+def _preference_for_xla(job: Job, rows: int, in_trace: bool) -> str | None:
     if job.chunk_size != "auto":
         return "a chunk size was given, which only XLA has"
     if job.nested:
         return "the call is inside another parallel function"
     if jax.config.jax_debug_nans or jax.config.jax_debug_infs:
         return "JAX is looking for NaNs or infinities"
-    cost = job.root.cost
-    elements = sum(
-        math.prod(port.shape) for port in (*job.root.inputs, *job.root.outputs) if port.per_row
-    )
-    if rows * cost.row_work < _LEAST_WORK or cost.row_work < _LEAST_WORK_PER_ELEMENT * elements:
+    cost, least = job.root.cost, _LEAST_WORK_IN_TRACE if in_trace else _LEAST_WORK
+    if job.is_copy or rows * cost.row_work < least:
         return "the function is so cheap that compiling it for the SIMD engine would not pay"
     return None
 
@@ -179,7 +185,7 @@ def _read(job: Job, engine: str, forced: bool) -> _simd.Compiler | str:
         return compute(index, jnp.ones(1, jnp.float32), *inputs)
 
     types = [jax.ShapeDtypeStruct((1,), jnp.int32), *(port.type(1) for port in job.inputs)]
-    mapped, by_row = ([port.per_row for port in ports] for ports in (job.inputs, job.outputs))
+    mapped, by_row = ([port.mapped for port in ports] for ports in (job.inputs, job.outputs))
     with _guard(job, engine, forced=forced), _context.detached():
         return _simd.Compiler(one_row, types, mapped, by_row, engine)
 

@@ -25,24 +25,26 @@ ENGINES = ("auto", "xla", *COMPILED)
 # position in the batch. `weight` is 1 for real rows, and next to nothing for padding.
 Kernel: TypeAlias = Callable[..., list[Array]]
 
-# Plans and compiled programs that a job keeps of each kind.
-_KEPT = 16
+# Traces and compiled programs that a job keeps of each kind.
+_KEPT = 64
+# With less work for each element that a row reads or writes, the speed of memory is the limit.
+_LEAST_WORK_PER_ELEMENT = 8
 
 
 class Port(NamedTuple):
     """An input or output of a job.
 
-    One that is not `per_row` is shared if it is an input, and summed over the chunks if it is an
+    One that is not `mapped` is shared if it is an input, and summed over the chunks if it is an
     output. Transposing a job turns each kind of input into the same kind of output.
     """
 
     shape: Shape  # without the rows
     dtype: DType
     weak: bool
-    per_row: bool
+    mapped: bool
 
     def full_shape(self, rows: int) -> Shape:
-        return (rows, *self.shape) if self.per_row else self.shape
+        return (rows, *self.shape) if self.mapped else self.shape
 
     def type(self, rows: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.full_shape(rows), self.dtype, weak_type=self.weak)
@@ -53,7 +55,7 @@ class Port(NamedTuple):
 
 
 def row_bytes(ports: Iterable[Port]) -> int:
-    return max(sum(math.prod(p.shape) * p.dtype.itemsize for p in ports if p.per_row), 1)
+    return max(sum(math.prod(p.shape) * p.dtype.itemsize for p in ports if p.mapped), 1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -76,11 +78,16 @@ class Job:
     only_chunk: int | None = None  # if the function cannot be traced for another
     uses_refs: bool = False  # mutable arrays, which JAX refuses inside a `custom_jvp`
     nested: bool = False  # within another job
+    effort: float = 1.0  # its work over that of its root
     parent: "Job | None" = None  # the job that this one is a derivative or a batch of
     _kept: dict[object, RecentCache[Any]] = dataclasses.field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
+
+    def __call__(self, index: Array, weight: Array, *inputs: Array) -> list[Array]:
+        """Compute one chunk."""
+        return self.kernel(len(index))(index, weight, *inputs)
 
     def kernel(self, chunk: int) -> Kernel:
         return _kernel(self, chunk)
@@ -93,6 +100,19 @@ class Job:
     def root(self) -> "Job":
         return self if self.parent is None else self.parent.root
 
+    @functools.cached_property
+    def _elements(self) -> int:
+        return sum(math.prod(port.shape) for port in (*self.inputs, *self.outputs) if port.mapped)
+
+    def work(self, rows: int) -> float:
+        """In additions, as far as that can be told without tracing a derivative."""
+        return rows * (self.effort * self.root.cost.row_work + self._elements)
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it does so little with its rows that it is as fast as copying them."""
+        return self.root.cost.row_work < _LEAST_WORK_PER_ELEMENT * self.root._elements
+
     def traced_for(self, chunk: int, others: Sequence[int]) -> "Job":
         """This job with its kernels traced now, so that it no longer needs the function."""
         kernels = {size: self.kernel(size) for size in (chunk, *others)}
@@ -100,7 +120,7 @@ class Job:
 
         def make_kernel(size: int) -> Kernel:
             if size not in kernels:
-                raise UntracedError("a function that closes over traced values")
+                raise UntracedError("it closes over traced values")
             return kernels[size]
 
         return dataclasses.replace(
@@ -122,6 +142,7 @@ class Task(NamedTuple):
     job: Job
     rows: int
     most_devices: int
+    threads: int  # the most that a kernel may have
 
     @property
     def devices(self) -> int:

@@ -1,36 +1,34 @@
-"""A top-level call: choosing the way to run it, which is then kept for calls like it."""
+"""A top-level call: its schedule goes to one of the two executors."""
 
 import functools
-import math
+import os
 from collections.abc import Callable, Sequence
 
 import jax
 
-from .. import _simd
-from .._base._arrays import Array, ceil_div
+from .._base._arrays import Array
 from .._base._cache import RecentCache
-from . import _chunk_size, _devices, _engines, _pieces, _planner, _shard, _transfers
-from ._devices import Home, Layout
-from ._job import Job, Task, kept_with_job, row_bytes
+from . import _devices, _host, _mesh, _planner
+from ._devices import Context, Destination
+from ._job import Job, Task, kept_with_job
+from ._plan import Schedule
 
 Runner = Callable[[Sequence[Array]], list[Array]]
 
-# In additions. Waking other threads takes longer than this much work.
-_TINY_WORK = 100_000
-_MOST_PIECE_BYTES = 1 << 23
-# A flexible program serves from this fraction of the size that it was made for, to its inverse.
-_SIZE_RANGE = 1 / 8
-
 
 def launch(task: Task, operands: Sequence[Array]) -> list[Array]:
-    """Run a task on concrete operands."""
-    return runner(task, operands)(operands)
+    """Run a task on concrete operands. The key holds all that its context is made from."""
+    config = jax.config
+    settings = config.jax_default_device, config.jax_debug_nans, config.jax_debug_infs
+    where = _devices.ambient_mesh(), *map(_devices.committed_sharding, operands)
+    key = task[1:], settings, os.environ.get("PARAJAX_ENGINE"), where
+    return _runners(task.job).fetch(key, lambda: _prepare(task, operands))(operands)
 
 
-def runner(task: Task, operands: Sequence[Array]) -> Runner:
-    where = _devices.ambient_mesh(), jax.config.jax_default_device, jax.config.jax_debug_nans
-    key = task[1:], *where, *map(_devices.committed_sharding, operands)
-    return _runners(task.job).fetch(key, lambda: _choose(task, operands))
+def compiler(task: Task, operands: Sequence[Array]) -> Callable[[], object]:
+    """What is left to compile for a call, as a function that any thread may run."""
+    runner = _prepare(task, operands)
+    return runner.lower(operands).compile if isinstance(runner, _mesh.Executor) else lambda: None
 
 
 @kept_with_job
@@ -38,95 +36,29 @@ def _runners(job: Job) -> RecentCache[Runner]:
     return RecentCache(64)
 
 
-class _History:
-    """The batch sizes for which a job has been compiled."""
-
-    def __init__(self) -> None:
-        self.exact: int | None = None
-        self.flexible: list[int] = []
-
-
-@kept_with_job
-def _history(job: Job, devices: int) -> _History:
-    return _History()
-
-
-def _choose(task: Task, operands: Sequence[Array]) -> Runner:
+def _prepare(task: Task, operands: Sequence[Array]) -> Runner:
     job, rows = task.job, task.rows
-    layout, home = _devices.at_top_level(task, operands)
-    on_host = (
-        _devices.shares_memory(layout.platform) and not layout.split and jax.process_count() == 1
-    )
-    if not on_host:
-        return _on_mesh(job, _planner.launch_for(job, rows, layout), home)
-    threads = 1 if _is_tiny(job, rows) else layout.devices
-    kernel = _engines.choose(job, rows, layout.devices, layout.platform).kernel
-    on_xla = functools.cache(lambda: _on_xla(job, rows, layout, home, threads))
-    if kernel is None:
-        return on_xla()
-    return functools.partial(_on_engine, job, kernel, rows, threads, home, on_xla)
+    context, destination = _devices.at_top_level(task, operands)
+    schedule = _planner.schedule(job, rows, context)
+    if schedule.starved:
+        _devices.warn_of_idle_cores(context.threads)
+    if schedule.kernel is None or context.keeps_mesh:
+        return _mesh.Executor(job, schedule, rows, destination)
+    return functools.partial(_on_host, task, schedule, context, destination)
 
 
-def _is_tiny(job: Job, rows: int) -> bool:
-    if (
-        job.chunk_size != "auto"
-        or job.max_memory
-        or job.effects
-        or job.only_chunk
-        or not job.root.cost.bounded
-    ):
-        return False
-    elements = sum(math.prod(port.shape) for port in (*job.inputs, *job.outputs) if port.per_row)
-    return rows * (job.cost.row_work + elements) < _TINY_WORK
-
-
-def _on_engine(
-    job: Job,
-    kernel: _simd.Kernel,
-    rows: int,
-    threads: int,
-    home: Home,
-    on_xla: Callable[[], Runner],
+def _on_host(
+    task: Task,
+    schedule: Schedule,
+    context: Context,
+    destination: Destination,
     operands: Sequence[Array],
 ) -> list[Array]:
-    outputs = _pieces.run_engine(job, kernel, _transfers.to_host(job, operands), rows, threads)
-    if outputs is None:  # XLA raises the row's error as usual
-        return on_xla()(operands)
-    return _transfers.from_host(job, outputs, home)
-
-
-def _on_xla(job: Job, rows: int, layout: Layout, home: Home, threads: int) -> Runner:
-    """A job's first batch size gets a program of its own. Later sizes share a flexible one."""
-    history = _history(job, layout.devices)
-    history.exact = history.exact or rows
-    rigid = (
-        job.whole or job.effects or job.max_memory or job.only_chunk or job.mixing or not job.pads
-    )
-    if history.exact == rows or rigid or job.chunk_size is None:
-        if threads < layout.devices:
-            layout = Layout(None, 1, False, layout.platform)
-        chunk = _planner.agreed_plan(job, rows, layout).chunk_size
-        return _on_mesh(job, _shard.Launch(rows, layout, chunk, None), home)
-    similar = (size for size in history.flexible if _SIZE_RANGE <= rows / size <= 1 / _SIZE_RANGE)
-    if (model := next(similar, None)) is None:
-        history.flexible.append(model := rows)
-    shard = ceil_div(model, layout.devices)
-    chunk = _chunk_size.for_any_batch(job, shard).chunk_size
-    most = _MOST_PIECE_BYTES // row_bytes([*job.inputs, *job.outputs])
-    program = _pieces.piece_program(job, chunk, max(min(2 * model, most) // chunk, 1) * chunk)
-    # Uneven rows come in more pieces than there are threads, so that none is left waiting.
-    pieces = threads * (4 if job.root.cost.uneven and threads > 1 else 1)
-    length = min(ceil_div(rows, pieces * chunk) * chunk, program.capacity)
-
-    def run(operands: Sequence[Array]) -> list[Array]:
-        inputs = _transfers.to_host(job, operands)
-        outputs = _pieces.run_in_pieces(job, program, inputs, rows, threads, length)
-        return _transfers.from_host(job, outputs, home)
-
-    return run
-
-
-def _on_mesh(job: Job, launch: _shard.Launch, home: Home) -> Runner:
-    return functools.partial(
-        _transfers.execute, job, launch, home, _shard.top_level_program(job, launch)
-    )
+    job, rows = task.job, task.rows
+    outputs = _host.run_kernel(job, schedule, operands, rows)
+    if outputs is None:
+        stand_in = _planner.on_xla(job, rows, context, "it raises a row's error as usual")
+        return _mesh.Executor(job, stand_in, rows, destination)(operands)
+    if jax.config.jax_debug_nans or jax.config.jax_debug_infs:
+        jax.jit(lambda ys: [y + y.dtype.type(0) for y in ys])(outputs)  # raises, as `jit` does
+    return [destination.put(port, y) for port, y in zip(job.outputs, outputs, strict=True)]

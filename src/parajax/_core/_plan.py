@@ -1,24 +1,29 @@
-"""A plan: how many rows go to each device, and how many it computes at once."""
+"""What the planner decides: a schedule for the executors, and the plan that users read off it."""
 
 import dataclasses
 from typing import NamedTuple
 
+from .. import _simd
 from .._base._arrays import ceil_div
 from .._base._messages import counted
+from ._devices import Layout
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """How a call would run. `f.plan(*args, **kwargs)` returns one.
+    """How a call runs. `f.plan(*args, **kwargs)` returns one.
 
     Attributes:
-        devices: The number of devices that compute.
-        rows_per_device: The most rows that a device computes, padding included.
-        chunk_size: The rows that a device computes at once under XLA. With the SIMD engine, this
+        devices: The number of devices that compute, or whose cores do.
+        rows_per_device: The most rows that a device computes, padding included. Threads of
+            parajax's own engines take rows as they come free, so there it is an even share.
+        chunk_size: The rows that a device computes at once under XLA. With another engine, this
             applies only where XLA stands in for it, as it does to raise a row's error.
         padding: The copies of the last row with which XLA fills up the last chunks.
         reason: Why this engine runs, and why the chunk has this size.
-        engine: `"xla"` or `"simd"`.
+        engine: Its name, as the option `engine` takes it.
+        threads: The number of threads that compute. XLA has one for each device, and may lend
+            more to a single large operation.
     """
 
     devices: int
@@ -27,38 +32,52 @@ class Plan:
     padding: int
     reason: str
     engine: str = "xla"
+    threads: int = dataclasses.field(default=0, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "threads", self.threads or self.devices)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"threads": state["devices"], **state})  # release 0.1 has no `threads`
 
     def __str__(self) -> str:
-        lines = {
-            "engine": self.engine,
-            "devices": self.devices,
-            "rows per device": f"{self.rows_per_device:,}",
-        }
-        reasons = self.reason.split("\n")
+        lines: dict[str, object] = {"engine": self.engine, "threads": self.threads}
         if self.engine == "xla":
-            lines.update(
-                {"chunk size": f"{self.chunk_size:,}", "padding": counted(self.padding, "row")}
-            )
-        lines["reason"] = ("\n" + " " * 17).join(reasons if self.engine == "xla" else reasons[:1])
+            lines = {
+                "engine": self.engine,
+                "devices": self.devices,
+                "rows per device": f"{self.rows_per_device:,}",
+                "chunk size": f"{self.chunk_size:,}",
+                "padding": counted(self.padding, "row"),
+            }
+        lines["reason"] = self.reason.replace("\n", "\n" + " " * 17)
         return "\n".join(f"{name + ':':17}{value}" for name, value in lines.items())
 
 
-class Choice(NamedTuple):
-    chunk_size: int
+class Schedule(NamedTuple):
+    """All that the code for a job depends on. Batches of one size class have equal schedules."""
+
+    capacity: int  # the rows that the code's arrays hold
+    layout: Layout
+    chunk: int  # of XLA's program or, if a kernel runs without one, its lanes
     reason: str
+    engine: str = "xla"
+    kernel: _simd.Kernel | None = None
+    threads: int = 1  # for the kernel, on each device
+    flexible: bool = False  # the program is told its number of rows, up to `capacity`
+    stoppable: bool = False  # it may take long, so it watches a flag between chunks
+    starved: bool = False  # XLA could use cores that are not devices
 
+    @property
+    def rows_per_device(self) -> int:
+        return ceil_div(self.capacity, self.layout.devices * self.chunk) * self.chunk
 
-def kept_rows(rows: int, devices: int, strategy: str) -> int:
-    """The rows that are computed, under a remainder strategy."""
-    remainder = rows % devices if rows > devices else 0
-    if remainder and strategy == "strict":
-        raise ValueError(
-            f'remainder_strategy="strict" needs a batch that divides evenly, but {rows} rows over '
-            f'{devices} devices leave {remainder}. Use "pad", or a multiple of {devices} rows.'
-        )
-    return rows - remainder if strategy == "drop" else rows
-
-
-def make_plan(rows: int, devices: int, choice: Choice) -> Plan:
-    per_device = ceil_div(rows, devices * choice.chunk_size) * choice.chunk_size
-    return Plan(devices, per_device, choice.chunk_size, devices * per_device - rows, choice.reason)
+    def describe(self, rows: int, most_devices: int) -> Plan:
+        devices = self.layout.devices
+        if self.kernel is None:
+            each = self._replace(capacity=rows).rows_per_device
+            return Plan(devices, each, self.chunk, devices * each - rows, self.reason)
+        threads = devices * self.threads
+        devices = min(threads, most_devices)
+        share = ceil_div(rows, devices)
+        return Plan(devices, share, self.chunk, 0, self.reason, self.engine, threads)

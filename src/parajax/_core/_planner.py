@@ -1,6 +1,10 @@
-"""From a task and its devices to a plan, within the memory that it may use."""
+"""The one place that decides how a job runs.
 
-import dataclasses
+A schedule follows from the job, its number of rows and its context, and from nothing else: not
+from earlier calls, and not from timing. A `dry` one is the same, but costs no machine code and no
+talk with other processes.
+"""
+
 import math
 
 import jax
@@ -9,53 +13,167 @@ from .._base import _processes
 from .._base._arrays import ceil_div
 from .._base._messages import format_bytes
 from . import _chunk_size, _engines, _shard
-from ._devices import Layout, mesh_of
-from ._job import Job, Task, kept_with_job
-from ._plan import Choice, Plan, make_plan
+from ._chunk_size import Choice
+from ._devices import Context, Layout, mesh_of
+from ._job import Job, Task, kept_with_job, row_bytes
+from ._plan import Schedule
+
+# All of these are in additions, of which XLA does some 5,000 in a microsecond on one core.
+_WORK_PER_THREAD = 300_000  # for a kernel; with less, waking the thread takes longer
+_WORK_FOR_DEVICES = 500_000  # with less, starting several devices and joining takes longer
+_WORK_FOR_COLLECTIVES = 4_000_000  # the same in a user's program, where they must also meet
+_MOST_UNWATCHED_WORK = 50_000_000  # under a second, even for a scalar loop
+_MOST_PIECE_BYTES = 1 << 21
 
 
-def explained_plan(task: Task, layout: Layout) -> Plan:
-    """The plan for a user to read, as this process sees it."""
-    plan = local_plan(task.job, task.rows, layout)
-    engine = _engines.choose(task.job, task.rows, layout.devices, layout.platform, dry=True)
-    reason = f"{engine.reason}\n{plan.reason}"
-    return dataclasses.replace(plan, reason=reason, engine=engine.engine)
+def schedule(job: Job, rows: int, context: Context, *, dry: bool = False) -> Schedule:
+    layout, threads = context.layout, context.threads
+    if context.keeps_mesh:
+        threads = layout.devices
+    elif job.root.cost.bounded:
+        threads = max(min(threads, int(job.work(rows) / _WORK_PER_THREAD)), 1)
+    in_program = context.keeps_mesh or context.place != "call"
+    engine, kernel, reason = _engines.choose(
+        job,
+        rows,
+        threads,
+        layout.platform,
+        in_program=in_program,
+        in_trace=context.place == "trace",
+        dry=dry,
+    )
+    if kernel is None:
+        return on_xla(job, rows, context, reason, dry=dry)
+    if context.keeps_mesh:
+        chunk = exact_chunk(job, rows, layout, dry=dry).chunk_size
+        stoppable = _may_take_long(job, rows, context)
+        return Schedule(rows, layout, chunk, reason, engine, kernel, stoppable=stoppable)
+    threads = min(threads, ceil_div(rows, kernel.lanes))
+    if job.max_memory is not None:  # which is for each device, and a program has just one
+        total = job.max_memory * (1 if in_program else layout.devices)
+        threads = min(threads, total // max(kernel.scratch_bytes, 1))
+    chunk = exact_chunk(job, rows, layout.alone()).chunk_size if in_program else kernel.lanes
+    return Schedule(rows, layout.alone(), chunk, reason, engine, kernel, threads)
+
+
+def on_xla(job: Job, rows: int, context: Context, why: str, *, dry: bool = False) -> Schedule:
+    """The schedule if XLA computes, for the reason `why`."""
+    layout, light = context.layout, _is_light(job, rows, context)
+    may_share = context.place != "trace" and not context.keeps_mesh and _may_share(job, rows)
+    capacity: int | None = None
+    if light:
+        layout = layout.alone()
+        capacity = _chunk_size.light_class(rows) if may_share else None
+        choice = Choice(job.only_chunk or capacity or rows, "it is too little work to divide")
+    elif may_share:
+        capacity, choice = _chunk_size.size_class(job, rows, layout.devices)
+    else:
+        choice = exact_chunk(job, rows, layout, dry=dry)
+    if context.place == "lowering":  # the same chunks, in a program for this batch alone
+        capacity = None
+    return Schedule(
+        capacity or rows,
+        layout,
+        choice.chunk_size,
+        f"{why}\n{choice.reason}",
+        flexible=capacity is not None,
+        stoppable=_may_take_long(job, rows, context),
+        starved=not light and context.layout.devices == 1 < context.threads and not job.whole,
+    )
+
+
+def streamed(task: Task, platform: str, block: int) -> Schedule:
+    """The code that each thread of a `stream` calls, for blocks of at most `block` rows."""
+    job, rows = task.job, max(task.rows, 1)
+    shares = max(task.threads, ceil_div(rows, block))
+    engine, kernel, reason = _engines.choose(job, rows, shares, platform)
+    if kernel is None:
+        return streamed_on_xla(task, platform, block)
+    capacity = _piece_rows(job, kernel.lanes, block)
+    return Schedule(capacity, Layout.one(platform), kernel.lanes, reason, engine, kernel)
+
+
+def streamed_on_xla(task: Task, platform: str, block: int, chunk: int | None = None) -> Schedule:
+    """With `chunk`, for the rounding of an earlier run."""
+    job, layout = task.job, Layout.one(platform)
+    if chunk is None:
+        shard = _chunk_size.streamed_shard(job, platform, task.rows, task.devices, block)
+        chunk = exact_chunk(job, shard, layout).chunk_size
+    starved = task.devices == 1 < task.threads
+    return Schedule(
+        _piece_rows(job, chunk, block), layout, chunk, "", flexible=True, starved=starved
+    )
+
+
+def _piece_rows(job: Job, chunk: int, block: int) -> int:
+    fitting = _MOST_PIECE_BYTES // (row_bytes([*job.inputs, *job.outputs]) * chunk)
+    return max(min(fitting, ceil_div(block, chunk)), 1) * chunk
+
+
+def traced_now(task: Task, context: Context) -> Task:
+    """The task with all traces that it or a derivative can need, and no more use for Python."""
+    job, rows, rules = task.job, task.rows, task.job.read_rules()
+    chunk = on_xla(job, rows, context, "").chunk
+    others = [1] if schedule(job, rows, context, dry=True).kernel else []
+    others += [rows % chunk, rows // context.layout.devices % chunk] if rules.backward else []
+    others += [rows] if rules.on_shared or rules.mixing else []
+    return task._replace(job=job.traced_for(chunk, [size for size in others if size]))
+
+
+def _is_light(job: Job, rows: int, context: Context) -> bool:
+    """Whether XLA is fastest on one device with all rows at once, as under `jax.vmap`."""
+    cost = job.root.cost
+    if context.keeps_mesh or job.chunk_size != "auto" or job.max_memory or job.effects or job.whole:
+        return False
+    if _chunk_size.matrix_limit(job, "cpu") < rows:
+        return False
+    if context.place != "trace":
+        return cost.bounded and job.work(rows) < _WORK_FOR_DEVICES
+    # Here a loop of unknown length counts with its guess, and gathering the rows costs a pass.
+    known = cost.bounded or (cost.loop is not None and not cost.calls_out)
+    return known and not cost.branches and (job.work(rows) < _WORK_FOR_COLLECTIVES or job.is_copy)
+
+
+def _may_share(job: Job, rows: int) -> bool:
+    """Whether a program for a class of sizes will do, whose arrays are filled by copying."""
+    rigid = job.effects or job.max_memory or job.only_chunk or job.mixing or not job.pads
+    if rigid or job.whole or job.chunk_size is None:
+        return False
+    sizes = [math.prod(port.shape) for port in (*job.inputs, *job.outputs) if port.mapped]
+    # The copies may take 20 microseconds, and a thirtieth of the time.
+    copying = sum(20_000 + 4 * rows * size for size in sizes)
+    return copying <= 100_000 + job.work(rows) / 30
+
+
+def _may_take_long(job: Job, rows: int, context: Context) -> bool:
+    """Whether the caller must be kept free to hear Ctrl-C."""
+    waits = context.place == "call" and context.layout.platform == "cpu"
+    short = job.root.cost.bounded and job.work(rows) < _MOST_UNWATCHED_WORK
+    return waits and not short and jax.process_count() == 1
+
+
+def exact_chunk(job: Job, rows: int, layout: Layout, *, dry: bool = False) -> Choice:
+    """XLA's chunk for this very batch. Of processes with unlike memory, the smallest wins."""
+    measured = job.max_memory is not None or layout.platform != "cpu"
+    if dry or layout.mesh is None or not measured or jax.process_count() == 1:
+        return _local_chunk(job, rows, layout)
+    return _agreed_chunk(job, rows, layout)
 
 
 @kept_with_job
-def local_plan(job: Job, rows: int, layout: Layout) -> Plan:
-    """XLA's plan as this process sees it, without talking to the others."""
+def _agreed_chunk(job: Job, rows: int, layout: Layout) -> Choice:
+    with _processes.fail_together():
+        choice = _local_chunk(job, rows, layout)
+    return choice._replace(chunk_size=int(_processes.gather(choice.chunk_size).min()))
+
+
+@kept_with_job
+def _local_chunk(job: Job, rows: int, layout: Layout) -> Choice:
     choice = _chunk_size.choose(job, layout.platform, ceil_div(rows, layout.devices))
     limit, setting = job.max_memory, "max_memory"
     if limit is None and layout.platform != "cpu" and job.chunk_size == "auto" and not job.whole:
         limit, setting = _device_limit(job, rows, layout, choice), "the device's memory"
-    if limit is not None:
-        choice = _fit(job, rows, layout, choice, limit, setting)
-    return make_plan(rows, layout.devices, choice)
-
-
-@kept_with_job
-def agreed_plan(job: Job, rows: int, layout: Layout) -> Plan:
-    """The plan to run. Unlike hardware needs unlike memory, so the smallest chunk wins."""
-    measured = job.max_memory is not None or layout.platform != "cpu"
-    if layout.mesh is None or not measured or jax.process_count() == 1:
-        return local_plan(job, rows, layout)
-    with _processes.fail_together():
-        plan = local_plan(job, rows, layout)
-    chunk = int(_processes.gather(plan.chunk_size).min())
-    return make_plan(rows, layout.devices, Choice(chunk, plan.reason))
-
-
-def traced_now(task: Task, layout: Layout) -> Task:
-    """The task with all kernels that it or a derivative can need, and no more use for Python."""
-    job, rows = task.job, task.rows
-    chunk, rules = agreed_plan(job, rows, layout).chunk_size, job.read_rules()
-    others = (
-        [1] if _engines.choose(job, rows, layout.devices, layout.platform, dry=True).kernel else []
-    )
-    others += [rows % chunk, rows // layout.devices % chunk] if rules.backward else []
-    others += [rows] if rules.on_shared or rules.mixing else []
-    return task._replace(job=job.traced_for(chunk, [size for size in others if size]))
+    return choice if limit is None else _fit(job, rows, layout, choice, limit, setting)
 
 
 def _device_limit(job: Job, rows: int, layout: Layout, choice: Choice) -> int | None:
@@ -109,11 +227,5 @@ def _fit(job: Job, rows: int, layout: Layout, choice: Choice, limit: int, settin
 def _scratch_bytes(job: Job, rows: int, layout: Layout, chunk: int) -> int:
     if isinstance(layout.mesh, jax.sharding.AbstractMesh):
         layout = layout._replace(mesh=mesh_of(tuple(jax.devices()[: layout.mesh.size])))
-    lowered = _shard.lower(job, _shard.Launch(rows, layout, chunk, None))
+    lowered = _shard.lower(job, Schedule(rows, layout, chunk, ""))
     return int(lowered.compile().memory_analysis().temp_size_in_bytes)  # type: ignore[union-attr]
-
-
-def launch_for(job: Job, rows: int, layout: Layout) -> _shard.Launch:
-    """All that the program under `shard_map` depends on."""
-    engine = _engines.choose(job, rows, layout.devices, layout.platform, in_program=True)
-    return _shard.Launch(rows, layout, agreed_plan(job, rows, layout).chunk_size, engine.kernel)

@@ -1,133 +1,145 @@
 """The `shard_map` core: the programs that run a job on all of its devices at once."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import primitives
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
-from .. import _simd
-from .._base._arrays import Array, ceil_div
+from .._base._arrays import Array, deinterleave
 from .._jaxprs import _context
-from ._chunks import Chunks, run_device, trace_kernels
+from . import _chunks, _kernel_call
+from ._chunks import Chunks
 from ._devices import Layout
 from ._job import Job, Port, kept_with_job
+from ._plan import Schedule
 
-Program = Callable[..., list[Array]]
-
-
-class Launch(NamedTuple):
-    """What a program is compiled for, besides its job."""
-
-    rows: int
-    layout: Layout
-    chunk: int
-    engine: _simd.Kernel | None
-
-    @property
-    def rows_per_device(self) -> int:
-        return ceil_div(self.rows, self.layout.devices * self.chunk) * self.chunk
+Function = Callable[..., list[Array]]
 
 
-def _device_function(job: Job, launch: Launch) -> Program:
-    rows, layout, chunk, engine = launch
-    contiguous = layout.mesh is None or layout.split
+def has_control(schedule: Schedule) -> bool:
+    """Whether a program takes `_chunks.make_control`'s array before its inputs."""
+    return schedule.flexible or schedule.stoppable
+
+
+def _device_function(job: Job, schedule: Schedule) -> Function:
+    layout, chunk, rows = schedule.layout, schedule.chunk, schedule.capacity
+    contiguous = layout.split or (layout.mesh is None and not schedule.flexible)
     end = rows // layout.devices if contiguous else rows
-    trace_kernels(job, chunk, end)
+    _chunks.trace_kernels(job, chunk, end)
 
     def on_device(*operands: Array) -> list[Array]:
+        control: Array = operands[0] if has_control(schedule) else None
+        operands = operands[has_control(schedule) :]
         device: Array = 0 if layout.mesh is None else lax.axis_index(layout.mesh.axis_names)
         if contiguous:
             chunks = Chunks(chunk, 0, chunk, end, end, end % chunk != 0, device * end, end == chunk)
         else:
-            stride, capacity = layout.devices * chunk, launch.rows_per_device
-            one = capacity == chunk and layout.devices == layout.mesh.size
+            stride, capacity = layout.devices * chunk, schedule.rows_per_device
             first = jnp.where(device < layout.devices, device * chunk, rows)
-            padded = rows % (stride if one else chunk) != 0
-            chunks = Chunks(chunk, first, stride, rows, capacity, padded, 0, one)
-        return run_device(job, chunks, operands, engine)
+            if schedule.flexible:
+                count, offset = control[_chunks.ROWS], control[_chunks.OFFSET]
+                chunks = Chunks(chunk, first, stride, count, capacity, chunk > 1, offset)
+            else:
+                one = capacity == chunk and layout.devices == layout.mesh.size
+                padded = rows % (stride if one else chunk) != 0
+                chunks = Chunks(chunk, first, stride, rows, capacity, padded, 0, one)
+        chunks = chunks._replace(control=control if schedule.stoppable else None)
+        return _compute(job, schedule, chunks, operands)
 
     return on_device
 
 
+def _compute(
+    job: Job, schedule: Schedule, chunks: Chunks, operands: Sequence[Array]
+) -> list[Array]:
+    """A device's rows, and its part of each sum."""
+    on_xla, kernel = functools.partial(_chunks.run_chunks, job, chunks, operands), schedule.kernel
+    if kernel is None:
+        return on_xla()
+    if schedule.layout.mesh is None:
+        threads, rows = schedule.threads, schedule.capacity
+        outputs, failed = _kernel_call.on_all_rows(job, kernel, threads, rows, operands)
+    else:
+        limits = chunks.first, chunks.stride, chunks.size, chunks.end, chunks.offset
+        outputs, failed = _kernel_call.on_some_rows(job, kernel, limits, chunks.capacity, operands)
+    # XLA stands in where a kernel cannot be: for a row's error, `checkify` and `jax.export`.
+    results: list[Array] = lax.cond(failed, lambda: on_xla(), lambda: outputs)
+    return results
+
+
 def _map_devices(
-    job: Job, layout: Layout, func: Program, out_specs: list[PartitionSpec]
-) -> Program:
+    layout: Layout, func: Function, in_specs: list[PartitionSpec], out_specs: list[PartitionSpec]
+) -> Function:
     # `check_vma` refuses loops whose state starts as a constant, and sums inner gradients over
     # the devices.
-    in_specs = tuple(map(layout.input_spec, job.inputs))
     return jax.shard_map(
-        func, mesh=layout.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        func, mesh=layout.mesh, in_specs=tuple(in_specs), out_specs=out_specs, check_vma=False
     )
 
 
-@kept_with_job
-def top_level_program(job: Job, launch: Launch) -> jax.stages.Wrapped:
+def top_level_program(job: Job, schedule: Schedule) -> jax.stages.Wrapped:
     """The jitted program of a top-level call. On a mesh, its outputs have yet to be joined.
 
     It has no collective: on CPU, XLA ends the process when a device is late to one, and a device
     whose row raised an error never arrives.
     """
-    layout = launch.layout
-    if layout.mesh is None:
-        return inline_program(job, launch)
-    on_device = _device_function(job, launch)
-
-    def stackable(*operands: Array) -> list[Array]:
-        pairs = zip(job.outputs, on_device(*operands), strict=True)
-        return [y if port.per_row else y[None] for port, y in pairs]
-
-    mapped = _map_devices(job, layout, stackable, [layout.rows_spec] * len(job.outputs))
-    return jax.jit(named(job, mapped), in_shardings=tuple(map(layout.input_sharding, job.inputs)))
+    build = inline_program if schedule.layout.mesh is None else _unjoined_program
+    return build(job, schedule._replace(reason="", starved=False))
 
 
 @kept_with_job
-def inline_program(job: Job, launch: Launch) -> jax.stages.Wrapped:
-    """The jitted program that gives finished results, for use inside a caller's trace."""
-    on_device, layout = _device_function(job, launch), launch.layout
+def _unjoined_program(job: Job, schedule: Schedule) -> jax.stages.Wrapped:
+    on_device, layout = _device_function(job, schedule), schedule.layout
+
+    def stackable(*operands: Array) -> list[Array]:
+        pairs = zip(job.outputs, on_device(*operands), strict=True)
+        return [y if port.mapped else y[None] for port, y in pairs]
+
+    specs = [PartitionSpec()] * has_control(schedule) + list(map(layout.input_spec, job.inputs))
+    mapped = _map_devices(layout, stackable, specs, [layout.rows_spec] * len(job.outputs))
+    shardings = tuple(NamedSharding(layout.mesh, spec) for spec in specs)
+    return jax.jit(_named(job, mapped), in_shardings=shardings)
+
+
+@kept_with_job
+def inline_program(job: Job, schedule: Schedule) -> jax.stages.Wrapped:
+    """The jitted program that gives finished results, as a caller's trace needs them."""
+    on_device, layout = _device_function(job, schedule), schedule.layout
 
     def finish(port: Port, y: Array) -> Array:
-        if layout.mesh is not None and not port.per_row:
+        if layout.mesh is not None and not port.mapped:
             y = lax.psum(y, layout.mesh.axis_names)
         elif layout.mesh is not None and not layout.split:
-            y = undeal(
-                lax.all_gather(y, layout.mesh.axis_names)[: layout.devices],
-                launch.rows,
-                launch.chunk,
-            )
+            shards = lax.all_gather(y, layout.mesh.axis_names)[: layout.devices]
+            y = deinterleave(shards, schedule.capacity, schedule.chunk)
         return with_type(y, port)
 
-    def whole(*operands: Array) -> list[Array]:
+    def finished(*operands: Array) -> list[Array]:
         return list(map(finish, job.outputs, on_device(*operands)))
 
-    specs = [] if layout.mesh is None else list(map(layout.input_spec, job.outputs))
-    return jax.jit(
-        named(job, whole if layout.mesh is None else _map_devices(job, layout, whole, specs))
-    )
+    if layout.mesh is None:
+        return jax.jit(_named(job, finished))
+    in_specs, out_specs = (list(map(layout.input_spec, x)) for x in (job.inputs, job.outputs))
+    return jax.jit(_named(job, _map_devices(layout, finished, in_specs, out_specs)))
 
 
-def lower(job: Job, launch: Launch) -> jax.stages.Lowered:
-    program = top_level_program(job, launch)
+def lower(job: Job, schedule: Schedule) -> jax.stages.Lowered:
+    program = top_level_program(job, schedule)
+    types = [port._replace(weak=False).type(schedule.capacity) for port in job.inputs]
     with _context.detached():
-        return program.lower(*(port._replace(weak=False).type(launch.rows) for port in job.inputs))
+        return program.lower(*types)
 
 
-def named(job: Job, func: Program) -> Program:
+def _named(job: Job, func: Function) -> Function:
     def renamed(*operands: Array) -> list[Array]:
         return func(*operands)
 
     renamed.__name__ = renamed.__qualname__ = job.name
     return renamed
-
-
-def undeal(shards: Array, rows: int, chunk: int) -> Array:
-    """Put the rows of stacked shards back in order, and trim the padding."""
-    devices, length, *tail = shards.shape
-    chunks = shards.reshape(devices, length // chunk, chunk, *tail)
-    return chunks.swapaxes(0, 1).reshape(devices * length, *tail)[:rows]
 
 
 def with_type(value: Array, port: Port) -> Array:

@@ -1,31 +1,88 @@
-"""Threads that stand for CPU devices, where a call needs no `shard_map`."""
+"""Python threads that do not keep a script from ending, and still start while it ends."""
 
-import concurrent.futures
+import contextlib
 import functools
 import os
+import queue
+import threading
 from collections.abc import Callable
-from typing import TypeVar
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_MOST_THREADS = 4096  # they start only when all others are busy
+_POLL_SECONDS = 0.1  # on Windows, a wait does not hear Ctrl-C
 
 
-@functools.cache
-def _pool() -> concurrent.futures.ThreadPoolExecutor:
-    return concurrent.futures.ThreadPoolExecutor(_MOST_THREADS, "rows")
+class Pool:
+    """Like `ThreadPoolExecutor`, which joins its threads at exit and refuses work from then on."""
+
+    def __init__(self, size: int, name: str) -> None:
+        self._size, self._name = size, name
+        self.forget()
+
+    def forget(self) -> None:
+        self._tasks: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
+        self._tasks, self._idle = queue.SimpleQueue(), threading.Semaphore(0)
+        self._threads: list[threading.Thread] = []
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        self._tasks.put((future := Future[T](), work))
+        if not self._idle.acquire(blocking=False) and len(self._threads) < self._size:
+            thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+            try:
+                thread.start()
+                self._threads.append(thread)
+            except RuntimeError:  # some versions of Python start none once the script has ended
+                self._run_next(is_worker=False)
+        return future
+
+    def close(self) -> None:
+        """Cancel what has not begun, and wait for the rest."""
+        with contextlib.suppress(queue.Empty):
+            while task := self._tasks.get_nowait():
+                task[0].cancel()
+        for _ in self._threads:
+            self._tasks.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _serve(self) -> None:
+        while self._run_next(is_worker=True):
+            pass
+
+    def _run_next(self, *, is_worker: bool) -> bool:
+        if (task := self._tasks.get()) is None:
+            return False
+        future, work = task
+        finish: Callable[[Any], None]
+        try:
+            finish, outcome = future.set_result, work()
+        except BaseException as error:
+            finish, outcome = future.set_exception, error
+        if is_worker:  # before the result is known, so that its next task finds this thread
+            self._idle.release()
+        finish(outcome)
+        return True
 
 
+_shared = Pool(4096, "rows")  # they start only when all others are busy
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=_shared.forget)
 
 
-def at_once(work: Callable[[int], T], count: int) -> list[T]:
+def at_once(work: Callable[[int], object], count: int) -> None:
     """`work(i)` for each `i` below `count`. The calling thread takes part."""
-    futures = [_pool().submit(work, i) for i in range(1, count)]
-    try:
-        first = work(0)
-    except Exception:
-        concurrent.futures.wait(futures)
-        raise
-    return [first, *(work(i) if x.cancel() else x.result() for i, x in enumerate(futures, 1))]
+    futures = [_shared.submit(functools.partial(work, i)) for i in range(1, count)]
+    work(0)
+    for future in futures:
+        future.result()
+
+
+def interruptibly(work: Callable[[], T]) -> T:
+    """Wait for `work` in a way that hears Ctrl-C, which leaves it running."""
+    future = _shared.submit(work)
+    while not future.done():
+        with contextlib.suppress(TimeoutError):
+            future.exception(_POLL_SECONDS)
+    return future.result()

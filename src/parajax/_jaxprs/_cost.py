@@ -51,6 +51,7 @@ class Cost:
     shared_bytes: int = 0  # of the largest matrix that each chunk reads or updates whole
     row_work: float = 0.0  # in additions
     bounded: bool = False  # no loop or callback can make a row take longer than `row_work` says
+    calls_out: bool = False  # to Python or other foreign code
     loop: Loop | None = None
     matrix_work: int = 0  # of the largest LAPACK call
     matrix_stacks: bool = False  # one row alone makes a large batched LAPACK call
@@ -64,13 +65,16 @@ class Cost:
 def read_cost(jaxpr: Jaxpr, sizes: Sizes) -> Cost:
     widest = max((_row_bytes(var, sizes) for var in jaxpr.invars), default=0)
     total = shared = matrix_work = 0
-    matrix_stacks, bounded = False, True
+    matrix_stacks, calls_out, bounded = False, False, True
     for eqn in _walk.all_equations(jaxpr):
         name, row_bytes = eqn.primitive.name, [_row_bytes(var, sizes) for var in eqn.outvars]
         total += sum(row_bytes)
         widest = max([widest, *row_bytes])
         shared = max(shared, _shared_matrix_bytes(eqn, sizes))
-        bounded &= not name.endswith(("while", "callback", "ffi_call", "pallas_call"))
+        calls_out |= name.endswith(("callback", "ffi_call", "pallas_call")) and not (
+            _walk.raises_for_equinox(eqn)
+        )
+        bounded &= name != "while" and not calls_out
         if name == "scan":
             bounded &= not sizes.runs_over_rows(eqn)
         if name in LAPACK:
@@ -86,7 +90,9 @@ def read_cost(jaxpr: Jaxpr, sizes: Sizes) -> Cost:
         loops = uneven
     weight, loop = max(loops, key=lambda entry: entry[0], default=(0.0, None))
     loop = loop if weight * 10 > work_per_row or loops is uneven else None
-    return Cost(widest, total, shared, work_per_row, bounded, loop, matrix_work, matrix_stacks)
+    return Cost(
+        widest, total, shared, work_per_row, bounded, calls_out, loop, matrix_work, matrix_stacks
+    )
 
 
 def has_costly_branches(row: Jaxpr) -> bool:

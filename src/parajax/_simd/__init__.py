@@ -7,6 +7,6 @@ from ._compiler import Compiler, unavailable
 from ._dump import DumpError
 from ._ffi import call
 from ._graph import UnsupportedError
-from ._kernel import Kernel
+from ._kernel import Kernel, Sink
 
-__all__ = ["Compiler", "DumpError", "Kernel", "UnsupportedError", "call", "unavailable"]
+__all__ = ["Compiler", "DumpError", "Kernel", "Sink", "UnsupportedError", "call", "unavailable"]

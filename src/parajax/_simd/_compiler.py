@@ -9,7 +9,7 @@ import numpy as np
 
 from . import _ffi, _llvm
 from ._estimates import Estimates, scratch_budget
-from ._kernel import Kernel
+from ._kernel import Kernel, Sink
 from ._lanes._builder import Lanes
 from ._program import read_program
 
@@ -86,9 +86,8 @@ def _ffi_works() -> bool:
 def _passes_self_test() -> bool:
     x, one = np.arange(5, dtype=np.int32), jax.ShapeDtypeStruct((1,), np.int32)
     kernel = Compiler(lambda row, value: [row * value], [one, one], [True], [True]).kernel(len(x))
-    run = jax.jit(
-        lambda x: _ffi.call(kernel, [x], (0, 5, 5, 5, 1), [one.update(shape=x.shape)])[0][0]
-    )
+    sinks = [Sink(x.shape, x.dtype, True)]
+    run = jax.jit(lambda x: _ffi.call(kernel, [x], sinks, 2, (0, 1, 1, 5, 1))[0][0])
     try:
         with jax.core.eval_context(), jax.default_device("cpu"):
             return bool(np.array_equal(run(x), (x + 1) * x))

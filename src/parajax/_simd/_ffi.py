@@ -1,25 +1,46 @@
-"""Calling a kernel from within an XLA program."""
+"""Calling a kernel from within an XLA program.
 
+All kernels have one FFI target. A program holds its kernel's image, which is a key and the source.
+XLA does not say when it is done with a program, so code is freed with its `Kernel`, and made again
+from the image should a program still want it.
+"""
+
+import collections
+import contextlib
+import ctypes
 import functools
-import inspect
+import hashlib
+import json
 import re
+import struct
+import threading
+import weakref
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
-from .._base._arrays import Array
-from ._kernel import FFI_VERSION, Kernel
+from .._base._arrays import Array, HostArray
+from .._base._cpu import usable_cores
+from ._kernel import Kernel, Sink
+from ._llvm import Library, Processor
+from ._runtime import FFI_VERSION, runtime
 
 # The newest minor version of the FFI whose header was read.
 NEWEST_KNOWN = 6
 
-Types = tuple[jax.ShapeDtypeStruct, ...]
+_TARGET = "parajax_kernel"
+_PREFIX = struct.Struct("=qq")  # of an image: its key, and the bytes that follow
+# A program that was started just before its function was dropped may still be waiting to run.
+_KEPT_AFTER_USE = 8
+
+_lock = threading.Lock()
+_images: "weakref.WeakKeyDictionary[Kernel, HostArray]" = weakref.WeakKeyDictionary()
+_dropped: collections.deque[tuple[object, Library]] = collections.deque()
+_reloaded: dict[int, Library] = {}
 
 
 @functools.cache
@@ -33,85 +54,69 @@ def version() -> tuple[int, int] | None:
 
 def call(
     kernel: Kernel,
-    operands: Sequence[Array],
-    limits: Sequence[Array],
-    types: Sequence[jax.ShapeDtypeStruct],
+    inputs: Sequence[Array],
+    sinks: Sequence[Sink],
+    threads: int,
+    limits: Array,
+    *,
+    padded: bool = False,
 ) -> tuple[list[Array], Array]:
-    """The outputs, and a flag that is set if they are void and XLA has to compute them.
-
-    `limits` are the first row, the stride, the stripe, the end and the first row's number.
-    """
-    control = jnp.stack([jnp.asarray(x, jnp.int32) for x in limits])
-    *outputs, failed = _primitive.bind(*operands, control, kernel=kernel, types=tuple(types))
-    return outputs, failed
-
-
-def _decline(*_: Array, kernel: Kernel, types: Types) -> list[Array]:
-    return [*(jnp.zeros(t.shape, t.dtype) for t in types), jnp.array(True)]
-
-
-class _Primitive(Primitive):
-    multiple_results = True
-
-    def bind(self, *operands: Array, **params: Any) -> Any:
-        # `checkify` adds its checks by running through the jaxpr, and offers no public hook.
-        frame = inspect.currentframe()
-        while frame is not None and not frame.f_code.co_name.startswith("checkify_jaxpr"):
-            frame = frame.f_back
-        bind: Any = super().bind
-        return bind(*operands, **params) if frame is None else _decline(**params)
-
-
-_primitive: Any = _Primitive("parajax_simd")
-
-
-def _run(*operands: Array, kernel: Kernel, types: Types) -> list[Array]:
-    *inputs, control = operands
-    extras = [
-        jax.ShapeDtypeStruct(*x)
-        for x in (((max(kernel.scratch_bytes, 1),), np.uint8), ((), np.int32))
-    ]
-    # The outputs start as zeros, since the kernel writes no padding.
-    aliases = {len(inputs) + 2 + i: i for i in range(len(types))}
-    target = jax.ffi.ffi_call(kernel.target, [*types, *extras], input_output_aliases=aliases)
-    *outputs, _, status = target(
-        *inputs, kernel.table, control, *_decline(kernel=kernel, types=types)[:-1]
-    )
+    """Like `Kernel.run`, with a flag for a row's error. With `padded`, unused rows are zeros."""
+    runtime().start_threads(threads)
+    header, types = kernel.buffers(len(inputs), sinks, threads)
+    operands = [_image(kernel), header.view(np.uint32), jnp.asarray(limits, jnp.int32)]
+    operands += [*inputs, kernel.table]
+    zeros = [jnp.zeros(*type_) for type_ in types[:-1] if padded]
+    results = [jax.ShapeDtypeStruct(*type_) for type_ in (*types, ((), np.int32))]
+    aliases = {len(operands) + i: i for i in range(len(zeros))}
+    target = jax.ffi.ffi_call(_TARGET, results, input_output_aliases=aliases)
+    *outputs, _, status = target(*operands, *zeros)
     # With a constant flag, XLA drops its own version of the function before compiling it.
-    return [*outputs, status != 0 if kernel.can_fail else jnp.array(False)]
+    failed = status != 0 if kernel.can_fail else jnp.array(False)
+    return list(map(Sink.parts, sinks, outputs)), failed
 
 
-def _lower(context: Any, *operands: Any, **params: Any) -> Any:
-    module = context.module_context
-    portable = module.lowering_parameters.for_export or tuple(module.platforms) != ("cpu",)
-    return mlir.lower_fun(_decline if portable else _run)(context, *operands, **params)
+@functools.cache
+def _register() -> None:
+    runtime().load_image = _load_image
+    handler = jax.ffi.pycapsule(ctypes.c_void_p(runtime().handler))
+    jax.ffi.register_ffi_target(_TARGET, handler, platform="cpu")
 
 
-def _batch(operands: Sequence[Array], dims: Sequence[int | None], **params: Any) -> Any:
-    moved = {i: jnp.moveaxis(operands[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
-
-    def one(own: dict[int, Array]) -> Any:
-        return _primitive.bind(*(own.get(i, x) for i, x in enumerate(operands)), **params)
-
-    *outputs, failed = jax.lax.map(one, moved)
-    return [*outputs, failed.any()], [*[0] * len(outputs), None]
-
-
-def _jvp(primals: Sequence[Array], _: object, **params: Any) -> tuple[list[Array], list[Array]]:
-    """Derivatives are jobs of their own. One that still gets here differentiates XLA's version."""
-    outputs = _decline(**params)
-    return outputs, [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
+def _image(kernel: Kernel) -> HostArray:
+    with _lock:
+        if kernel not in _images:
+            _register()
+            _free_dropped()
+            content = zlib.compress(json.dumps([kernel.processor, kernel.source]).encode(), 1)
+            key = int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+            library = kernel.compile()
+            weakref.finalize(kernel, _dropped.append, (_publish(key, library), library))
+            _images[kernel] = np.frombuffer(_PREFIX.pack(key, len(content)) + content, np.uint8)
+        return _images[kernel]
 
 
-def _abstract_eval(*_: object, kernel: Kernel, types: Types) -> list[jax.core.ShapedArray]:
-    return [
-        *(jax.core.ShapedArray(t.shape, t.dtype) for t in types),
-        jax.core.ShapedArray((), np.bool_),
-    ]
+def _publish(key: int, library: Library) -> object:
+    node = (ctypes.c_int64 * 4)()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(node))  # calls may walk past it for good
+    runtime().publish(node, key, library.address("enter"))
+    return node
 
 
-_primitive.def_impl(_run)
-_primitive.def_abstract_eval(_abstract_eval)
-mlir.register_lowering(_primitive, _lower)
-batching.primitive_batchers[_primitive] = _batch
-ad.primitive_jvps[_primitive] = _jvp
+def _free_dropped() -> None:
+    for _ in range(len(_dropped) - _KEPT_AFTER_USE):
+        node, library = _dropped.popleft()
+        if not runtime().retire(node):
+            _dropped.append((node, library))
+
+
+def _load_image(address: int) -> bool:
+    key, size = _PREFIX.unpack(ctypes.string_at(address, _PREFIX.size))
+    with contextlib.suppress(Exception), _lock:  # nothing can be raised through XLA
+        if key not in _reloaded:
+            content = zlib.decompress(ctypes.string_at(address + _PREFIX.size, size))
+            processor, source = json.loads(content)
+            _reloaded[key] = Library(source, Processor(*processor))
+            runtime().start_threads(usable_cores())
+            _publish(key, _reloaded[key])
+    return key in _reloaded

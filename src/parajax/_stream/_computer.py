@@ -8,21 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _simd
 from .._base import _leaves, _processes
-from .._base._arrays import Array, HostArray, aligned, ceil_div
+from .._base._arrays import Array, HostArray, aligned
 from .._base._describe import describe_build
 from .._base._version import VERSION
 from .._call._arguments import Call
 from .._call._traced import TracedCalls
-from .._core import _chunk_size, _devices, _engines, _pieces, _planner
-from .._core._devices import Device, Layout
-from .._core._job import Engine, Job, kept_with_job, row_bytes
+from .._core import _devices, _host, _planner
+from .._core._devices import Device
+from .._core._job import Engine, Job, kept_with_job
+from .._core._plan import Schedule
 from .._jaxprs import _walk
 from .._jaxprs._fingerprint import digest
 from ._inputs import open_inputs
 
-_PIECE_BYTES = 1 << 21
 # How a setting goes on after the build.
 CHUNKS_OF, ENGINE_OF_0_1 = ", chunks of ", ", SIMD engine"
 
@@ -35,9 +34,9 @@ class Computer:
     """Neither the size of a block nor the search for a failing row costs a compile."""
 
     def __init__(self, calls: TracedCalls, call: Call, block_size: int | None) -> None:
-        count = _devices.count_devices(calls.options.max_devices, local=True)
+        offer = _devices.offer(calls.options.max_devices, local=True)
         self.inputs, self.call = open_inputs(call)
-        self.traced, task = calls.get(self.call, count)
+        self.traced, task = calls.get(self.call, offer)
         self.traced.warn_of_mixing(streamed=True)
         if self.traced.unmapped_need_all_rows:
             raise ValueError(
@@ -45,10 +44,8 @@ class Computer:
                 'a time. Use out_axes="sum" or "mean", or parallelize.'
             )
         self.rows, self.job, self.outputs = task.rows, self.traced.rows_job, self.traced.outputs
-        self.devices = jax.local_devices(backend=_devices.default_device().platform)[
-            : task.most_devices
-        ]
-        self._platform: str = self.devices[0].platform
+        self._task, self._platform = task._replace(job=self.job), _devices.default_device().platform
+        self.devices = jax.local_devices(backend=self._platform)[: task.most_devices]
         self.build = describe_build(self.devices[0])
         self._x64: bool = jax.config.values["jax_enable_x64"]  # settings belong to a thread
         self.forbidden: list[np.ufunc] = []  # tests for values that end the run
@@ -59,43 +56,34 @@ class Computer:
         self._shared = [aligned(x.value) for x in self.inputs if x.axis is None]
         self._shared += map(_processes.whole, captured)
         self.most_rows = max(min(self.rows, block_size or self.rows), 1)
-        shard = _chunk_size.streamed_shard(
-            self.job, self._platform, self.rows, len(self.devices), self.most_rows
-        )
-        self.xla_chunk = _planner.local_plan(
-            self.job, shard, Layout(None, 1, False, self._platform)
-        ).chunk_size
-        if not self.use_engine(self.job):
-            self.use_xla(self.xla_chunk)
+        self._follow(_planner.streamed(self._task, self._platform, self.most_rows))
+        if self._schedule.starved:
+            _devices.warn_of_idle_cores(task.threads)
+
+    @functools.cached_property
+    def xla_chunk(self) -> int:
+        return _planner.streamed_on_xla(self._task, self._platform, self.most_rows).chunk
 
     def use_xla(self, chunk: int) -> None:
-        self.engine = "xla"
-        self._kernel: _simd.Kernel | None = None
-        self._set_chunk(chunk)
-        self._program = _pieces.piece_program(self.job, chunk, self.capacity)
+        self._follow(_planner.streamed_on_xla(self._task, self._platform, self.most_rows, chunk))
 
     def use_compiled(self, engine: Engine) -> None:
         """Raises `RefusalError` if that engine cannot run this job."""
-        self.use_engine(_on_engine(self.job, engine))
+        task = self._task._replace(job=_on_engine(self.job, engine))
+        self._follow(_planner.streamed(task, self._platform, self.most_rows))
 
-    def use_engine(self, job: Job) -> bool:
-        devices = max(len(self.devices), ceil_div(self.rows, self.most_rows))
-        engine, kernel, _ = _engines.choose(job, max(self.rows, 1), devices, self._platform)
-        if kernel is not None:
-            self.engine, self._kernel = engine, kernel
-            self._set_chunk(kernel.lanes)
-            self._program = _pieces.piece_program(self.job, 1, 1)
-        return kernel is not None
-
-    def _set_chunk(self, chunk: int) -> None:
-        width = row_bytes([*self.job.inputs, *self.job.outputs])
-        chunks = min(_PIECE_BYTES // (width * chunk), ceil_div(self.most_rows, chunk))
-        self.chunk, self.capacity = chunk, max(chunks, 1) * chunk
+    def _follow(self, schedule: Schedule) -> None:
+        self._schedule, self.engine = schedule, schedule.engine
+        self.chunk, self.capacity = schedule.chunk, schedule.capacity
+        self.threads = self._task.threads if schedule.kernel else len(self.devices)
+        if schedule.kernel is not None:  # XLA raises the error of a single row
+            schedule = _planner.streamed_on_xla(self._task, self._platform, 1, 1)
+        self._program = _host.piece_program(self.job, schedule)
 
     @property
     def setting(self) -> str:
         """What rounding depends on."""
-        if self._kernel is None:
+        if self._schedule.kernel is None:
             return f"{self.build}{CHUNKS_OF}{self.chunk}"
         return f"{self.build}, {self.engine} engine of parajax {VERSION}"
 
@@ -119,7 +107,7 @@ class Computer:
 
     @functools.cached_property
     def unmapped_outputs(self) -> list[HostArray]:
-        unread = [port.type(self.rows) for port in self.job.inputs if port.per_row]
+        unread = [port.type(self.rows) for port in self.job.inputs if port.mapped]
         with jax.enable_x64(self._x64):
             values = self.traced.unmapped_outputs(self._operands(self._shared, unread), self.rows)
         return [y if _leaves.is_key(y.dtype) else np.asarray(y) for y in values]
@@ -131,28 +119,25 @@ class Computer:
 
     def _operands(self, shared: Sequence[Array], pieces: Sequence[Array]) -> list[Array]:
         sources = iter(shared), iter(pieces)
-        return [next(sources[port.per_row]) for port in self.job.inputs]
+        return [next(sources[port.mapped]) for port in self.job.inputs]
 
     def compute(
         self, thread: int, pieces: Sequence[HostArray], start: int, count: int
     ) -> list[HostArray]:
         """Each output's value for each of the `count` rows of `pieces`, which `read` gave."""
         outputs = None
-        if self._kernel is not None:
-            pairs = zip(self.job.inputs, self._operands(self._shared, pieces), strict=True)
-            operands = [np.asarray(x, port.dtype) for port, x in pairs]
-            outputs = _pieces.run_engine(self.job, self._kernel, operands, count, 1, start)
+        if self._schedule.kernel is not None:
+            operands = self._operands(self._shared, pieces)
+            outputs = _host.run_kernel(self.job, self._schedule, operands, count, start % 2**31)
             if outputs is None and count > 1:
                 raise FailingRowError
         if outputs is None:
-            device = _pieces.device_for(thread, self.devices)
+            device = _host.device_for(thread, self.devices)
             if device not in self._placed:
                 with jax.enable_x64(self._x64):
                     self._placed[device] = jax.device_put(self._shared, device)
             operands = self._operands(self._placed[device], pieces)
-            outputs = [
-                y[:count] for y in self._program.compute(device, operands, start % 2**31, count)
-            ]
+            outputs = self._program.compute(device, operands, count, start)
         for test in self.forbidden:
             if any(jnp.issubdtype(y.dtype, jnp.inexact) and test(y).any() for y in outputs):
                 raise FloatingPointError(f"invalid value ({test.__name__[2:]}) in the result")

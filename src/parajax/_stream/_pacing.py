@@ -15,8 +15,8 @@ _MOST_GROWTH = 4
 class Pacer:
     """Hands out blocks in row order. Automatic sizes follow the time that blocks have taken."""
 
-    def __init__(self, block_size: int | None, chunk: int, most: int, devices: int) -> None:
-        self._fixed, self._chunk, self._most, self._devices = block_size, chunk, most, devices
+    def __init__(self, block_size: int | None, chunk: int, most: int, threads: int) -> None:
+        self._fixed, self._chunk, self._most, self._threads = block_size, chunk, most, threads
         self._size = chunk
         self._started = time.monotonic()
         self._pending: collections.deque[tuple[Span, bool]] = collections.deque()
@@ -43,8 +43,8 @@ class Pacer:
         return start, end
 
     def _automatic_size(self) -> int:
-        # Near the end, blocks shrink so that the devices finish together.
-        size = min(self._size, self._most, self._rows_left // (2 * self._devices))
+        # Near the end, blocks shrink so that the threads finish together.
+        size = min(self._size, self._most, self._rows_left // (2 * self._threads))
         return max(size // self._chunk, 1) * self._chunk
 
     def record(self, rows: int, seconds: float) -> None:

@@ -1,7 +1,8 @@
-"""Keeping the devices busy with blocks, and handing the blocks back in row order."""
+"""Keeping the threads busy with blocks, and handing the blocks back in row order."""
 
 import bisect
 import concurrent.futures
+import functools
 import queue
 import time
 from collections.abc import Callable, Generator
@@ -9,6 +10,7 @@ from collections.abc import Callable, Generator
 import jax
 
 from .._core._job import row_bytes
+from .._core._threads import Pool
 from ._block import Block
 from ._computer import Computer
 from ._format import Span
@@ -17,7 +19,7 @@ from ._peers import Peers
 from ._store import Contents, Folder, Store
 from ._worker import Worker
 
-_BLOCKS_PER_DEVICE = 2  # in flight: one computing, one ready to start
+_BLOCKS_PER_THREAD = 2  # in flight: one computing, one ready to start
 _MOST_BLOCK_BYTES = 1 << 26
 _POLL_SECONDS = 0.2
 
@@ -36,11 +38,11 @@ class Scheduler:
         self._computer, self._store = computer, store
         self._worker = Worker(computer, skip=skip, any_row_worked=contents.any_row_worked)
         self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
-        for thread in range(len(computer.devices)):
+        for thread in range(computer.threads):
             self._free.put(thread)
         kept = [output.row for output in computer.outputs if not output.is_reduced]
         most = _MOST_BLOCK_BYTES // row_bytes(kept)
-        self._pacer = Pacer(block_size, computer.chunk, most, len(computer.devices))
+        self._pacer = Pacer(block_size, computer.chunk, most, computer.threads)
         self._finished = dict(contents.finished)  # from each start to its stop
         self._running: dict[concurrent.futures.Future[float], Span] = {}
         self._unread: set[int] = set()  # the starts of the blocks computed ahead of the caller
@@ -63,7 +65,7 @@ class Scheduler:
 
     def blocks(self, advance: Callable[[int], object]) -> Generator[Block, None, None]:
         """Yield all blocks in row order. `advance` hears of rows as soon as they are finished."""
-        pool = concurrent.futures.ThreadPoolExecutor(len(self._computer.devices), "parajax")
+        pool = Pool(self._computer.threads, "parajax")
         try:
             row = 0
             while row < self._computer.rows:
@@ -79,12 +81,12 @@ class Scheduler:
                 elif self._peers is not None:
                     self._hear_from_peers(self._peers, row, advance)
         finally:
-            pool.shutdown(cancel_futures=True)  # the blocks being computed finish, and are kept
+            pool.close()  # the blocks being computed finish, and are kept
             self._running = {f: span for f, span in self._running.items() if not f.cancelled()}
             self._wait(advance, 0)
 
-    def _start_blocks(self, pool: concurrent.futures.Executor, waiting: bool) -> None:
-        limit = _BLOCKS_PER_DEVICE * len(self._computer.devices)
+    def _start_blocks(self, pool: Pool, waiting: bool) -> None:
+        limit = _BLOCKS_PER_THREAD * self._computer.threads
         if not waiting:
             limit -= len(self._unread)
         while self._pacer and len(self._running) < limit:
@@ -92,7 +94,7 @@ class Scheduler:
             if self._errors and self._pacer.next_row() > min(self._errors):
                 return
             span = self._pacer.take()
-            self._running[pool.submit(self._compute, *span)] = span
+            self._running[pool.submit(functools.partial(self._compute, *span))] = span
 
     def _compute(self, start: int, stop: int) -> float:
         thread = self._free.get()

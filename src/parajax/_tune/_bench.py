@@ -1,6 +1,5 @@
 """Compiling, checking and timing candidates in this process."""
 
-import concurrent.futures
 import dataclasses
 import math
 import random
@@ -15,6 +14,7 @@ from .._base import _processes
 from .._base._arrays import Array, HostArray, PyTree
 from .._base._leaves import is_float0, is_key
 from .._base._messages import summarize
+from .._core._threads import Pool
 from ._report import FAILED, MEASURED, MISMATCH, STOPPED, Candidate, Values, ranked
 
 clock = time.perf_counter
@@ -108,7 +108,7 @@ class Bench:
             compile_, run = self._prepare(candidate.values)
             started.append((_Entry(candidate, run), pool.submit(compile_)))
 
-        pool = concurrent.futures.ThreadPoolExecutor(self._rules.max_workers)
+        pool = Pool(self._rules.max_workers, "tune")
         try:
             for candidate in batch:
                 if not ((started or self._leader) and self._is_late()):
@@ -120,7 +120,7 @@ class Bench:
                 and self._attempt(entry.candidate, future.result)
             ]
         finally:
-            pool.shutdown(cancel_futures=True)
+            pool.close()
 
     def _attempt(self, candidate: Candidate, step: Callable[..., object], *args: object) -> bool:
         try:

@@ -12,11 +12,15 @@ from .._base._arrays import Array, PyTree, ceil_div
 from .._base._cache import RecentCache
 from .._base._leaves import static_key
 from .._call._arguments import Call, Form, Parameters, Sorter
+from .._call._dispatch import context_of
 from .._call._options import Options, check_options
 from .._core._chunk_size import worth_trying
+from .._core._devices import Context
 from .._core._engines import requested
 from .._core._job import COMPILED, Task
+from .._core._launch import compiler
 from .._core._plan import Plan
+from .._core._planner import exact_chunk
 from .._parallelize import Parallelized, Recipe, prepare
 from ._report import Values
 from ._search import combinations
@@ -121,15 +125,18 @@ class Parallel:
         others = combinations({k: v for k, v in lists.items() if k not in self._settable})
         forced = requested(str(engine.get("engine", self.options.engine))).engine in COMPILED
         # Whether the SIMD engine can compile it is for the search to find out.
-        task, plan = self._first_plan(
+        task, context, plan = self._first_plan(
             others, {"engine": "xla"} if forced else engine, arguments, bound
         )
-        job = task.job
+        job, devices = task.job, context.layout.devices
         free = self.options.chunk_size == "auto" and task.rows > 0 and not job.whole and not forced
-        chunks: list[object] = [plan.chunk_size if free else self.options.chunk_size]
-        if free and job.only_chunk is None:
-            chunks += worth_trying(job.cost, ceil_div(task.rows, plan.devices), plan.chunk_size)
-        counts: list[object] = [most := self.options.max_devices or max(plan.devices, 1)]
+        chunks: list[object] = [self.options.chunk_size]
+        if free:
+            chunks = [auto := exact_chunk(job, task.rows, context.layout, dry=True).chunk_size]
+            if job.only_chunk is None:
+                chunks += worth_trying(job.cost, ceil_div(task.rows, devices), auto)
+        threads = context.threads if forced or plan.engine in COMPILED else 1
+        counts: list[object] = [most := self.options.max_devices or max(devices, threads)]
         if self.options.max_devices is None and self.options.remainder_strategy == "pad":
             counts += sorted({most // 2, most // 4, 1} - {0, most}, reverse=True)
         chunks, counts = lists.get("chunk_size", chunks), lists.get("max_devices", counts)
@@ -164,18 +171,21 @@ class Parallel:
             result = func(*args, **kwargs)
             return result if out_shardings is None else jax.device_put(result, out_shardings)
 
-        # The SIMD engine compiles at its first run, and needs no program of XLA's.
-        return func.lower(*args, **kwargs).compile if plan.engine == "xla" else lambda: None, run
+        traced, task, call = prepare(func, args, kwargs)
+        if task.rows == 0 or not (task.job.outputs or task.job.effects):
+            return lambda: None, run
+        return compiler(task, traced.operands(call, task.rows)), run
 
     def _first_plan(
         self, others: list[Values], engine: Values, arguments: Arguments, bound: Bound
-    ) -> tuple[Task, Plan]:
+    ) -> tuple[Task, Context, Plan]:
         """Auto's plan for the first of the user's combinations that can be traced."""
         func = self._variant(engine, bound)
 
-        def plan(values: Values) -> tuple[Task, Plan]:
+        def plan(values: Values) -> tuple[Task, Context, Plan]:
             args, kwargs = self._with(values, arguments)
-            return prepare(func, args, kwargs)[1], func.plan(*args, **kwargs)
+            prepared = prepare(func, args, kwargs)
+            return prepared[1], context_of(*prepared), func.plan(*args, **kwargs)
 
         for values in others[:-1]:
             with contextlib.suppress(Exception):  # the search records it

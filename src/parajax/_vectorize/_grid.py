@@ -97,9 +97,10 @@ def map_grid(
         (1,) * (len(grid) + rank - x.ndim) + x.shape[: x.ndim - rank]
         for x, rank in zip(operands, ranks, strict=True)
     )
-    devices, depth = max_devices or jax.device_count(), len(grid)
+    offer, depth = _devices.offer(max_devices), len(grid)
+    devices = offer.devices
     if row.jaxpr is not None and batch_size == 0 and depth > 1:
-        depth = _outer_axes(row.jaxpr, grid, devices)
+        depth = _outer_axes(row.jaxpr, grid, max(offer))
 
     outer = grid[:depth]
     mapped, shared = [], []
@@ -112,7 +113,6 @@ def map_grid(
     chunk_size: ChunkSize = 1 if batch_size is None else "auto"
     if batch_size:
         if batch_size < devices:
-            _devices.count_devices(max_devices)
             max_devices = devices = batch_size
         chunk_size = batch_size // devices
     slabs = _Slabs(row.func, row.identity, outer, grid[depth:], leading, batch_size is None)

@@ -1,0 +1,154 @@
+"""A kernel's call as a step of a traced program."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from .. import _simd
+from .._base import _compat
+from .._base._arrays import Array, ceil_div, deinterleave
+from ._devices import AXIS
+from ._job import Job
+
+# With this many, the last stripes to finish leave few threads idle.
+_STRIPES_PER_THREAD = 64
+_LINE_ROWS = 64  # so many rows of any dtype fill whole cache lines
+
+
+def stripe(kernel: _simd.Kernel, rows: int, threads: int) -> int:
+    """The rows that a thread takes at a time."""
+    if threads == 1:
+        return rows
+    share, lines = rows // (threads * _STRIPES_PER_THREAD), int(np.lcm(kernel.lanes, _LINE_ROWS))
+    return share // lines * lines or max(share // kernel.lanes, 1) * kernel.lanes
+
+
+def sinks(job: Job, rows: int) -> tuple[_simd.Sink, ...]:
+    return tuple(_simd.Sink(p.full_shape(rows), p.dtype, p.mapped) for p in job.outputs)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Call:
+    """JAX's caches hold on to a primitive's parameters, unless they are callable."""
+
+    kernel: _simd.Kernel
+    sinks: tuple[_simd.Sink, ...]
+    threads: int
+    rows: int | None  # if it computes them all, and not a device's part
+
+    def __call__(self, limits: Array, *inputs: Array) -> list[Array]:
+        parts, failed = _simd.call(
+            self.kernel, inputs, self.sinks, self.threads, limits, padded=self.rows is None
+        )
+        pairs = zip(self.sinks, parts, strict=True)
+        return [*(y if x.mapped else y.sum(0, dtype=x.dtype) for x, y in pairs), failed]
+
+
+def on_all_rows(
+    job: Job, kernel: _simd.Kernel, threads: int, rows: int, operands: Sequence[Array]
+) -> tuple[list[Array], Array]:
+    """The outputs, and a flag that is set if they are void and XLA has to compute them."""
+    size = stripe(kernel, rows, threads)
+    call = _Call(kernel, sinks(job, rows), threads, rows)
+    limits = np.array([0, size, size, rows, 0], np.int32)
+    *outputs, failed = _primitive.bind(limits, *operands, call=call)
+    return outputs, failed
+
+
+def on_some_rows(
+    job: Job, kernel: _simd.Kernel, limits: Sequence[Array], rows: int, operands: Sequence[Array]
+) -> tuple[list[Array], Array]:
+    """The same for the stripes of one device, whose outputs have room for `rows` rows."""
+    range_ = jnp.stack([jnp.asarray(x, jnp.int32) for x in limits])
+    call = _Call(kernel, sinks(job, rows), 1, None)
+    *outputs, failed = _primitive.bind(range_, *operands, call=call)
+    return outputs, failed
+
+
+def _decline(*_: Array, call: _Call) -> list[Array]:
+    return [*(jnp.zeros(x.shape, x.dtype) for x in call.sinks), jnp.array(True)]
+
+
+class _Primitive(Primitive):
+    multiple_results = True
+
+    def bind(self, *operands: Array, **params: Any) -> Any:
+        bind: Any = super().bind
+        return _decline(**params) if _compat.is_checkifying() else bind(*operands, **params)
+
+
+_primitive: Any = _Primitive("parajax_engine")
+
+
+def _run_on_devices(count: int, inputs: Sequence[Array], call: _Call) -> list[Array]:
+    """In a program for several devices, each would otherwise compute all rows."""
+    rows, used = call.rows or 0, min(count, call.threads)
+    size = stripe(call.kernel, rows, used)
+    room = ceil_div(rows, used * size) * size
+    own = tuple(x._replace(shape=(room, *x.shape[1:])) if x.mapped else x for x in call.sinks)
+
+    def on_device(*inputs: Array) -> list[Array]:
+        first = jnp.where(lax.axis_index(AXIS) < used, lax.axis_index(AXIS) * size, rows)
+        limits = jnp.asarray([first, used * size, size, rows, 0], jnp.int32)
+        *outputs, failed = _Call(call.kernel, own, 1, None)(limits, *inputs)
+        joined = [
+            deinterleave(lax.all_gather(y, AXIS)[:used], rows, size)
+            if x.mapped
+            else lax.psum(y, AXIS)
+            for x, y in zip(own, outputs, strict=True)
+        ]
+        return [*joined, lax.pmax(failed, AXIS) if call.kernel.can_fail else failed]
+
+    mesh = jax.sharding.AbstractMesh((count,), (AXIS,), axis_types=(jax.sharding.AxisType.Auto,))
+    with jax.sharding.use_abstract_mesh(mesh):
+        run = jax.shard_map(on_device, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+        return list(run(*inputs))
+
+
+def _lower(context: Any, *operands: Any, call: _Call) -> Any:
+    module = context.module_context
+    count = getattr(module.axis_context, "num_devices", 1)  # within a `shard_map`, it has none
+
+    def run(limits: Array, *inputs: Array) -> list[Array]:
+        if module.lowering_parameters.for_export or tuple(module.platforms) != ("cpu",):
+            return _decline(call=call)
+        if count > 1 and call.threads > 1:
+            return _run_on_devices(count, inputs, call)
+        return call(limits, *inputs)
+
+    return mlir.lower_fun(run)(context, *operands)
+
+
+def _batch(operands: Sequence[Array], dims: Sequence[int | None], **params: Any) -> Any:
+    moved = {i: jnp.moveaxis(operands[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
+
+    def one(own: dict[int, Array]) -> Any:
+        return _primitive.bind(*(own.get(i, x) for i, x in enumerate(operands)), **params)
+
+    *outputs, failed = lax.map(one, moved)
+    return [*outputs, failed.any()], [*[0] * len(outputs), None]
+
+
+def _jvp(primals: Sequence[Array], _: object, **params: Any) -> tuple[list[Array], list[Array]]:
+    """Derivatives are jobs of their own. One that still gets here differentiates XLA's version."""
+    outputs = _decline(**params)
+    return outputs, [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
+
+
+def _abstract_eval(*_: object, call: _Call) -> list[jax.core.ShapedArray]:
+    outputs = [jax.core.ShapedArray(x.shape, x.dtype) for x in call.sinks]
+    return [*outputs, jax.core.ShapedArray((), np.bool_)]
+
+
+_primitive.def_impl(lambda *operands, call: call(*operands))
+_primitive.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(_primitive, _lower)
+batching.primitive_batchers[_primitive] = _batch
+ad.primitive_jvps[_primitive] = _jvp

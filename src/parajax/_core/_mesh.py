@@ -1,0 +1,184 @@
+"""The executor for XLA's programs: it places a top-level call's inputs, and joins its results."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from .._base import _arrays, _processes
+from .._base._arrays import Array, HostArray, aligned, aligned_empty
+from .._jaxprs import _context
+from . import _chunks, _devices, _shard, _sums, _threads
+from ._devices import Destination, Layout
+from ._job import Job, Port
+from ._plan import Schedule
+
+_WORTH_THREADS_BYTES = 1 << 23
+_GRACE_SECONDS = 0.5
+
+
+class Executor:
+    """Runs a schedule on `rows` rows. `program` is its code, if that is compiled already."""
+
+    def __init__(
+        self,
+        job: Job,
+        schedule: Schedule,
+        rows: int,
+        destination: Destination,
+        program: _shard.Function | None = None,
+    ) -> None:
+        self._job, self._schedule, self._rows, self._destination = job, schedule, rows, destination
+        self._jitted = _shard.top_level_program(job, schedule)
+        self._program = program
+
+    def __call__(self, operands: Sequence[Array]) -> list[Array]:
+        layout = self._schedule.layout
+        with _context.detached():
+            arguments = self._arguments(operands)
+            if layout.mesh is not None and layout.mesh.is_multi_process:
+                # Talking first also connects the processes while they are still in step.
+                sizes = [self._rows, self._schedule.chunk]
+                _processes.check_same(sizes, "the rows and the chunk size")
+                with _processes.fail_together():
+                    outputs = jax.block_until_ready(self._run(arguments))
+            elif self._schedule.stoppable and _hears_ctrl_c():
+                outputs = self._run_stoppably(arguments)
+            else:
+                outputs = self._run(arguments)
+            return list(map(self._finish, self._job.outputs, outputs))
+
+    def lower(self, operands: Sequence[Array]) -> jax.stages.Lowered:
+        """What a call would compile."""
+        with _context.detached():
+            return self._jitted.lower(*self._arguments(operands))
+
+    def _arguments(self, operands: Sequence[Array]) -> list[Array]:
+        schedule = self._schedule
+        arguments = [_chunks.make_control(self._rows)] if _shard.has_control(schedule) else []
+        for port, x in zip(self._job.inputs, operands, strict=True):
+            if schedule.flexible and port.mapped:
+                x = _arrays.with_capacity(np.asarray(x, port.dtype), schedule.capacity)
+            arguments.append(_place(port, x, schedule.layout))
+        return arguments
+
+    def _run(self, arguments: Sequence[Array]) -> list[Array]:
+        return self._wait((self._program or self._jitted)(*arguments))
+
+    def _wait(self, outputs: list[Array]) -> list[Array]:
+        if self._schedule.layout.platform == "cpu":
+            # A long queue of calls that wait for each other can deadlock the CPU runtime.
+            for output in outputs:
+                output.block_until_ready()
+        return outputs
+
+    def _run_stoppably(self, arguments: Sequence[Array]) -> list[Array]:
+        """XLA may compute in the thread that starts it, deaf to Ctrl-C, so another starts it."""
+        # Settings belong to a thread, so this one compiles.
+        self._program = program = self._program or self._jitted.lower(*arguments).compile()
+        x64, ended = jax.dtypes.canonicalize_dtype(np.float64) == np.float64, threading.Event()
+
+        def start() -> list[Array]:
+            try:
+                with jax.enable_x64(x64):
+                    return program(*arguments)
+            finally:
+                ended.set()
+
+        try:
+            return self._wait(_threads.interruptibly(start))
+        except BaseException:
+            arguments[0][_chunks.FLAGS] = 0
+            ended.wait(_GRACE_SECONDS)  # a thread that leaves XLA while Python ends would abort it
+            # XLA's client waits for its work when it is freed, and one chunk may take hours.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._destination.device.client))
+            raise
+
+    def _finish(self, port: Port, y: jax.Array) -> Array:
+        schedule, destination = self._schedule, self._destination
+        if schedule.layout.mesh is not None:
+            return _join(port, y, schedule, self._rows, destination)
+        if schedule.flexible and port.mapped:
+            return destination.put(port, np.asarray(y)[: self._rows])
+        # `jit` ignores where an unused input is.
+        return destination.put(port, y) if destination.committed else y
+
+
+def _hears_ctrl_c() -> bool:
+    """A search for NaNs has to stay in the thread that asked for it."""
+    debugging = jax.config.jax_debug_nans or jax.config.jax_debug_infs
+    return threading.current_thread() is threading.main_thread() and not debugging
+
+
+def _place(port: Port, x: Array, layout: Layout) -> Array:
+    if not isinstance(x, jax.Array) or (x.committed and x.sharding.memory_kind == "pinned_host"):
+        x = np.asarray(x, port.dtype)
+    spread = isinstance(x, jax.Array) and x.committed and len(x.sharding.device_set) > 1
+    if layout.mesh is None:
+        return _processes.whole(x) if spread else x
+    order = _devices.row_order(x.sharding, x.shape) if spread and port.mapped else ()
+    if layout.split and order == tuple(layout.mesh.devices.flat):
+        return _relabel(x, layout.input_sharding(port))
+    if not _devices.shares_memory(layout.platform) and not layout.mesh.is_multi_process:
+        return jax.device_put(x, layout.input_sharding(port))
+    # JAX copies one device's array to each of the others, but shares a NumPy view of it.
+    host = aligned(_processes.whole(x) if isinstance(x, jax.Array) else x)
+    if layout.mesh.is_multi_process:
+        return jax.make_array_from_callback(
+            host.shape, layout.input_sharding(port), host.__getitem__
+        )
+    return host
+
+
+def _relabel(x: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:
+    """The same buffers under an equivalent sharding."""
+    shards = [shard.data for shard in x.addressable_shards]
+    return jax.make_array_from_single_device_arrays(x.shape, sharding, shards)
+
+
+def _join(
+    port: Port, y: jax.Array, schedule: Schedule, rows: int, destination: Destination
+) -> Array:
+    layout = schedule.layout
+    if port.mapped and destination.rows is not None:
+        return _shard.with_type(_relabel(y, destination.rows), port)
+    if layout.mesh.is_multi_process:
+        shards = np.split(_processes.whole(y), layout.mesh.size)[: layout.devices]
+    elif _devices.shares_memory(layout.platform):
+        shards = [np.asarray(y.addressable_data(i)) for i in range(layout.devices)]
+    elif port.mapped:
+        gathered = jax.device_put(y, destination.device)
+        if not layout.split:
+            gathered = _deinterleave_on_device(gathered, layout.devices, rows, schedule.chunk)
+        return destination.put(port, gathered)
+    else:
+        shards = np.split(np.asarray(y), layout.devices)
+    if not port.mapped:
+        return destination.put(port, _sums.of_parts([shard[0] for shard in shards], port.dtype))
+    chunk = len(shards[0]) if layout.split else schedule.chunk
+    used = _arrays.ceil_div(rows, layout.devices * chunk) * chunk
+    return destination.put(port, _deinterleave_on_host([x[:used] for x in shards], chunk)[:rows])
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _deinterleave_on_device(y: jax.Array, devices: int, rows: int, chunk: int) -> Array:
+    return _arrays.deinterleave(y.reshape(devices, len(y) // devices, *y.shape[1:]), rows, chunk)
+
+
+def _deinterleave_on_host(shards: Sequence[HostArray], chunk: int) -> HostArray:
+    """Like `deinterleave`, with a single copy into memory that JAX can take over."""
+    devices, (length, *tail) = len(shards), shards[0].shape
+    if length == chunk and shards[0].nbytes * devices < _arrays.WORTH_ALIGNING_BYTES:
+        return np.concatenate(shards)
+    joined = aligned_empty((length // chunk, devices, chunk, *tail), shards[0].dtype)
+    threads = 1 if joined.nbytes < _WORTH_THREADS_BYTES else min(devices, 8)
+
+    def copy(thread: int) -> None:
+        for device in range(thread, devices, threads):
+            joined[:, device] = shards[device].reshape(length // chunk, chunk, *tail)
+
+    _threads.at_once(copy, threads)
+    return joined.reshape(devices * length, *tail)

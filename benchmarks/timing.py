@@ -50,7 +50,8 @@ def check_agreement(
 ) -> None:
     """Every value must be close, or with the flags `rows`, every value of those rows."""
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        ours, theirs = np.asarray(ours, float), np.asarray(theirs, float)
+        kind = complex if np.iscomplexobj(ours) or np.iscomplexobj(theirs) else float
+        ours, theirs = np.asarray(ours, kind), np.asarray(theirs, kind)
         if ours.shape != theirs.shape:
             raise AssertionError(f"{name} has the shape {ours.shape}, and not {theirs.shape}")
         if rows is not None:

@@ -35,6 +35,10 @@ def normal(seed: int, *shape: int) -> jax.Array:
     return jnp.asarray(np.random.default_rng(seed).standard_normal(shape), float)
 
 
+def first_rows(batch: Any, rows: int) -> Any:
+    return jax.tree.map(lambda x: x[:rows], batch)
+
+
 def fixed_loop() -> Workload:
     def row(x):
         return lax.fori_loop(0, 1000, lambda _, x: jnp.sin(x) + jnp.cos(x) + jnp.sqrt(x), x)

@@ -2,7 +2,7 @@ import helpers
 import jax
 import pytest
 
-from parajax._simd import _llvm
+from parajax._simd import _llvm, _reuse
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
@@ -29,6 +29,12 @@ def pytest_generate_tests(metafunc):
     for argument, option in (("program_seed", "--programs"), ("kill_seed", "--kills")):
         if argument in metafunc.fixturenames:
             metafunc.parametrize(argument, range(metafunc.config.getoption(option)))
+
+
+@pytest.fixture(autouse=True)
+def _no_code_from_other_tests():
+    """Tests count compiles, and change the compiler."""
+    _reuse.recent.cache_clear()
 
 
 @pytest.fixture(params=["simd", "row"])

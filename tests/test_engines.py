@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from helpers import Spy, assert_same, compiles, halvings, normal, on_simd, rows
 from jax import lax
-from jax.experimental import checkify
+from jax.experimental import checkify, io_callback
 
 import parajax
 from parajax import RowMixingWarning, parallelize, stream, tune, vectorize
@@ -73,14 +73,14 @@ def test_simd_never_falls_back():
     with pytest.raises(ValueError, match=r"not shown to be independent.*test_engines.py"):
         parallelize(lambda x: x - x.mean(0), engine="simd")(X)
     with pytest.raises(ValueError, match="cannot compile"):
-        on_simd(lambda x: jax.debug.print("{}", x) or x, X[:2])
+        on_simd(lambda x: io_callback(print, None, x) or x, X[:2])
     with pytest.raises(ValueError, match="invalid engine"):
         parallelize(engine="fast")
 
 
 def test_side_effects_are_kept(capsys):
     func = parallelize(jax.vmap(lambda x: jax.debug.print("row") or halvings(x + 0.0)))
-    assert "`debug.print`" in func.plan(rows(5000)).reason
+    assert func.plan(rows(5000)).engine == "simd"
     func(rows(5000))
     jax.effects_barrier()
     assert "row" in capsys.readouterr().out

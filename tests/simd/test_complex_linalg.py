@@ -10,6 +10,7 @@ import scipy.linalg
 from helpers import assert_same, check_simd, normal, on_simd
 from jax import lax
 
+from parajax._simd._front._stablehlo import lower
 from parajax._simd._program import read_program
 
 pytestmark = pytest.mark.usefixtures("each_engine")
@@ -155,7 +156,7 @@ def test_implicit_steps_with_a_shared_matrix():
 
 def test_a_loop_factorizes_its_matrix_once():
     types = [jax.ShapeDtypeStruct(*x) for x in (((), "i4"), ((), "f4"), ((20,), "f4"))]
-    graph = read_program(lambda _, *x: [implicit_steps(*x)], types, [True] * 2, [True]).graph
+    graph = read_program(lower(lambda _, *x: [implicit_steps(*x)], types), [True] * 2, [True]).graph
     assert [op.name for op in graph.ops if op.name in ("gttrf", "gttrs", "while")] == [
         "gttrf",
         "while",

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers import assert_same, check_simd, normal, on_simd
 
+from parajax._simd._front._stablehlo import lower
 from parajax._simd._passes._cost import region_cost
 from parajax._simd._program import read_program
 
@@ -87,7 +88,9 @@ def test_transforms_in_a_loop_with_a_shared_filter_and_their_gradient():
 def test_work_grows_like_n_log_n_and_halves_for_real_signals():
     def cost(transform, length, dtype):
         types = [jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((length,), dtype)]
-        return region_cost(read_program(lambda _, x: [transform(x)], types, [True], [True]).graph)
+        return region_cost(
+            read_program(lower(lambda _, x: [transform(x)], types), [True], [True]).graph
+        )
 
     assert cost(jnp.fft.fft, 10007, "c8") < 20 * cost(jnp.fft.fft, 1009, "c8")
     assert cost(jnp.fft.rfft, 4096, "f4") < 0.7 * cost(jnp.fft.fft, 4096, "c8")

@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 from parajax._simd import _passes
+from parajax._simd._front._stablehlo import lower
 from parajax._simd._graph import F32, I32, Op, Region, Type, UnsupportedError, Value
 from parajax._simd._program import read_program
 from parajax._simd._verify import InvalidGraphError, verify
@@ -17,7 +18,7 @@ from parajax._simd._verify import InvalidGraphError, verify
 
 def program_of(row, shape=()):
     types = [jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct(shape, np.float32)]
-    return read_program(lambda _, x: [row(x)], types, [True], [True]).across_rows()
+    return read_program(lower(lambda _, x: [row(x)], types), [True], [True]).across_rows()
 
 
 def names(region):

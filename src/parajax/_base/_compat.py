@@ -46,6 +46,11 @@ def lower_with_constants_inside(traced: jax.stages.Traced) -> Any:
     return traced.lower(lowering_platforms=("cpu",), _private_parameters=parameters)
 
 
+def host_callbacks(lowered: Any) -> list[Any]:
+    """The Python functions that a lowered program calls, by the numbers that it gives them."""
+    return list(lowered._lowering.compile_args["host_callbacks"])
+
+
 def retyped(x: jax.Array, *, weak: bool, committed: bool) -> jax.Array:
     """The same buffer on one device. JAX's own ways there compile anew for each shape."""
     if x.weak_type == weak and x.committed == committed:

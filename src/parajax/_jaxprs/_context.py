@@ -9,6 +9,7 @@ import numpy as np
 
 from .._base._arrays import Array
 from .._base._compat import get_opaque_trace_state, without_trace_or_mesh
+from ._rolled import roll_callbacks
 from ._unmesh import without_mesh
 from ._walk import Jaxpr
 
@@ -50,6 +51,7 @@ def trace_apart(
     """
     mesh = jax.sharding.get_abstract_mesh() if keep_mesh else _EMPTY_MESH
     with jax.sharding.use_abstract_mesh(mesh), _nested(True):
+        roll_callbacks(is_nested)
         closed = jax.make_jaxpr(func)(*types)
         jaxpr, consts = closed.jaxpr, list(closed.consts)
         jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])

@@ -1,6 +1,7 @@
 """From a function of one row to kernels for this processor."""
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Sequence
 
@@ -8,10 +9,13 @@ import jax
 import numpy as np
 
 from . import _ffi, _llvm
+from ._callbacks import Callbacks
 from ._estimates import Estimates, scratch_budget
-from ._kernel import Kernel, Sink
+from ._front._stablehlo import Lowered, lower
+from ._kernel import Code, Kernel, Sink, write_code
 from ._lanes._builder import Lanes
-from ._program import read_program
+from ._program import Program, read_program
+from ._reuse import Memo
 
 
 class Compiler:
@@ -28,18 +32,34 @@ class Compiler:
         by_row: Sequence[bool],
         engine: str = "simd",
     ) -> None:
-        self._processor = _llvm.host()
-        self._program = read_program(func, types, mapped, by_row)
-        self._engine = engine
-        if engine == "simd":
-            self._program = self._program.across_rows()
-        self._estimates = Estimates(self._program, self._processor)
+        self._processor, self._engine = _llvm.host(), engine
+        self._roles = tuple(mapped), tuple(by_row)
+        lowered = lower(func, types)
+        self._callbacks = Callbacks(lowered.callbacks) if lowered.callbacks else None
+        self._memo = Memo(lowered.text(), self._roles, engine, self._processor)
+        self._lowered: Lowered | None = lowered  # until it is read
         self._kernels: dict[Lanes, Kernel] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        if self._memo.is_new:
+            self._read()
+
+    def _read(self) -> tuple[Program, Estimates]:
+        """Reading takes as long as LLVM, so it waits for a question that the memo cannot answer."""
+        with self._lock:
+            if self._lowered is not None:
+                program = read_program(self._lowered, *self._roles)
+                program = program.across_rows() if self._engine == "simd" else program
+                self._known, self._lowered = (program, Estimates(program, self._processor)), None
+            return self._known
 
     def doubt(self, rows: int) -> str | None:
         """Why XLA is the better choice for `rows` rows on each device, if it is."""
-        return self._estimates.doubt(rows, self._estimates.lanes(rows))
+
+        def find() -> str | None:
+            _, estimates = self._read()
+            return estimates.doubt(rows, estimates.lanes(rows))
+
+        return self._memo.answer(("doubt", rows), find)
 
     def kernel(
         self, rows: int, most_bytes: int | None = None, *, threads: int = 1, narrow: bool = False
@@ -49,11 +69,34 @@ class Compiler:
         If a thread's scratch memory would pass `most_bytes`, it has fewer lanes, and with `narrow`
         even part of one register. So it has if all threads together would pass their budget.
         """
-        lanes = self._estimates.lanes(rows) if self._engine == "simd" else Lanes(1, 1)
+        question = rows, most_bytes, threads, narrow
+        # The budget depends on the machine, and machines may share the answers.
+        lanes = self._memo.answer(
+            ("lanes", *question, scratch_budget(sys.maxsize)), lambda: self._lanes(*question)
+        )
+        return self._with_lanes(Lanes(*lanes))
+
+    def _with_lanes(self, lanes: Lanes) -> Kernel:
+        memo, name = self._memo, f"{lanes.per_part}x{lanes.parts}"
+        with self._lock:
+            if lanes not in self._kernels:
+                if (parts := memo.load(name)) is not None:
+                    code = Code.unpacked(parts)
+                else:
+                    code = write_code(self._read()[0], self._processor, lanes)
+                self._kernels[lanes] = Kernel(
+                    code,
+                    self._processor,
+                    lanes,
+                    self._callbacks,
+                    lambda x: memo.save(name, x.packed()),
+                )
+            return self._kernels[lanes]
+
+    def _lanes(self, rows: int, most_bytes: int | None, threads: int, narrow: bool) -> Lanes:
+        lanes = self._read()[1].lanes(rows) if self._engine == "simd" else Lanes(1, 1)
         while True:
-            with self._lock:
-                kernel = self._kernels.get(lanes) or Kernel(self._program, self._processor, lanes)
-                self._kernels[lanes] = kernel
+            kernel = self._with_lanes(lanes)
             per_part, parts = lanes
             budget = scratch_budget(rows * threads * kernel.scratch_bytes // lanes.total)
             over_budget = threads * kernel.scratch_bytes > budget
@@ -63,7 +106,7 @@ class Compiler:
             elif per_part > 2 and (over_budget or (over_limit and narrow)):
                 lanes = Lanes(per_part // 2, 1)
             else:
-                return kernel
+                return lanes
 
 
 def unavailable(through_xla: bool) -> str | None:

@@ -12,6 +12,10 @@ class DumpError(ValueError):
     """The user's setting is at fault, and not the compiler."""
 
 
+def is_on() -> bool:
+    return bool(os.environ.get("PARAJAX_DUMP"))
+
+
 def dump(name: str, text: Callable[[], str]) -> None:
     """Files are numbered in the order in which a process writes them."""
     if not (folder := os.environ.get("PARAJAX_DUMP")):

@@ -94,6 +94,7 @@ class Op:
 
     __slots__ = (
         "attributes",
+        "calls_back",
         "can_fail",
         "captures",
         "inputs",
@@ -121,7 +122,9 @@ class Op:
         self.outputs = [Value(*type_) for type_ in types] if outputs is None else list(outputs)
         self.captures = list(dict.fromkeys(x for region in regions for x in region.captures()))
         self.uses = self.inputs + self.captures
-        self.can_fail: bool = name == "fail" or any(x.can_fail for r in regions for x in r.ops)
+        inner = [x for region in regions for x in region.ops]
+        self.calls_back: bool = name == "callback" or any(x.calls_back for x in inner)
+        self.can_fail: bool = name in ("fail", "callback") or any(x.can_fail for x in inner)
         for value, replaced in zip(self.outputs, _replaced(self), strict=True):
             value.op, value.replaces = self, replaced
 

@@ -3,13 +3,15 @@
 import ctypes
 import functools
 import math
+import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from .._base._arrays import Array, DType, HostArray, Shape, aligned_empty, ceil_div
+from ._callbacks import SYMBOL, Callbacks
 from ._lanes._builder import Lanes
 from ._llvm import Library, Processor
 from ._program import Program
@@ -18,6 +20,7 @@ from ._source import SIGNATURE, write_rows
 
 # Threads write no nearer to each other than this, since processors fetch cache lines in pairs.
 _APART_BYTES = 128
+_FACTS = struct.Struct("=q?")
 
 
 class Sink(NamedTuple):
@@ -34,30 +37,62 @@ class Sink(NamedTuple):
         return buffer[:, : math.prod(self.shape)].reshape(len(buffer), *self.shape)
 
 
+class Code(NamedTuple):
+    """All of a kernel that functions with the same program can share."""
+
+    scratch_bytes: int
+    can_fail: bool
+    source: str
+    table: bytes
+    machine: bytes = b""  # once LLVM has made it
+
+    def packed(self) -> list[bytes]:
+        facts = _FACTS.pack(self.scratch_bytes, self.can_fail)
+        return [facts, self.source.encode(), self.table, self.machine]
+
+    @classmethod
+    def unpacked(cls, parts: Sequence[bytes]) -> "Code":
+        facts, source, table, machine = parts
+        scratch_bytes, can_fail = _FACTS.unpack(facts)
+        return cls(scratch_bytes, can_fail, source.decode(), table, machine)
+
+
+def write_code(program: Program, processor: Processor, lanes: Lanes) -> Code:
+    rows, width = write_rows(program, processor, lanes), 8 * processor.vector_bytes
+    attributes = f'nounwind "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}"'
+    source = "\n".join([rows.text, _entrance(processor), f"attributes #0 = {{ {attributes} }}"])
+    return Code(rows.scratch_bytes, program.can_fail, source, rows.table or b"\0")
+
+
 class Kernel:
-    def __init__(self, program: Program, processor: Processor, lanes: Lanes) -> None:
-        rows = write_rows(program, processor, lanes)
+    """It gives its code to `keep` when it has had to compile that."""
+
+    def __init__(
+        self,
+        code: Code,
+        processor: Processor,
+        lanes: Lanes,
+        callbacks: Callbacks | None,
+        keep: Callable[[Code], None],
+    ) -> None:
         self._library: Library | None = None
         self._lock = threading.Lock()
-        self.can_fail = program.can_fail
-        self.processor, self.lanes, self.scratch_bytes = processor, lanes.total, rows.scratch_bytes
-        self.table = aligned_empty((max(len(rows.table), 1),), np.dtype(np.uint8), always=True)
-        self.table[:] = np.frombuffer(rows.table or b"\0", np.uint8)
-        width = 8 * processor.vector_bytes
-        self.source = "\n".join(
-            [
-                rows.text,
-                _entrance(processor),
-                f'attributes #0 = {{ nounwind "prefer-vector-width"="{width}" '
-                f'"min-legal-vector-width"="{width}" }}',
-            ]
-        )
+        self._given, self._callbacks, self._keep = code, callbacks, keep
+        self.source, self.can_fail = code.source, code.can_fail
+        self.processor, self.lanes, self.scratch_bytes = processor, lanes.total, code.scratch_bytes
+        self.table = aligned_empty((len(code.table),), np.dtype(np.uint8), always=True)
+        self.table[:] = np.frombuffer(code.table, np.uint8)
+        if callbacks is not None and SYMBOL in code.source:
+            self.table[: len(callbacks.key)] = np.frombuffer(callbacks.key, np.uint8)
 
     def compile(self) -> Library:
         """The machine code, which is made when it is first asked for."""
         runtime()
         with self._lock:  # a second library would free the first under a running thread
-            self._library = self._library or Library(self.source, self.processor)
+            if self._library is None:
+                self._library = Library(self.source, self.processor, self._given.machine)
+                if not self._given.machine:
+                    self._keep(self._given._replace(machine=self._library.code))
             return self._library
 
     @functools.cached_property

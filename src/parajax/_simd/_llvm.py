@@ -76,11 +76,28 @@ def host() -> Processor:
     return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-def _prepare(source: str, processor: Processor) -> tuple[Any, Any]:
-    llvm = _binding()
-    machine = llvm.Target.from_triple(processor.triple).create_target_machine(
+def version() -> tuple[object, ...]:
+    """Of llvmlite and of its LLVM."""
+    import llvmlite
+
+    return llvmlite.__version__, *_binding().llvm_version_info
+
+
+def provide(symbol: str, address: int) -> None:
+    """Let code that is loaded from now on call a function by name."""
+    with _lock:
+        _binding().add_symbol(symbol, address)
+
+
+def _machine(processor: Processor) -> Any:
+    target = _binding().Target.from_triple(processor.triple)
+    return target.create_target_machine(
         processor.name, processor.features, opt=2, codemodel="jitdefault", jit=True
     )
+
+
+def _prepare(source: str, processor: Processor) -> tuple[Any, Any]:
+    llvm, machine = _binding(), _machine(processor)
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = processor.triple, str(machine.target_data)
     module.verify()
@@ -101,14 +118,24 @@ def assembly(source: str, processor: Processor) -> str:
         return str(machine.emit_assembly(module))
 
 
+def _object_file(source: str, processor: Processor) -> bytes:
+    module, machine = _prepare(source, processor)
+    return bytes(machine.emit_object(module))
+
+
 class Library:
     """Machine code in memory. Its addresses are valid for as long as this object lives."""
 
-    def __init__(self, source: str, processor: Processor) -> None:
+    def __init__(self, source: str, processor: Processor, code: bytes = b"") -> None:
+        """`code` is that of an earlier library with this source, if there was one."""
         dump("kernel.ll", lambda: source)
         dump("kernel.s", lambda: assembly(source, processor))
         with _lock:
-            self._engine = _binding().create_mcjit_compiler(*_prepare(source, processor))
+            llvm, self.code = _binding(), code or _object_file(source, processor)
+            empty = llvm.parse_assembly("")
+            empty.triple = processor.triple
+            self._engine = llvm.create_mcjit_compiler(empty, _machine(processor))
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(self.code))
             self._engine.finalize_object()
 
     def address(self, function: str) -> int:

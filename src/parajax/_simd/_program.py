@@ -1,11 +1,11 @@
 """A function of one row as an optimized graph."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from . import _passes
 from ._front._refusals import Refusal, refuse
-from ._front._stablehlo import lower, read
+from ._front._stablehlo import Lowered, read
 from ._graph import HALVES, Op, Region, clone
 from ._passes._complex import can_split
 from ._passes._expand import EXPANSIONS
@@ -23,6 +23,10 @@ class Program:
         return any(op.can_fail for op in self.graph.ops)
 
     @property
+    def calls_back(self) -> bool:
+        return any(op.calls_back for op in self.graph.ops)
+
+    @property
     def refilled(self) -> Op | None:
         """The loop in which finished lanes take new rows."""
         return next((op for op in self.graph.ops if op.attributes.get("refilled")), None)
@@ -35,14 +39,9 @@ class Program:
         return dataclasses.replace(self, graph=_passes.run(graph, _passes.ACROSS_ROWS))
 
 
-def read_program(
-    func: Callable[..., object],
-    types: Sequence[object],
-    mapped: Sequence[bool],
-    by_row: Sequence[bool],
-) -> Program:
-    """`func` takes a row's number and the inputs. Raises `UnsupportedError`."""
-    graph, refusals = read(lower(func, types), RULES, _compiles)
+def read_program(lowered: Lowered, mapped: Sequence[bool], by_row: Sequence[bool]) -> Program:
+    """The function takes a row's number and the inputs. Raises `UnsupportedError`."""
+    graph, refusals = read(lowered.module, RULES, _compiles)
     summed = (x.dtype for x, own in zip(graph.results, by_row, strict=True) if not own)
     refusals += [Refusal(f"a sum over the rows in {dtype}") for dtype in summed if dtype in HALVES]
     graph = _passes.run(_passes.checked(graph, "reading"), _passes.COMMON)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ._callbacks import KEY_BYTES
 from ._emitter import Emitter
 from ._lanes._builder import Builder, Lanes
 from ._lanes._memory import Memory
@@ -32,6 +33,8 @@ def write_rows(program: Program, processor: Processor, lanes: Lanes) -> Source:
     count = len(program.mapped)
     scratch, table = (caller_array(builder, i) for i in (count + len(program.by_row) + 1, count))
     memory = Memory(builder, scratch, table)
+    if program.calls_back:
+        memory.table += bytes(KEY_BYTES)
     builder.compact = sum(program.mapped) + sum(program.by_row) > _MANY_ARRAYS and not any(
         op.name == "while" for op in program.graph.walk()
     )

@@ -259,6 +259,7 @@ _TYPES: dict[str, Callable[[Op], bool]] = {
         len({x.size * x.dtype.itemsize for x in (*op.inputs, *op.outputs)}) == 1
     ),
     "butterflies": _butterflies,
+    "callback": lambda op: _types(op.outputs) == [Type((), BOOL)],
     "case": _case,
     "concatenate": _concatenate,
     "constant": _constant,

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Callable, Container, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 
-from ..._base._compat import lower_with_constants_inside
-from .._graph import HALVES, Attributes, Data, Op, Region, Type, UnsupportedError, Value
+from ..._base._compat import host_callbacks, lower_with_constants_inside
+from .._graph import BOOL, HALVES, Attributes, Data, Op, Region, Type, UnsupportedError, Value
 from . import _refusals
 from ._refusals import Refusal
 
@@ -59,9 +59,18 @@ _CHOICES = {"fft": "fft_type", "rng_bit_generator": "rng_algorithm"}
 _MOST_OPERATIONS = 200_000  # with calls inlined; the largest solver in the tests has 20,000
 
 
-def lower(func: Callable[..., object], types: Sequence[object]) -> Mlir:
-    traced = jax.jit(func, keep_unused=True).trace(*types)
-    return lower_with_constants_inside(traced).compiler_ir("stablehlo")
+class Lowered(NamedTuple):
+    module: Mlir
+    callbacks: list[Callable[..., object]]
+
+    def text(self) -> str:
+        """With all constants, and without the user's lines."""
+        return str(self.module.operation.get_asm(enable_debug_info=False))
+
+
+def lower(func: Callable[..., object], types: Sequence[object]) -> Lowered:
+    lowered = lower_with_constants_inside(jax.jit(func, keep_unused=True).trace(*types))
+    return Lowered(lowered.compiler_ir("stablehlo"), host_callbacks(lowered))
 
 
 def read(
@@ -178,6 +187,12 @@ class _Reader:
         types, shapes = list(map(self._type, op.results)), [self._type(x).shape for x in operands]
         if name == "bitcast_convert" and shapes[0] == types[0].shape:
             name = "reinterpret"  # which, unlike a change of width, is elementwise
+        if attributes.get("has_side_effect") and not types and _is_for_debugging(op):
+            seen = tuple(Type(shape, x.dtype) for shape, x in zip(shapes, inputs, strict=True))
+            attributes = {"number": attributes["index"], "operands": seen}
+            # A flag that nothing reads tells whether the callback differs between rows.
+            ops.append(self._checked(Op("callback", inputs, [Type((), BOOL)], attributes), op))
+            return []
         bodies = list(op.regions)
         if name == "approx_top_k":
             bodies = self._functions[op.attributes["called_computations"][0].value].regions
@@ -191,6 +206,9 @@ class _Reader:
             for what in unknown:
                 self._unknown_types[what] = self._unknown_types.get(what) or self._place(op)
             return new.but(name="refused", attributes={})
+        if _repeats_a_callback(new):
+            what = "a callback in a loop's condition, a reduction or a comparison"
+            self._effects.append(Refusal(what, self._place(op)))
         effect = new.attributes.get("has_side_effect")
         if not effect and self._compiles(new):
             return new
@@ -220,6 +238,16 @@ class _Reader:
 
     def _place(self, op: Mlir) -> str:
         return _refusals.place([str(x.location) for x in (*(x for _, x in self._calls), op)])
+
+
+def _is_for_debugging(op: Mlir) -> bool:
+    return _refusals.primitive(str(op.location)) in ("debug_callback", "debug_print")
+
+
+def _repeats_a_callback(op: Op) -> bool:
+    """Whether it has one in a region that the engine may run more or less often than XLA."""
+    regions = op.regions[: {"while": 1, "case": 0}.get(op.name)]
+    return op.calls_back and any(x.calls_back for region in regions for x in region.ops)
 
 
 def _element(kind: Mlir) -> str:

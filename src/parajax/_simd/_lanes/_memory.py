@@ -152,7 +152,7 @@ class Memory:
     """Lays out a call's scratch memory and its table of constants."""
 
     def __init__(self, builder: Builder, scratch: Scalar, table: Scalar) -> None:
-        self.builder, self._scratch, self._table = builder, scratch, table
+        self.builder, self._scratch, self.table_pointer = builder, scratch, table
         self.scratch_bytes, self.table = 0, bytearray()
         self.copies: dict[Hashable, Buffer] = {}  # of arrays in another order
         self._free: dict[int, list[int]] = collections.defaultdict(list)  # offsets, by length
@@ -179,7 +179,7 @@ class Memory:
     def constant(self, content: ArrayLike) -> Buffer:
         data = np.asarray(content)
         self.table += bytes(-len(self.table) % ALIGNMENT)
-        pointer = self._pointer(self._table, len(self.table))
+        pointer = self._pointer(self.table_pointer, len(self.table))
         self.table += data.tobytes()
         return Buffer(self.builder, pointer, data.size, data.dtype, False)
 

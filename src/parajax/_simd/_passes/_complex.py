@@ -19,7 +19,17 @@ _LINEAR = (
     *("barrier", "dynamic_slice", "dynamic_update_slice"),
 )
 # Operations that take any number of arrays.
-_VARIADIC = ("while", "case", "fail", "reduce", "reduce_window", "scatter", "sort", *ROUTINES)
+_VARIADIC = (
+    "while",
+    "case",
+    "fail",
+    "callback",
+    "reduce",
+    "reduce_window",
+    "scatter",
+    "sort",
+    *ROUTINES,
+)
 _OTHERS = ("constant", "convert", "iota", "dot_general", "convolution")
 
 

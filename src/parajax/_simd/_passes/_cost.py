@@ -10,6 +10,7 @@ from ._bounds import counted_steps
 # A guess at the length of a loop that does not count, to weigh it against the rest.
 UNKNOWN_STEPS = 50
 _LONG = 1e6  # instructions
+_CALLBACK = 100  # what it takes to get to Python, where XLA spends as long as we do
 _FREE = (*MOVES, "constant", "iota", "fail")
 # Reading or writing where each lane has an index of its own.
 SCATTERED = 24
@@ -62,6 +63,8 @@ def op_cost(op: Op) -> float:
     if name == "sort":
         length = op.shape[op["dimension"]]
         return size * math.log2(length + 1) ** 2 * (inner + 2 * len(op.inputs)) / 2
+    if name == "callback":
+        return _CALLBACK
     if name == "butterflies":
         radix = op.shape[1]
         return size * (6 + (3 * math.log2(radix) if radix % 2 == 0 else radix + 1))

@@ -28,7 +28,8 @@ class _Pruner:
         return self._sweep(graph)
 
     def _stays(self, op: Op) -> bool:
-        return (op.can_fail and self._keep_errors) or not self._live.isdisjoint(op.outputs)
+        has_effect = op.can_fail if self._keep_errors else op.calls_back
+        return has_effect or not self._live.isdisjoint(op.outputs)
 
     def _mark(self, region: Region) -> None:
         live = self._live

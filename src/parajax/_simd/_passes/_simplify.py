@@ -62,7 +62,9 @@ class _Copier:
         if index.bounds is not None and index.bounds[0] == index.bounds[1]:
             taken = index.bounds[0] if 0 <= index.bounds[0] < len(op.regions) else -1
             return self.inline(op.regions[taken], [])
-        plain = not any(x.name in (*CONTROL, "fail") for region in op.regions for x in region.ops)
+        plain = not any(
+            x.name in CONTROL or x.can_fail for region in op.regions for x in region.ops
+        )
         small = all(x.size <= _CHEAP_BRANCHES for x in op.outputs)
         if not (plain and small and sum(map(region_cost, op.regions)) < _CHEAP_BRANCHES):
             return self._branch(index, list(map(self._copy, op.regions)))

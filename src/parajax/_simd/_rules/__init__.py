@@ -5,6 +5,7 @@ from .._operations import ELEMENTWISE
 from . import (
     _control,
     _convolution,
+    _effects,
     _elementwise,
     _fourier,
     _indexing,
@@ -43,6 +44,7 @@ RULES: dict[str, Rule] = {
     "case": _control.case,
     "fail": _control.fail,
     "while": _control.while_,
+    "callback": _effects.callback,
     "geqrf": _linalg.routine(_linalg.qr),
     "gesdd": _linalg.routine(_spectral.svd, workspace=_spectral.svd_workspace),
     "getrf": _linalg.routine(_linalg.lu),

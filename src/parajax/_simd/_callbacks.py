@@ -1,0 +1,69 @@
+"""Calling the functions of `jax.debug` from machine code, which takes the GIL for that."""
+
+import ctypes
+import functools
+import json
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from . import _llvm
+from ._graph import Data, DType, Type
+
+# Its parameters: the table of constants, the `description` of the call, the addresses of the
+# operands' parts, the number of lanes, and a bit for each that is active. It gives 1 on an error.
+SYMBOL = "parajax_callback"
+KEY_BYTES = 8  # at the start of the table, which say whose functions are meant
+
+_living: "weakref.WeakValueDictionary[bytes, Callbacks]" = weakref.WeakValueDictionary()
+
+
+class Callbacks:
+    """The functions of one program. Its machine code may serve other programs too."""
+
+    def __init__(self, functions: Sequence[Callable[..., object]]) -> None:
+        self.functions, self.key = functions, os.urandom(KEY_BYTES)
+        _living[self.key] = self
+        _entrance()
+
+
+def description(number: int, types: Sequence[Type]) -> bytes:
+    return json.dumps([number, [(shape, dtype.name) for shape, dtype in types]]).encode() + b"\0"
+
+
+@functools.cache
+def _entrance() -> object:
+    pointer, integer = ctypes.c_void_p, ctypes.c_uint64
+    parameters = pointer, ctypes.c_char_p, ctypes.POINTER(pointer), integer, integer
+    function = ctypes.CFUNCTYPE(ctypes.c_int32, *parameters)(_call)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(function))  # code may outlast this module
+    _llvm.provide(SYMBOL, ctypes.cast(function, pointer).value or 0)
+    return function
+
+
+def _call(table: int, described: bytes, addresses: Sequence[int], lanes: int, active: int) -> int:
+    """After an error, XLA computes the call. It has its own functions, and raises their error."""
+    try:
+        number, types = json.loads(described)
+        function = _living[ctypes.string_at(table, KEY_BYTES)].functions[number]
+        parts = iter(addresses)
+        operands = [_read(parts, shape, jnp.dtype(dtype), lanes) for shape, dtype in types]
+        for lane in range(lanes):
+            if active >> lane & 1:
+                function(*(x[..., lane].copy() for x in operands))
+    except BaseException:  # nothing can be raised through machine code
+        return 1
+    return 0
+
+
+def _read(parts: Iterator[int], shape: Sequence[int], dtype: DType, lanes: int) -> Data:
+    if dtype.kind == "c":
+        whole, real = np.empty((*shape, lanes), dtype), np.finfo(dtype).dtype
+        whole.real, whole.imag = (_read(parts, shape, real, lanes) for _ in range(2))
+        return whole
+    content = ctypes.string_at(next(parts), math.prod(shape) * lanes * dtype.itemsize)
+    return np.frombuffer(content, dtype).reshape(*shape, lanes)

@@ -1,0 +1,214 @@
+"""Machine code is reused in a process, and through the folder of JAX's compilation cache."""
+
+import contextlib
+import errno
+import os
+import subprocess
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import jaxlib.version
+import numpy as np
+import pytest
+from helpers import assert_same, child_command, child_environment, normal
+
+import parajax
+from parajax._base import _version
+from parajax._simd import _compiler, _llvm, _reuse, _runtime
+
+X, TABLE = normal(100, 70), normal(70, seed=1)
+ALL = ["reading", "LLVM"]
+
+
+@contextlib.contextmanager
+def settings(**values):
+    before = {name: getattr(jax.config, name) for name in values}
+    for name, value in values.items():
+        jax.config.update(name, value)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """JAX would go on using the first folder that it sees, so XLA compiles nothing here."""
+    parajax.vmap(abs, engine="simd")(X)
+    _reuse.recent.cache_clear()
+    with settings(jax_compilation_cache_dir=str(tmp_path / "cache")):
+        yield tmp_path / "cache"
+
+
+def work(table=TABLE, scale=2.0, x=X, in_axes=0, **options):
+    """The steps that a new function's call takes. Its result is checked."""
+    _runtime.runtime()
+    options, steps = {"engine": "simd", "max_devices": 1, **options}, []
+    read, make = _compiler.read_program, _llvm._object_file
+    with (
+        mock.patch.object(
+            _compiler, "read_program", lambda *x: steps.append("reading") or read(*x)
+        ),
+        mock.patch.object(_llvm, "_object_file", lambda *x: steps.append("LLVM") or make(*x)),
+    ):
+        result = parajax.vmap(lambda x: jnp.sin(x * scale) * table, in_axes, **options)(x)
+    expected = np.sin(x * scale) * table
+    expected = expected.sum(0) if options.get("out_axes") == "sum" else expected
+    assert_same(np.asarray(result), expected, atol=1e-4)
+    return steps
+
+
+def work_afresh(**changes):
+    _reuse.recent.cache_clear()
+    return work(**changes)
+
+
+def entries(folder):
+    return sorted(folder.glob("*-cache"))
+
+
+@pytest.mark.parametrize("engine", ["simd", "row"])
+def test_a_new_function_reuses_the_code(engine):
+    assert work(engine=engine) == ALL
+    assert work(engine=engine) == []
+    assert "LLVM" not in work(engine=engine, x=X[:99])
+
+
+def test_jax_clears_what_is_in_memory():
+    run = "parajax.vmap(abs, engine='simd', max_devices=1)(np.ones(3, 'f4'))"
+    code = f"{run}\nfrom parajax._simd._reuse import recent\nassert recent.cache_keys()\n"
+    code += "jax.clear_caches()\nassert not recent.cache_keys()"
+    subprocess.run(child_command(code, 1), env=child_environment(), check=True)
+
+
+def test_memory_is_bounded(monkeypatch):
+    work()
+    monkeypatch.setattr(_reuse, "_MOST_BYTES", limit := int(2.5 * _reuse.recent.cache_info().bytes))
+    for scale in (3.0, 4.0, 5.0):
+        work(scale=scale)
+    assert _reuse.recent.cache_info().bytes <= limit
+    assert (work(scale=5.0), work()) == ([], ALL)
+
+
+def test_each_part_of_the_key_counts(folder, monkeypatch):
+    assert (work(), work_afresh()) == (ALL, [])
+    other = np.where(np.arange(70) == 40, np.nextafter(TABLE, 9), TABLE)
+    for changes in [{"scale": 3.0}, {"table": other}, {"engine": "row"}, {"out_axes": "sum"}]:
+        assert work_afresh(**changes) == ALL
+    assert work_afresh(max_memory=5000) == ALL  # which leaves room for fewer lanes
+    host = _llvm.host()
+    for owner, name, value in [
+        (_llvm, "host", lambda: host._replace(features=host.features + ",-sha")),
+        (_llvm, "version", lambda: ("0.0", 1)),
+        (_version, "VERSION", "0.0"),
+        (_reuse, "_SOURCE", "edited"),
+        (jax, "__version__", "0.0"),
+        (jaxlib.version, "__version__", "0.0"),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, value)
+            assert work_afresh() == ALL, name
+    assert work_afresh() == []
+
+
+def _flipped(content):
+    return content[:-9] + bytes([content[-9] ^ 1]) + content[-8:]
+
+
+@pytest.mark.parametrize("damage", [_flipped, lambda x: x[: len(x) // 2], lambda x: b""])
+def test_a_damaged_entry_is_replaced(folder, damage):
+    work()
+    assert len(entries(folder)) == 2
+    for path in entries(folder):
+        path.write_bytes(damage(path.read_bytes()))
+    assert (work_afresh(), work_afresh()) == (ALL, [])
+
+
+def test_another_program_s_entry_is_ignored(folder):
+    work()
+    first = entries(folder)
+    work(scale=3.0)
+    for ours, theirs in zip(first, sorted(set(entries(folder)) - set(first)), strict=True):
+        theirs.replace(ours)
+    assert work_afresh() == ALL
+
+
+@pytest.mark.parametrize(
+    "off",
+    [
+        {"jax_enable_compilation_cache": False},
+        {"jax_compilation_cache_max_size": 0},
+        {"jax_compilation_cache_dir": None},
+    ],
+)
+def test_nothing_is_written_unless_jax_s_cache_is_on(folder, off):
+    with settings(**off):
+        assert (work(), work_afresh()) == (ALL, ALL)
+    assert not folder.exists()
+
+
+def test_the_size_limit_drops_what_was_used_least_recently(folder):
+    work()
+    limit = int(2.6 * sum(path.stat().st_size for path in entries(folder)))
+    (folder / "jit_old-cache").write_bytes(bytes(limit // 2))  # as JAX writes one
+    (folder / "jit_old-atime").write_bytes((1).to_bytes(8, "little"))
+    (folder / "notes.txt").write_bytes(bytes(limit))
+    with settings(jax_compilation_cache_max_size=limit):
+        for scale in (3.0, 2.0, 4.0):
+            work_afresh(scale=scale)
+            assert sum(path.stat().st_size for path in entries(folder)) <= limit
+        assert (work_afresh(), work_afresh(scale=3.0)) == ([], ALL)
+    assert [x.name for x in folder.iterdir() if not x.name.startswith(("parajax", "."))] == [
+        "notes.txt"
+    ]
+    assert len(list(folder.glob("*-atime"))) == len(entries(folder))
+
+
+def test_a_full_disk_costs_one_warning(folder, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.warns(UserWarning, match="cannot keep its machine code.*No space") as caught:
+        assert (work(), work(), work(scale=3.0)) == (ALL, [], ALL)
+    assert len(caught) == 1
+    assert not list(folder.iterdir())
+
+
+def test_a_file_in_the_folder_s_place_costs_one_warning(folder):
+    folder.write_text("")
+    with pytest.warns(UserWarning, match="jax_compilation_cache_dir") as caught:
+        assert (work(), work_afresh()) == (ALL, ALL)
+    assert len(caught) == 1
+
+
+RACE = """
+from parajax._simd import _compiler, _reuse
+if sys.argv[1:] == ["reader"]:
+    _compiler.read_program = None
+print(flush=True)
+input()
+x = np.linspace(0, 1, 500, dtype="f4")
+for n in range(1, 9):
+    func = parajax.vmap(lambda x: jnp.sin(n * x) ** 2, engine="simd")
+    result = (jax.jit(func) if n == 8 else func)(x)
+    np.testing.assert_allclose(result, np.sin(n * x) ** 2, atol=1e-6)
+"""
+
+
+def test_processes_share_the_folder(tmp_path):
+    environment = child_environment(JAX_COMPILATION_CACHE_DIR=str(tmp_path), PYTHONWARNINGS="error")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    for roles in (["writer"] * 2, ["reader"]):
+        commands = ([*child_command(RACE, 2), role] for role in roles)
+        children = [subprocess.Popen(x, env=environment, **pipes) for x in commands]
+        for child in children:
+            child.stdout.readline()
+        for child in children:
+            print(file=child.stdin, flush=True)
+        for child in children:
+            child.communicate(timeout=100)
+        assert [child.returncode for child in children] == [0] * len(roles)
+    assert not list(tmp_path.glob("*tmp"))

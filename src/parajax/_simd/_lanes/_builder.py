@@ -37,6 +37,7 @@ class Builder:
         self.processor, self.lanes = processor, lanes
         self.one_row = lanes == ONE_ROW
         self.compact = False  # whether short code matters more than fast code
+        self.lanes_are_rows = True
         self.live = lanes.total  # the other lanes are past the end of an array
         self.has_fma, self.has_mask_registers = processor.has_fma, processor.has_mask_registers
         self.root = self.scope = Scope(None, conditional=True)
@@ -136,13 +137,13 @@ class Builder:
     @contextlib.contextmanager
     def across(self, lanes: Lanes, live: int) -> Iterator[None]:
         """Let the lanes be `live` elements of uniform arrays, and not rows."""
-        before = self.lanes, self.live, self.active
-        self.lanes, self.live = lanes, live
+        before = self.lanes, self.live, self.active, self.lanes_are_rows
+        self.lanes, self.live, self.lanes_are_rows = lanes, live, False
         self.active = self.each([i < live for i in range(lanes.total)], BOOL)
         try:
             yield
         finally:
-            self.lanes, self.live, self.active = before
+            self.lanes, self.live, self.active, self.lanes_are_rows = before
 
     def write(
         self,
@@ -231,6 +232,14 @@ class Builder:
         found = Scalar(self, x.dtype, [name] * self.lanes.parts, True, scope)
         self.known["spread", x, self.lanes] = found
         return found
+
+    def first_lane(self, x: Scalar) -> Scalar:
+        if not x.varying:
+            return x
+        if x.dtype == BOOL:
+            return self.first_lane(x.to(I32)).ne(0)
+        text = f"extractelement {self.type(x.dtype, True)} {x.parts[0]}, i64 0"
+        return self.write(x.dtype, False, lambda *_: text)
 
     def flags(self, mask: Scalar, part: int) -> str:
         """One part of a mask as LLVM's own vector of flags."""

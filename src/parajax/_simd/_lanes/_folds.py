@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from .._graph import BOOL, I32, Shape
+from .._graph import Shape
 from . import _arrays, _index, _vectors
 from ._builder import Builder, Lanes, Variable
 from ._index import Index, Position
@@ -125,14 +125,7 @@ def across(
             picks = ", ".join(f"i32 {i + half if i < half else 'poison'}" for i in range(count))
             template = f"shufflevector {{T}} {{0}}, {{T}} poison, <{count} x i32> <{picks}>"
             total = merge(total, [builder.pure(x.dtype, template, x) for x in total])
-        return [_first_lane(builder, x) for x in total]
-
-
-def _first_lane(builder: Builder, x: Scalar) -> Scalar:
-    if x.dtype == BOOL:
-        return _first_lane(builder, x.to(I32)).ne(0)
-    text = f"extractelement {builder.type(x.dtype, True)} {builder.spread(x).parts[0]}, i64 0"
-    return builder.write(x.dtype, False, lambda *_: text)
+        return list(map(builder.first_lane, total))
 
 
 class _Nest(NamedTuple):

@@ -47,10 +47,20 @@ def copysign(size: Scalar, sign: Operand) -> Scalar:
 
 
 def _polynomial(x: Scalar, table: Mapping[int, Sequence[float]]) -> Scalar:
-    *rest, last = table[x.dtype.itemsize]
-    total = x.like(last)
-    for coefficient in reversed(rest):
-        total = total.mul_add(x, coefficient)
+    terms = list(map(x.like, table[x.dtype.itemsize]))
+    assert isinstance(x.builder, Builder)
+    if x.builder.one_row and len(terms) > 3:
+        # One row has little else to do while it waits, so Estrin's pairs halve the chain of steps.
+        first, *rest = terms
+        pairs = [b.mul_add(x, a) for a, b in zip(rest[::2], rest[1::2], strict=False)]
+        return _horner(x * x, [*pairs, *rest[2 * len(pairs) :]]).mul_add(x, first)
+    return _horner(x, terms)
+
+
+def _horner(x: Scalar, terms: Sequence[Scalar]) -> Scalar:
+    *rest, total = terms
+    for term in reversed(rest):
+        total = total.mul_add(x, term)
     return total
 
 

@@ -55,8 +55,7 @@ class Matrix:
         at = self._position(place)
         for array, part in zip(self._arrays, number.parts, strict=True):
             assert isinstance(array, Stored | Registers)
-            across = not array.varying and any(map(_index.is_varying, at))
-            array.set(at, part, array.builder.active if across else None)
+            array.set(at, part, None if array.builder.lanes_are_rows else array.builder.active)
 
 
 def matrices(op: Op, arrays: Sequence[Tensor], outer: Position) -> list[Matrix]:

@@ -100,6 +100,8 @@ class Buffer:
             _patterns.store(builder, pointer, pattern.offsets, builder.spread(value), instruction)
             self.touch()
             return
+        if builder.live == 1:  # the end of an array, whose position is then the same in all lanes
+            value = builder.first_lane(value)
         assert self.varying or not (value.varying or offsets is not None)
         value = builder.spread(value) if self.varying else value
         type_ = builder.type(self._stored, self.varying)

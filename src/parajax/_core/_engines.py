@@ -1,6 +1,7 @@
 """Choosing between XLA and parajax's own compiler, and guarding against faults in the latter."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,12 +14,14 @@ from .._base._arrays import Array, ceil_div
 from .._base._checks import check_choice
 from .._base._messages import format_bytes, summarize, warn_at_caller
 from .._jaxprs import _context
-from ._job import COMPILED, ENGINES, Job, kept_with_job
+from ._job import ENGINES, Job, kept_with_job
 
 # In additions. XLA does this much in about the time that a call takes anyway.
-_LEAST_WORK = 200_000
+_LEAST_WORK: float = 200_000
 # A call in a user's program costs next to nothing, and is likely to be repeated many times.
 _LEAST_WORK_IN_TRACE = 20_000
+# Where the speed of memory is the limit, an engine gains less.
+_LEAST_WORK_OF_A_COPY = 4_000_000
 
 
 class EngineChoice(NamedTuple):
@@ -88,28 +91,30 @@ def choose(
 
 
 def refusal(job: Job, platform: str) -> str | None:
-    """What auto's first engine cannot compile. That tells a user more than any other reason."""
+    """What the engines cannot compile. That tells a user more than any other reason."""
     try:
         if requested(job.engine).engine == "auto":
             _check_setting(job, platform, in_program=False, forced=False)
-            _compiler(job, COMPILED[0], forced=False)
+            _compiler(job, forced=False)
     except _ObstacleError as error:
         return str(error)
     return None
 
 
 def _auto(job: Job, rows: int, threads: int, in_trace: bool, dry: bool) -> EngineChoice:
-    """The first compiled engine that is expected to beat XLA."""
+    """The engine that the cost model expects to be fastest."""
     if (reason := _preference_for_xla(job, rows, in_trace)) is not None:
         return EngineChoice("xla", None, reason)
-    for engine in COMPILED[:1]:
-        compiler = _compiler(job, engine, forced=False)
-        with _guard(job, engine, forced=False):
-            reason = compiler.doubt(ceil_div(rows, threads))
-        if reason is None:
-            why = "it is expected to be faster than XLA"
-            return _compiled(job, engine, rows, threads, why, forced=False, dry=dry)
-    return EngineChoice("xla", None, reason or "")
+    compiler = _compiler(job, forced=False)
+    with _guard(job, forced=False):
+        if compiler.has_other_signs():
+            reason = "the engines' vectors from `eigh` or `svd` could differ from XLA's in sign"
+            return EngineChoice("xla", None, reason)
+        engine = _simd.fastest(compiler.seconds(rows, threads))
+    if engine == "xla":
+        return EngineChoice("xla", None, "no other engine is expected to be clearly faster")
+    why = "it is expected to be the fastest"
+    return _compiled(job, engine, rows, threads, why, forced=False, dry=dry)
 
 
 def _check_setting(job: Job, platform: str, in_program: bool, *, forced: bool) -> None:
@@ -121,7 +126,7 @@ def _check_setting(job: Job, platform: str, in_program: bool, *, forced: bool) -
         raise _ObstacleError(f"the rows are not shown to be independent, because of {job.mixing}")
     if job.whole:
         raise _ObstacleError("the function has a derivative rule that must see the whole batch")
-    with _guard(job, COMPILED[0], forced=forced):
+    with _guard(job, forced=forced):
         problem = _simd.unavailable(in_program)
     if problem is not None:
         raise _ObstacleError(problem)
@@ -135,7 +140,9 @@ def _preference_for_xla(job: Job, rows: int, in_trace: bool) -> str | None:
     if jax.config.jax_debug_nans or jax.config.jax_debug_infs:
         return "JAX is looking for NaNs or infinities"
     cost, least = job.root.cost, _LEAST_WORK_IN_TRACE if in_trace else _LEAST_WORK
-    if job.is_copy or rows * cost.row_work < least:
+    if job.is_copy:  # in a user's program, XLA fuses it with its neighbours
+        least = math.inf if in_trace else _LEAST_WORK_OF_A_COPY
+    if rows * cost.row_work < least:
         return "the function is so cheap that compiling it for the SIMD engine would not pay"
     return None
 
@@ -143,9 +150,11 @@ def _preference_for_xla(job: Job, rows: int, in_trace: bool) -> str | None:
 def _compiled(
     job: Job, engine: str, rows: int, threads: int, why: str, *, forced: bool, dry: bool
 ) -> EngineChoice:
-    compiler, limit = _compiler(job, engine, forced=forced), job.max_memory
-    with _guard(job, engine, forced=forced):
-        kernel = compiler.kernel(ceil_div(rows, threads), limit, threads=threads, narrow=forced)
+    compiler, limit = _compiler(job, forced=forced), job.max_memory
+    with _guard(job, forced=forced):
+        kernel = compiler.kernel(
+            engine, ceil_div(rows, threads), limit, threads=threads, narrow=forced
+        )
         fits = limit is None or kernel.scratch_bytes <= limit
         if fits and not dry:
             kernel.compile()
@@ -154,26 +163,27 @@ def _compiled(
         raise _ObstacleError(
             f"the SIMD engine needs more scratch memory than max_memory allows, {allowed}"
         )
-    reason = f"the SIMD engine computes {kernel.lanes} rows at once; {why}"
-    return EngineChoice(engine, kernel, reason)
+    how = f"the SIMD engine computes {kernel.lanes} rows at once"
+    if engine == "row":
+        how = "the row engine computes one row at a time, with the lanes along its arrays"
+    return EngineChoice(engine, kernel, f"{how}; {why}")
 
 
 @kept_with_job
-def _compilers(job: Job) -> dict[str, _simd.Compiler | str]:
-    """For each engine that has been tried, its compiler or what has ruled it out."""
-    return {}
+def _found(job: Job) -> list[_simd.Compiler | str]:
+    """Once it has been tried, the job's compiler or what has ruled it out."""
+    return []
 
 
-def _compiler(job: Job, engine: str, *, forced: bool) -> _simd.Compiler:
-    known = _compilers(job)
-    if engine not in known:
-        known[engine] = _read(job, engine, forced)
-    if isinstance(compiler := known[engine], str):
-        raise _ObstacleError(compiler)
-    return compiler
+def _compiler(job: Job, *, forced: bool) -> _simd.Compiler:
+    if not (found := _found(job)):
+        found[:] = [_read(job, forced)]
+    if isinstance(found[0], str):
+        raise _ObstacleError(found[0])
+    return found[0]
 
 
-def _read(job: Job, engine: str, forced: bool) -> _simd.Compiler | str:
+def _read(job: Job, forced: bool) -> _simd.Compiler | str:
     if any("Debug" not in (kind := type(x).__name__) and "IO" not in kind for x in job.effects):
         return "the SIMD engine cannot compile checks, or collectives over an outer axis"
     try:
@@ -186,20 +196,20 @@ def _read(job: Job, engine: str, forced: bool) -> _simd.Compiler | str:
 
     types = [jax.ShapeDtypeStruct((1,), jnp.int32), *(port.type(1) for port in job.inputs)]
     mapped, by_row = ([port.mapped for port in ports] for ports in (job.inputs, job.outputs))
-    with _guard(job, engine, forced=forced), _context.detached():
-        return _simd.Compiler(one_row, types, mapped, by_row, engine)
+    with _guard(job, forced=forced), _context.detached():
+        return _simd.Compiler(one_row, types, mapped, by_row)
 
 
 @contextlib.contextmanager
-def _guard(job: Job, engine: str, *, forced: bool) -> Iterator[None]:
+def _guard(job: Job, *, forced: bool) -> Iterator[None]:
     """A fault in the compiler costs speed, never the answer. It is told once for each job."""
-    known = _compilers(job)
+    found = _found(job)
     try:
         yield
     except _simd.DumpError:
         raise
     except _simd.UnsupportedError as error:
-        known[engine] = problem = f"the SIMD engine cannot compile {error}"
+        found[:] = [problem := f"the SIMD engine cannot compile {error}"]
         raise _ObstacleError(problem) from None
     except Exception as error:
         report = (
@@ -210,8 +220,8 @@ def _guard(job: Job, engine: str, *, forced: bool) -> Iterator[None]:
             error.add_note(f'This is a bug in parajax, which engine="xla" avoids. {report}')
             raise
         problem = f"the SIMD engine has failed ({type(error).__name__}: {summarize(error)})"
-        if not isinstance(known.get(engine), str):
-            known[engine] = problem
+        if not (found and isinstance(found[0], str)):
+            found[:] = [problem]
             warn_at_caller(
                 f"parajax has a bug: {problem}, so XLA computes `{job.name}`, which gives the "
                 f"right result, later. {report}",

@@ -8,5 +8,15 @@ from ._dump import DumpError
 from ._ffi import call
 from ._graph import UnsupportedError
 from ._kernel import Kernel, Sink
+from ._model import fastest
 
-__all__ = ["Compiler", "DumpError", "Kernel", "Sink", "UnsupportedError", "call", "unavailable"]
+__all__ = [
+    "Compiler",
+    "DumpError",
+    "Kernel",
+    "Sink",
+    "UnsupportedError",
+    "call",
+    "fastest",
+    "unavailable",
+]

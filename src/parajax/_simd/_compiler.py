@@ -10,12 +10,13 @@ import numpy as np
 
 from . import _ffi, _llvm
 from ._callbacks import Callbacks
-from ._estimates import Estimates, scratch_budget
 from ._front._stablehlo import Lowered, lower
 from ._kernel import Code, Kernel, Sink, write_code
-from ._lanes._builder import Lanes
+from ._lanes._builder import ONE_ROW, Lanes
+from ._model import Model
 from ._program import Program, read_program
 from ._reuse import Memo
+from ._widths import Widths, scratch_budget
 
 
 class Compiler:
@@ -30,45 +31,66 @@ class Compiler:
         types: Sequence[object],
         mapped: Sequence[bool],
         by_row: Sequence[bool],
-        engine: str = "simd",
     ) -> None:
-        self._processor, self._engine = _llvm.host(), engine
+        self._processor = _llvm.host()
         self._roles = tuple(mapped), tuple(by_row)
         lowered = lower(func, types)
         self._callbacks = Callbacks(lowered.callbacks) if lowered.callbacks else None
-        self._memo = Memo(lowered.text(), self._roles, engine, self._processor)
+        self._memo = Memo(lowered.text(), self._roles, self._processor)
         self._lowered: Lowered | None = lowered  # until it is read
         self._kernels: dict[Lanes, Kernel] = {}
         self._lock = threading.RLock()
         if self._memo.is_new:
             self._read()
 
-    def _read(self) -> tuple[Program, Estimates]:
+    def _read(self) -> Program:
         """Reading takes as long as LLVM, so it waits for a question that the memo cannot answer."""
         with self._lock:
             if self._lowered is not None:
-                program = read_program(self._lowered, *self._roles)
-                program = program.across_rows() if self._engine == "simd" else program
-                self._known, self._lowered = (program, Estimates(program, self._processor)), None
-            return self._known
+                self._program, self._lowered = read_program(self._lowered, *self._roles), None
+            return self._program
 
-    def doubt(self, rows: int) -> str | None:
-        """Why XLA is the better choice for `rows` rows on each device, if it is."""
+    @functools.cached_property
+    def _across_rows(self) -> Program:
+        return self._read().across_rows()
 
-        def find() -> str | None:
-            _, estimates = self._read()
-            return estimates.doubt(rows, estimates.lanes(rows))
+    @functools.cached_property
+    def _widths(self) -> Widths:
+        return Widths(self._across_rows, self._processor)
 
-        return self._memo.answer(("doubt", rows), find)
+    @functools.cached_property
+    def _model(self) -> Model:
+        return Model(self._across_rows, self._processor, self._widths)
+
+    def has_other_signs(self) -> bool:
+        """Whether it uses eigenvectors or singular vectors, whose signs may not be LAPACK's."""
+        return self._memo.answer(
+            ("signs",),
+            lambda: any(op.attributes.get("vectors") for op in self._read().graph.walk()),
+        )
+
+    def seconds(self, rows: int, threads: int) -> dict[str, float]:
+        """How long each engine is expected to take."""
+        return self._memo.answer(
+            ("seconds", rows, threads), lambda: self._model.seconds(rows, threads)
+        )
 
     def kernel(
-        self, rows: int, most_bytes: int | None = None, *, threads: int = 1, narrow: bool = False
+        self,
+        engine: str,
+        rows: int,
+        most_bytes: int | None = None,
+        *,
+        threads: int = 1,
+        narrow: bool = False,
     ) -> Kernel:
         """The kernel for `rows` rows on each of `threads` threads.
 
         If a thread's scratch memory would pass `most_bytes`, it has fewer lanes, and with `narrow`
         even part of one register. So it has if all threads together would pass their budget.
         """
+        if engine == "row":
+            return self._with_lanes(ONE_ROW)
         question = rows, most_bytes, threads, narrow
         # The budget depends on the machine, and machines may share the answers.
         lanes = self._memo.answer(
@@ -83,7 +105,8 @@ class Compiler:
                 if (parts := memo.load(name)) is not None:
                     code = Code.unpacked(parts)
                 else:
-                    code = write_code(self._read()[0], self._processor, lanes)
+                    program = self._read() if lanes == ONE_ROW else self._across_rows
+                    code = write_code(program, self._processor, lanes)
                 self._kernels[lanes] = Kernel(
                     code,
                     self._processor,
@@ -94,7 +117,7 @@ class Compiler:
             return self._kernels[lanes]
 
     def _lanes(self, rows: int, most_bytes: int | None, threads: int, narrow: bool) -> Lanes:
-        lanes = self._read()[1].lanes(rows) if self._engine == "simd" else Lanes(1, 1)
+        lanes = self._widths.lanes(rows)
         while True:
             kernel = self._with_lanes(lanes)
             per_part, parts = lanes
@@ -128,7 +151,8 @@ def _ffi_works() -> bool:
 
 def _passes_self_test() -> bool:
     x, one = np.arange(5, dtype=np.int32), jax.ShapeDtypeStruct((1,), np.int32)
-    kernel = Compiler(lambda row, value: [row * value], [one, one], [True], [True]).kernel(len(x))
+    compiler = Compiler(lambda row, value: [row * value], [one, one], [True], [True])
+    kernel = compiler.kernel("simd", len(x))
     sinks = [Sink(x.shape, x.dtype, True)]
     run = jax.jit(lambda x: _ffi.call(kernel, [x], sinks, 2, (0, 1, 1, 5, 1))[0][0])
     try:

@@ -1,0 +1,151 @@
+"""Loops whose lanes lie along an array: every length near a multiple of the lanes, and its tail."""
+
+import ctypes
+import mmap
+import signal
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_same, child_command, child_environment, normal
+
+import parajax
+from parajax._simd import Compiler, _llvm
+
+LENGTHS = [5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 97, 129]
+
+
+def agrees(row, *args, in_axes=0, engine="row", tolerance=1e-4):
+    expected = jax.jit(jax.vmap(row, in_axes))(*args)
+    assert_same(parajax.vmap(row, in_axes, engine=engine)(*args), expected, tolerance, tolerance)
+
+
+def along_one_axis(x):
+    return (
+        jnp.tanh(x) * x[::-1],
+        jnp.roll(x, 1) - jnp.pad(x[2:], 1),
+        (x.sum(), (x - 9).max(), (x + 9).min(), (x > -9).all(), (x * 0.01 + 1).prod(), x @ x),
+        x.at[1:-1].add(x[2:]),
+        (x[::2], x[1::3], (x * 99).astype(jnp.int8), x > 0),
+    )
+
+
+@pytest.mark.parametrize("length", LENGTHS)
+def test_maps_and_folds(length):
+    agrees(along_one_axis, normal(3, length))
+
+
+@pytest.mark.parametrize("length", LENGTHS[::2])
+def test_points_with_three_coordinates(length):
+    def row(x):
+        apart = x - x[:, None]
+        return (apart * jnp.exp(-(apart**2).sum(-1))[..., None]).sum(1), x.sum(0), x.T.cumsum(0)
+
+    agrees(row, normal(2, length, 3))
+
+
+@pytest.mark.parametrize("sides", [(7, 9, 33), (33, 17, 7), (13, 200, 17), (100, 110, 97)], ids=str)
+@pytest.mark.parametrize("engine", ["simd", "row"])
+def test_products(sides, engine):
+    m, k, n = sides
+
+    def row(a, x, b):
+        return a @ b, b.T @ a.T, x @ b, b @ b[0], b.T @ b + x[0], a @ x
+
+    args = normal(3, m, k), normal(3, k, seed=1), normal(k, n, seed=2)
+    agrees(row, *args, in_axes=(0, 0, None), engine=engine, tolerance=3e-4)
+
+
+@pytest.mark.parametrize("size", [9, 17, 33, 41])
+def test_factorizations(size):
+    def row(a):
+        dominant, lower = a + size * jnp.eye(size), jnp.tril(a) / 9 + jnp.eye(size)
+        solve = jax.scipy.linalg.solve_triangular
+        return (
+            jnp.linalg.solve(dominant[::-1], a),
+            jnp.linalg.cholesky(a @ a.T / size + jnp.eye(size)),
+            [solve(lower, a[0], lower=True, trans=trans) for trans in "NT"],
+            jnp.linalg.qr(dominant)[1] / size,
+        )
+
+    agrees(row, normal(2, size, size), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("rows", [5, 100])
+@pytest.mark.parametrize("engine", ["simd", "row"])
+def test_the_gradient_of_a_shared_matrix(rows, engine):
+    def row(weights, x):
+        return jnp.log(1 + jnp.sum((weights[1] @ jnp.tanh(x @ weights[0]).T) ** 2))
+
+    def gradient(vmap, **options):
+        return jax.grad(lambda w: vmap(row, (None, 0), **options)(w, x).mean())(weights)
+
+    weights = [normal(19, 33), normal(9, 33, seed=1)]
+    for x in (normal(rows, 19), normal(rows, 2, 19)):  # noqa: B007
+        assert_same(gradient(parajax.vmap, engine=engine), gradient(jax.vmap), 1e-3, 1e-5)
+
+
+def test_a_row_s_bits_depend_on_neither_the_batch_nor_the_threads():
+    x = normal(37, 129)
+    whole = parajax.vmap(along_one_axis, engine="row")(x)
+    alone = parajax.vmap(along_one_axis, engine="row", max_devices=1)(x[5:6])
+    assert_same(alone, jax.tree.map(lambda y: y[5:6], whole), 0, 0)
+
+
+def fenced(data, before):
+    """A copy whose one end touches a page that may be neither read nor written."""
+    pages = mmap.mmap(-1, 4 * mmap.PAGESIZE)
+    memory = np.frombuffer(pages, np.uint8)
+    for page in (0, 3):
+        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    start = mmap.PAGESIZE if before else 3 * mmap.PAGESIZE - data.nbytes
+    copy = memory[start : start + data.nbytes].view(data.dtype).reshape(data.shape)
+    copy[...] = data
+    return copy
+
+
+def along_two_axes(x):
+    return x.T * 2, x.T @ x, x.sum(1), x[:, ::-1]
+
+
+def run_fenced(row, x, before, rows=1):
+    """The kernel's results, with each of its arrays beside a page that it must not touch."""
+    types = [jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct(x.shape, x.dtype)]
+    expected = jax.tree.leaves(jax.jit(row)(x))
+    compiler = Compiler(lambda _, x: jax.tree.leaves(row(x)), types, [True], [True] * len(expected))
+    kernel = compiler.kernel("row", 1)
+    outputs = [fenced(np.zeros_like(y), before) for y in expected]
+    scratch = fenced(np.zeros(kernel.scratch_bytes, np.uint8), before)
+    arrays = [fenced(x, before), kernel.table, *outputs, scratch]
+    signature = ctypes.CFUNCTYPE(
+        ctypes.c_int32, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 4, ctypes.c_bool
+    )
+    addresses = (ctypes.c_void_p * len(arrays))(*(y.ctypes.data for y in arrays))
+    cursor, stop = ctypes.c_int64(), ctypes.c_int32()
+    enter = signature(kernel.compile().address("enter"))
+    assert enter(addresses, ctypes.byref(cursor), ctypes.byref(stop), 1, 1, rows, 0, False) == 0
+    assert_same(outputs, expected, 1e-4, 1e-4)
+
+
+def test_a_tail_touches_nothing_out_of_bounds():
+    code = f"""
+        sys.path[:0] = {sys.path!r}
+        from test_vectors import _llvm, along_one_axis, along_two_axes, normal, run_fenced
+        _llvm.host = lambda: _llvm.Processor(*{tuple(_llvm.host())!r})
+        for before in (True, False):
+            for length in (5, 9, 23, 33, 70):
+                run_fenced(along_one_axis, normal(length), before)
+            for shape in ((7, 3), (9, 11), (35, 3)):
+                run_fenced(along_two_axes, normal(*shape), before)
+        print("clean", flush=True)
+        run_fenced(along_one_axis, normal(9), before=False, rows=2)  # past the end
+    """
+    done = subprocess.run(
+        child_command(code, 1), env=child_environment(), capture_output=True, text=True
+    )
+    assert done.stdout == "clean\n", done.stderr[-3000:]
+    assert done.returncode in (-signal.SIGSEGV, -signal.SIGBUS)

@@ -1,0 +1,186 @@
+"""Fit the cost model to the corpus, and write src/parajax/_simd/_fitted.py.
+
+    python tools/fit_costs.py time build/times.json   times each engine on each program
+    python tools/fit_costs.py fit build/times.json    fits on two thirds, and reports on both parts
+
+Timing is in processor seconds on one core, so a busy machine disturbs it little. Where a program
+repeats its map or has a loop of unknown length, only the ratios between engines mean anything, so
+a factor for each program is fitted too. `make bench ARGS=auto` judges the result on all cores.
+"""
+
+import argparse
+import functools
+import importlib
+import json
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+import scipy.optimize
+
+import parajax
+from parajax._simd import _llvm, _model
+
+ROOT = Path(__file__).parent.parent
+TARGET = ROOT / "src/parajax/_simd/_fitted.py"
+sys.path.insert(0, str(ROOT / "benchmarks"))
+corpus = importlib.import_module("corpus")
+
+# Where the corpus says little about a constant, it stays near these first guesses.
+GUESSES = {
+    "simd": {
+        **dict.fromkeys(("plain", "math", "product", "convolution", "fourier"), 0.15),
+        **dict.fromkeys(("fold", "move", "sequence", "factor", "spectrum", "sort", "shared"), 0.25),
+        **{"call": 3e4, "byte": 0.03, "index": 0.6, "wait": 0.3, "spill": 0.2, "idle": 0.05},
+        **{"matrix": 0.01, "transpose": 0.1, "sum": 1.0},
+    },
+    "row": {
+        **dict.fromkeys(("plain", "math", "product", "convolution", "fourier"), 0.22),
+        **dict.fromkeys(("fold", "move", "sort", "scalar", "shuffle", "sum"), 0.3),
+        **dict.fromkeys(("factor", "spectrum", "sequence", "index", "scalar math", "row"), 0.7),
+        **{"call": 3e4, "byte": 0.03, "array": 0.4, "matrix": 0.02},
+    },
+    "xla": {
+        **dict.fromkeys(("plain", "math", "fourier", "masked", "narrow"), 0.35),
+        **dict.fromkeys(("fold", "move", "convolution", "small product", "factor", "index"), 1.0),
+        **{"call": 1e4, "byte": 0.05, "start": 5.0, "kernel": 40.0, "product": 0.35, "sort": 0.5},
+        **{"sequence": 2.0, "spectrum": 0.5, "routine": 40.0, "matrix": 0.02, "memory": 0.1},
+    },
+}
+PULL = 0.35  # of a guess on its constant's logarithm, against that of one program's error
+
+
+def seconds(call):
+    jax.block_until_ready(call())
+    times = []
+    while len(times) < 2 or (len(times) < 9 and sum(times) < 0.1):
+        start = time.process_time()
+        jax.block_until_ready(call())
+        times.append(time.process_time() - start)
+        if times[0] > 0.5:
+            break
+    return min(times)
+
+
+def counts_of(program):
+    """The model's counts for the largest job in a program, or None if no engine compiles it."""
+    found = []
+
+    def spy(model, rows, threads):
+        found.append(model.counts(rows, threads))
+        return {"xla": 0, "simd": 1, "row": 1}
+
+    with mock.patch.object(_model.Model, "seconds", spy):
+        jax.eval_shape(program.run(parajax.vmap))
+    return max(found, key=lambda x: estimate(x, GUESSES)["xla"], default=None)
+
+
+def estimate(counts, constants):
+    return {e: sum(constants[e][name] * n for name, n in own.items()) for e, own in counts.items()}
+
+
+def measure(records, save):
+    for name, make in corpus.CORPUS.items():
+        if name in records:
+            continue
+        program, times = make(), {}
+        if (counts := counts_of(program)) is not None:
+            expected = (rival := program.run(corpus.jit_vmap))()
+            times["xla"] = seconds(rival)
+            for engine in ("simd", "row"):
+                call = program.run(functools.partial(parajax.vmap, engine=engine))
+                try:
+                    program.check(f"{engine} on {name}", call(), expected)
+                except (AssertionError, ValueError) as error:
+                    print(error)
+                else:
+                    times[engine] = seconds(call)
+        records[name] = {"counts": counts, "seconds": times}
+        print(name, {engine: round(1e3 * t, 2) for engine, t in times.items()}, flush=True)
+        save()
+        jax.clear_caches()
+
+
+def recount(records, save):
+    for name, record in records.items():
+        record["counts"] = counts_of(corpus.CORPUS[name]())
+    save()
+
+
+def fit(records, _):
+    timed = {name: x for name, x in records.items() if len(x["seconds"]) > 1}
+    fitted = [x for name, x in timed.items() if name not in corpus.HELD_OUT]
+    names = [(engine, name) for engine, own in GUESSES.items() for name in sorted(own)]
+
+    def constants(changes):
+        found = {engine: {} for engine in GUESSES}
+        for (engine, name), change in zip(names, changes, strict=True):
+            found[engine][name] = GUESSES[engine][name] * float(np.exp(change))
+        return found
+
+    def residuals(changes):
+        errors, tried = [PULL * changes], constants(changes)
+        for record in fitted:
+            expected = estimate(record["counts"], tried)
+            off = np.log([1e-9 * expected[engine] / t for engine, t in record["seconds"].items()])
+            errors += [off - off.mean(), [0.3 * np.tanh(off.mean())]]
+        return np.concatenate(errors)
+
+    best = constants(
+        scipy.optimize.least_squares(residuals, np.zeros(len(names)), loss="soft_l1", f_scale=0.5).x
+    )
+    write(best)
+    for label, held_out in (("Fitted", False), ("Held out", True)):
+        losses = {}
+        for name, record in timed.items():
+            if (name in corpus.HELD_OUT) == held_out:
+                expected, times = estimate(record["counts"], best), record["seconds"]
+                chosen = _model.fastest({engine: expected[engine] for engine in times})
+                losses[name] = times[chosen] / min(times.values())
+        worst = sorted(losses, key=losses.get)[:-6:-1]
+        mean = statistics.geometric_mean(losses.values())
+        print(f"{label}: the choice takes {mean:.3f} times the best engine's time")
+        print("  worst:", ", ".join(f"{name} {losses[name]:.2f}" for name in worst))
+
+
+def write(constants):
+    host = _llvm.host()
+    lines = [
+        '"""The cost model\'s constants. tools/fit_costs.py writes this file.',
+        "",
+        f"They were fitted on one core of a processor that LLVM calls {host.name}, with",
+        f"{8 * host.vector_bytes}-bit vectors and JAX {jax.__version__}.",
+        '"""',
+        "",
+        "NANOSECONDS: dict[str, dict[str, float]] = {",
+    ]
+    for engine, own in constants.items():
+        entries = (f'        "{name}": {float(f"{value:.3g}")},' for name, value in own.items())
+        lines += [f'    "{engine}": {{', *entries, "    },"]
+    TARGET.write_text("\n".join([*lines, "}", ""]))
+
+
+def main():
+    actions = {"time": measure, "recount": recount, "fit": fit}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument(
+        "action", choices=actions, help="`recount` follows a change to the model's counts"
+    )
+    parser.add_argument("file", type=Path)
+    arguments = parser.parse_args()
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    path = arguments.file
+    records = json.loads(path.read_text()) if path.exists() else {}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    actions[arguments.action](records, lambda: path.write_text(json.dumps(records)))
+
+
+if __name__ == "__main__":
+    main()

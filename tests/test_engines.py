@@ -288,7 +288,7 @@ def test_the_code_compiles_for_aarch64(monkeypatch):
         return [halvings(solved[index[0]] ** x[0, 0, 0])[None], jnp.sin(x).sum(0)]
 
     types = np.zeros(1, "int32"), normal(1, 3, 3)
-    source = Compiler(func, types, [True], [True, False]).kernel(1000).source
+    source = Compiler(func, types, [True], [True, False]).kernel("simd", 1000).source
     assert "fmla" in _llvm.assembly(source, arm)
 
 

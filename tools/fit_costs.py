@@ -24,11 +24,13 @@ import numpy as np
 import scipy.optimize
 
 import parajax
+from parajax._core import _engines
 from parajax._simd import _llvm, _model
 
 ROOT = Path(__file__).parent.parent
 TARGET = ROOT / "src/parajax/_simd/_fitted.py"
 sys.path.insert(0, str(ROOT / "benchmarks"))
+os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # before XLA starts its threads
 corpus = importlib.import_module("corpus")
 
 # Where the corpus says little about a constant, it stays near these first guesses.
@@ -64,7 +66,7 @@ def seconds(call):
         times.append(time.process_time() - start)
         if times[0] > 0.5:
             break
-    return min(times)
+    return statistics.median(times)
 
 
 def counts_of(program):
@@ -75,7 +77,8 @@ def counts_of(program):
         found.append(model.counts(rows, threads))
         return {"xla": 0, "simd": 1, "row": 1}
 
-    with mock.patch.object(_model.Model, "seconds", spy):
+    always = mock.patch.object(_engines, "_preference_for_xla", return_value=None)
+    with mock.patch.object(_model.Model, "seconds", spy), always:
         jax.eval_shape(program.run(parajax.vmap))
     return max(found, key=lambda x: estimate(x, GUESSES)["xla"], default=None)
 
@@ -86,20 +89,17 @@ def estimate(counts, constants):
 
 def measure(records, save):
     for name, make in corpus.CORPUS.items():
-        if name in records:
+        times = records.get(name, {}).get("seconds", {})
+        if times.keys() == GUESSES.keys():
             continue
-        program, times = make(), {}
+        program = make()
         if (counts := counts_of(program)) is not None:
             expected = (rival := program.run(corpus.jit_vmap))()
             times["xla"] = seconds(rival)
-            for engine in ("simd", "row"):
+            for engine in GUESSES.keys() - times.keys():
                 call = program.run(functools.partial(parajax.vmap, engine=engine))
-                try:
-                    program.check(f"{engine} on {name}", call(), expected)
-                except (AssertionError, ValueError) as error:
-                    print(error)
-                else:
-                    times[engine] = seconds(call)
+                program.check(f"{engine} on {name}", call(), expected)
+                times[engine] = seconds(call)
         records[name] = {"counts": counts, "seconds": times}
         print(name, {engine: round(1e3 * t, 2) for engine, t in times.items()}, flush=True)
         save()
@@ -175,7 +175,6 @@ def main():
     )
     parser.add_argument("file", type=Path)
     arguments = parser.parse_args()
-    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     path = arguments.file
     records = json.loads(path.read_text()) if path.exists() else {}
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -40,8 +40,7 @@ class Compiler:
         self._lowered: Lowered | None = lowered  # until it is read
         self._kernels: dict[Lanes, Kernel] = {}
         self._lock = threading.RLock()
-        if self._memo.is_new:
-            self._read()
+        self._memo.answer(("compiles",), lambda: self._read() is not None)  # or else this raises
 
     def _read(self) -> Program:
         """Reading takes as long as LLVM, so it waits for a question that the memo cannot answer."""

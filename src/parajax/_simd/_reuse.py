@@ -88,7 +88,6 @@ class Memo:
         self._key, self._lock = digest.hexdigest()[:48], threading.Lock()
         found = self.load("answers")
         self._answers: dict[str, Any] = json.loads(found[0]) if found else {}
-        self.is_new = not found
 
     def answer(self, question: tuple[object, ...], find: Callable[[], T]) -> T:
         """What `find` gives, which must be fit for JSON."""

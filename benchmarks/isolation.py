@@ -29,3 +29,13 @@ def in_new_process(func, *args):
             if not future.done():
                 child.kill()
         return future.result()
+
+
+def on_one_core(func, *args):
+    """Call `func` in a process that is pinned from its start, so that all of its threads are."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(allowed)})
+    try:
+        return in_new_process(func, *args)
+    finally:
+        os.sched_setaffinity(0, allowed)

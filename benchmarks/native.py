@@ -1,14 +1,13 @@
-"""Four workloads against hand-written C with vector types, and against Numba with `prange`."""
-
-import statistics
+"""Four workloads against hand-written C with vector types, Numba with `prange`, and Dr.Jit."""
 
 import jax
 import jax.numpy as jnp
+import native_drjit
 import numba
 import numpy as np
 from fields import FIFTEEN
-from rivals import c_library
-from timing import check_agreement, milliseconds, print_table, race, ratio
+from rivals import c_library, threads
+from timing import check_agreement, milliseconds, print_table, race, ratio, with_means
 
 import parajax
 
@@ -99,7 +98,7 @@ KERNELS = {
 
 def _measure(name, kernel, library):
     workload = FIFTEEN[name]()
-    ours, batch = parajax.parallelize(jax.vmap(workload.row)), workload.batch
+    ours, batch = parajax.vmap(workload.row), workload.batch
     expected = np.asarray(ours(batch))
     plain = np.asarray(
         jax.random.key_data(batch) if jnp.issubdtype(batch.dtype, jax.dtypes.prng_key) else batch
@@ -118,19 +117,21 @@ def _measure(name, kernel, library):
     rows = workload.checked_rows()
     for contender, run in runs.items():
         check_agreement(f"{contender} on {name}", run(), expected, workload.tolerance, rows)
-    times = race(runs, budget=3)
-    return [
-        name,
-        *map(milliseconds, times.values()),
-        ratio(times, "parajax", "C"),
-        ratio(times, "Numba", "parajax"),
-    ]
+    if native_drjit.available():
+        runs["Dr.Jit"] = native_drjit.prepare(kernel.__name__, plain, threads())
+        result = native_drjit.as_rows(runs["Dr.Jit"](), expected.shape)
+        check_agreement(f"Dr.Jit on {name}", result, expected, workload.tolerance, rows)
+    times = race(runs, budget=2)
+    gains = [ratio(times, x, "parajax") if x in times else "-" for x in ("Numba", "Dr.Jit")]
+    ours_ms, c_ms = (milliseconds(times[x]) for x in ("parajax", "C"))
+    return [name, ours_ms, c_ms, ratio(times, "parajax", "C"), *gains]
 
 
 def main():
-    threads, library = jax.local_device_count("cpu"), c_library("native_many")
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    library = c_library("native_many")
+    numba.set_num_threads(min(threads(), numba.config.NUMBA_NUM_THREADS))
+    if not native_drjit.available():
+        print("Dr.Jit finds no shared libLLVM. Install one, or name it in DRJIT_LIBLLVM_PATH.")
     rows = [_measure(name, kernel, library) for name, kernel in KERNELS.items()]
-    means = [statistics.geometric_mean(row[i] for row in rows) for i in (-2, -1)]
-    header = ["Workload", "ms", "C, ms", "Numba, ms", "Our time over C's", "Times as fast as Numba"]
-    print_table(header, [*rows, ["Geometric mean", "", "", "", *means]])
+    gains = ["Times as fast as Numba", "Times as fast as Dr.Jit"]
+    print_table(["Workload", "ms", "C, ms", "Our time over C's", *gains], with_means(rows))

@@ -11,6 +11,8 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
+import parajax
+
 SCRATCH = Path(__file__).parent.parent / "build" / f"rivals-{sys.implementation.cache_tag}"
 
 
@@ -50,24 +52,35 @@ def pad_and_shard_map(func):
     return run
 
 
-def all_rivals(row):
-    """Other ways to map a function of one argument."""
-    return {
-        "published": published().parallelize(jax.vmap(row)),
-        "jit(vmap)": jax.jit(jax.vmap(row)),
-        "lax.map 32": jax.jit(functools.partial(jax.lax.map, row, batch_size=32)),
-        "lax.map 1024": jax.jit(functools.partial(jax.lax.map, row, batch_size=1024)),
-        "shard_map": pad_and_shard_map(jax.vmap(row)),
-    }
+def _in_batches(row, size):
+    return functools.partial(jax.lax.map, row, batch_size=size)
+
+
+# Each takes a function of one argument, and returns its map.
+RIVALS = {
+    "published": lambda row: published().parallelize(jax.vmap(row)),
+    "jit(vmap)": lambda row: jax.jit(jax.vmap(row)),
+    "lax.map 32": lambda row: jax.jit(_in_batches(row, 32)),
+    "lax.map 1024": lambda row: jax.jit(_in_batches(row, 1024)),
+    "shard_map(vmap)": lambda row: pad_and_shard_map(jax.vmap(row)),
+    "shard_map(lax.map)": lambda row: pad_and_shard_map(_in_batches(row, None)),
+    "shard_map(lax.map 32)": lambda row: pad_and_shard_map(_in_batches(row, 32)),
+}
+
+
+@functools.cache
+def threads() -> int:
+    """As many as parajax uses for a large batch."""
+    return parajax.vmap(jnp.sin, engine="simd").plan(jnp.zeros(10_000_000)).threads
 
 
 @functools.cache
 def c_library(name):
-    """One of the C files here, compiled for this processor, with a thread for each device."""
+    """One of the C files here, compiled for this processor, on as many threads as parajax."""
     SCRATCH.mkdir(parents=True, exist_ok=True)
     source, path = Path(__file__).with_name(f"{name}.c"), SCRATCH / f"{name}.so"
     flags = ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
     subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", path], check=True)
     library = ctypes.CDLL(str(path))
-    library.omp_set_num_threads(jax.local_device_count("cpu"))
+    library.omp_set_num_threads(threads())
     return library

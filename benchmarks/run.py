@@ -2,10 +2,14 @@
 
 import argparse
 import importlib
+import importlib.metadata
 import platform
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
+import rivals
 
 import parajax
 from parajax._base._describe import describe_build
@@ -14,9 +18,16 @@ from parajax._simd import _llvm
 CHART = Path(__file__).parent.parent / "docs" / "images" / "speed.png"
 # Each is imported only when it runs, since some libraries start JAX.
 PARTS = {
+    "quick": "quick.main",
     "speed": "speed.main",
     "unseen": "speed.unseen",
     "native": "native.main",
+    "few": "few.main",
+    "more": "few.more",
+    "one-core": "few.one_core",
+    "few-c": "few.against_c",
+    "matrix": "products.main",
+    "lengths": "lengths.main",
     "float64": "speed.float64",
     "branches": "speed.branches",
     "cheap": "speed.cheap",
@@ -29,26 +40,58 @@ PARTS = {
     "tune": "tuning.main",
     "model": "tuning.model",
 }
+# No rival in these needs devices, so they run as a script with no set-up does.
+WITHOUT_DEVICES = {"native", "few", "more", "one-core", "few-c", "matrix", "lengths"}
+CAN_BE_BRIEF = {"speed", "unseen", "float64"}
+
+
+def describe_machine():
+    versions = (f"{x} {importlib.metadata.version(x)}" for x in ("jaxlib", "llvmlite"))
+    return (
+        f"{describe_build(jax.devices()[0])}, {rivals.threads()} cores, "
+        f"{8 * _llvm.host().vector_bytes}-bit vectors, {platform.system()} {platform.machine()}, "
+        f"Python {platform.python_version()}, {', '.join(versions)}, "
+        f"parajax {importlib.metadata.version('parajax')}"
+    )
+
+
+def run_part(name, arguments):
+    if name not in WITHOUT_DEVICES:
+        parajax.use_cpu_devices()
+    print(f"\n## {name}\n\n{describe_machine()}\n", flush=True)
+    options = {"brief": arguments.brief} if name in CAN_BE_BRIEF else {}
+    if name == "speed" and not arguments.no_chart:
+        options["chart_path"] = CHART
+    module, function = PARTS[name].split(".")
+    getattr(importlib.import_module(module), function)(**options)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(PARTS)}")
     parser.add_argument("--no-chart", action="store_true", help="leave the docs' chart as it is")
+    parser.add_argument(
+        "--brief",
+        action="store_true",
+        help=f"in {', '.join(sorted(CAN_BE_BRIEF))}: time slow rivals once, and leave out "
+        'the first call and engine="xla"',
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"unknown parts: {sorted(unknown)}")
 
-    parajax.use_cpu_devices()
-    print(
-        f"{jax.device_count()} devices, {describe_build(jax.devices()[0])}, "
-        f"{8 * _llvm.host().vector_bytes}-bit vectors, Python {platform.python_version()}"
-    )
-    for name in arguments.parts or PARTS:
-        print(f"\n## {name}\n", flush=True)
-        module, function = PARTS[name].split(".")
-        draws = name == "speed" and not arguments.no_chart
-        getattr(importlib.import_module(module), function)(*[CHART] * draws)
+    if len(arguments.parts) == 1:
+        run_part(arguments.parts[0], arguments)
+        return
+    # A process for each part, since devices cannot be changed once JAX has started.
+    flags = [x for x in sys.argv[1:] if x not in PARTS]
+    failed = [
+        name
+        for name in arguments.parts or [x for x in PARTS if x != "quick"]
+        if subprocess.run([sys.executable, __file__, name, *flags], check=False).returncode
+    ]
+    if failed:
+        sys.exit(f"These parts failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from timing import (
     race,
     ratio,
     seconds,
+    with_means,
 )
 from unseen import UNSEEN
 from workloads import OVERHEAD
@@ -25,8 +26,13 @@ from workloads import OVERHEAD
 import parajax
 
 OURS, ON_XLA, ONE_ROW = "parajax", 'engine="xla"', "parajax.vmap"
+ALL_RIVALS = tuple(rivals.RIVALS)
+JAX_RIVALS = ALL_RIVALS[1:]
+SHARDED = ("published", *(x for x in ALL_RIVALS if x.startswith("shard_map")))
 # With a device on every core, these rivals hang on batched LAPACK in some versions of JAX.
-HANGING = ("published", "shard_map") if (0, 10) <= jax.__version_info__ < (0, 11, 2) else ()
+HANGING = SHARDED if (0, 10) <= jax.__version_info__ < (0, 11, 2) else ()
+# In a brief run, a rival that takes more seconds than this is timed once.
+SLOW = 0.15
 
 
 def _ours(workload, **options):
@@ -48,12 +54,11 @@ def _rivals(workload, names):
 
     def gradient(name):
         def loss(weights, batch):
-            return rivals.all_rivals(functools.partial(row, weights))[name](batch).mean()
+            return rivals.RIVALS[name](functools.partial(row, weights))(batch).mean()
 
         return functools.partial(jax.jit(jax.grad(loss)), weights)
 
-    found = rivals.all_rivals(row)
-    return {name: found[name] if weights is None else gradient(name) for name in names}
+    return {name: rivals.RIVALS[name](row) if weights is None else gradient(name) for name in names}
 
 
 def _first_call(workload):
@@ -68,7 +73,7 @@ def _first_call(workload):
     return ratio(times, "auto", "xla")
 
 
-def _check_short_run(name, workload, engine):
+def _check_short_run(name, workload, engine, contenders):
     """On the engine that the full run takes, which auto might not choose for so little work."""
     short = workload._replace(row=workload.short_row)
     expected = jax.jit(jax.vmap(short.row))(short.batch)
@@ -77,26 +82,33 @@ def _check_short_run(name, workload, engine):
         ON_XLA: _ours(short, engine="xla")[0],
         ONE_ROW: parajax.vmap(short.row, engine=engine),
     }
-    for contender, func in funcs.items():
+    for contender in contenders:
         label = f"{contender} on a short run of {name}"
-        check_agreement(label, func(short.batch), expected, short.tolerance)
+        check_agreement(label, funcs[contender](short.batch), expected, short.tolerance)
 
 
-def _measure(name, workload, names, *, first_call=True, one_row=False):
+def measure(name, workload, names, *, first_call=True, one_row=False, brief=False):
+    """A line of the table, by column. A brief one has the rivals alone."""
     with jax.enable_x64(workload.x64):
         ours, plan = _ours(workload)
         rows = workload.checked_rows()
+        funcs = {OURS: ours}
+        if not brief:
+            funcs[ON_XLA] = _ours(workload, engine="xla")[0]
+            funcs.update({ONE_ROW: parajax.vmap(workload.row)} if one_row else {})
         if workload.short_row:
-            _check_short_run(name, workload, plan(workload.batch).engine)
-        funcs = {OURS: ours, ON_XLA: _ours(workload, engine="xla")[0]}
-        funcs.update({ONE_ROW: parajax.vmap(workload.row)} if one_row else {})
+            _check_short_run(name, workload, plan(workload.batch).engine, funcs)
         funcs.update(
             _rivals(workload, [x for x in names if name != "Gaussian process" or x not in HANGING])
         )
         expected, runs = jax.block_until_ready(funcs["jit(vmap)"](workload.batch)), {}
         for contender, func in funcs.items():
             try:
-                result = jax.block_until_ready(func(workload.batch))
+                result = (
+                    expected
+                    if contender == "jit(vmap)"
+                    else jax.block_until_ready(func(workload.batch))
+                )
             except Exception as error:
                 if contender in (OURS, ON_XLA, ONE_ROW):
                     raise
@@ -109,51 +121,51 @@ def _measure(name, workload, names, *, first_call=True, one_row=False):
                     f"{contender} on {name}", result, expected, workload.tolerance, rows
                 )
             runs[contender] = functools.partial(func, workload.batch)
-        times = race(runs, budget=3)
+        times = race(runs, budget=1, once_over=SLOW) if brief else race(runs, budget=3)
         result = {"Engine": plan(workload.batch).engine, "ms": milliseconds(times[OURS])}
         result.update({rival: ratio(times, rival, OURS) for rival in runs if rival != OURS})
-        result["best rival"] = min(result[rival] for rival in names if rival in result)
-        return {**result, "first call": _first_call(workload)} if first_call else result
+        result["which"] = min((rival for rival in names if rival in result), key=result.get)
+        result["best rival"] = result[result["which"]]
+        if first_call and not brief:
+            result["first call"] = _first_call(workload)
+        return result
 
 
 def _table(workloads, names, **options):
     results = {}
     for name, make in workloads.items():
-        results[name] = _measure(name, make(), names, **options)
-        print(f"{name}: {results[name]['ms']} ms", file=sys.stderr, flush=True)
+        results[name] = measure(name, make(), names, **options)
+        progress = "{ms} ms on {Engine}, {best rival:.2f}".format_map(results[name])
+        print(f"{name}: {progress}", file=sys.stderr, flush=True)
         jax.clear_caches()
-    shown = "published", "jit(vmap)", "best rival", ON_XLA, ONE_ROW, "first call"
+    shown = "published", "jit(vmap)", "best rival", "which", ON_XLA, ONE_ROW, "first call"
     columns = ["Engine", "ms", *(x for x in shown if any(x in row for row in results.values()))]
     rows = [[name, *(row.get(x, "-") for x in columns)] for name, row in results.items()]
-    means = [
-        statistics.geometric_mean(row[x] for row in results.values() if x in row)
-        for x in columns[2:]
-    ]
     print("Times as fast as each rival. The first call is our time over that of XLA.")
-    print_table(["Workload", *columns], [*rows, ["Geometric mean", "", "", *means]])
+    print_table(["Workload", *columns], with_means(rows))
     return results
 
 
-ALL_RIVALS = ("published", "jit(vmap)", "lax.map 32", "lax.map 1024", "shard_map")
-
-
-def main(chart_path=None):
+def main(chart_path=None, brief=False):
     print(f"The published parajax is {rivals.published_version()}.")
-    fifteen = _table(FIFTEEN, ALL_RIVALS, one_row=True)
-    solvers = _table(SOLVERS, ALL_RIVALS[1:])
+    results = _table(FIFTEEN, ALL_RIVALS, one_row=True, brief=brief)
+    results |= _table(SOLVERS, JAX_RIVALS, brief=brief)
+    for rival in ("jit(vmap)", "best rival"):
+        mean = statistics.geometric_mean(x[rival] for x in results.values())
+        print(f"Over all {len(results)}: {mean:.2f} times as fast as {rival}.")
     if chart_path:
-        chart.draw({**fifteen, **solvers}, chart_path)
+        chart.draw(results, chart_path)
 
 
 def cheap():
     _table(OVERHEAD, ALL_RIVALS, first_call=False)
 
 
-def unseen():
-    _table(UNSEEN, ALL_RIVALS[1:])
+def unseen(brief=False):
+    _table(UNSEEN, JAX_RIVALS, brief=brief)
 
 
-def float64():
+def float64(brief=False):
     def widened(make):
         with jax.enable_x64():
             workload = make()
@@ -163,7 +175,7 @@ def float64():
             )
 
     workloads = {name: functools.partial(widened, make) for name, make in FIFTEEN.items()}
-    _table(workloads, ALL_RIVALS[:2], first_call=False)
+    _table(workloads, ALL_RIVALS[:2], first_call=False, brief=brief)
 
 
 def branches():

@@ -1,5 +1,6 @@
 """Timing contenders against each other on a machine whose speed drifts."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,10 @@ Times = dict[str, list[float]]
 
 
 def _settle() -> None:
-    """Wait until the process is idle. JAX frees the last contender's memory in the background."""
+    """Wait until the process is idle.
+
+    The last contender's threads spin for a while, and JAX frees its memory in the background.
+    """
     for _ in range(200):
         used = time.process_time()
         time.sleep(0.005)
@@ -27,21 +31,28 @@ def seconds(run: Callable[[], object], calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def race(contenders: Mapping[str, Callable[[], object]], budget: float = 8.0) -> Times:
-    """Time warmed-up contenders in turn: 5 rounds, and up to 25 while `budget` seconds last."""
-    calls = {name: max(1, int(0.03 / seconds(run))) for name, run in contenders.items()}
-    times: Times = {name: [] for name in contenders}
+def race(
+    contenders: Mapping[str, Callable[[], object]], budget: float = 8.0, once_over: float = math.inf
+) -> Times:
+    """Time compiled contenders in turn: 5 rounds, and up to 25 while `budget` seconds last.
+
+    One whose call takes more than `once_over` seconds is timed only once, unless it is the first.
+    """
+    trials = {name: seconds(run) for name, run in contenders.items()}
+    first, *others = contenders
+    repeated = [first, *(name for name in others if trials[name] <= once_over)]
+    times: Times = {name: [] if name in repeated else [trials[name]] for name in contenders}
     deadline = time.perf_counter() + budget
     for round_ in range(25):
         if round_ >= 5 and time.perf_counter() > deadline:
             break
-        for name in list(contenders)[:: -1 if round_ % 2 else 1]:
-            times[name].append(seconds(contenders[name], calls[name]))
+        for name in repeated[:: -1 if round_ % 2 else 1]:
+            times[name].append(seconds(contenders[name], max(1, int(0.03 / trials[name]))))
     return times
 
 
 def ratio(times: Times, numerator: str, denominator: str) -> float:
-    """The median of the ratios within each round."""
+    """The median of the ratios within each round. A single time stands for every round."""
     return statistics.median(np.divide(times[numerator], times[denominator]).tolist())
 
 
@@ -75,6 +86,13 @@ def check_distribution(name: str, actual: object, expected: object) -> None:
 def milliseconds(times: Sequence[float]) -> str:
     value = statistics.median(times) * 1e3
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def with_means(rows: Sequence[Sequence[object]]) -> list[Sequence[object]]:
+    """The rows, and then the geometric mean of the floats in each column."""
+    columns = [[x for x in column if isinstance(x, float)] for column in zip(*rows, strict=True)]
+    means = [statistics.geometric_mean(column) if column else "" for column in columns]
+    return [*rows, ["Geometric mean", *means[1:]]] if rows else []
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -87,10 +87,12 @@ def prepare(name: str, batch: np.ndarray, threads: int):
     def run():
         dr.eval(result := frozen(*args))
         dr.sync_thread()
-        return result
+        # Not the array, which would answer JAX's look-up of `block_until_ready` with a swizzle.
+        return result.numpy
 
     return run
 
 
-def as_rows(result, shape) -> np.ndarray:
-    return result.numpy().T.reshape(shape)
+def as_rows(fetch, shape) -> np.ndarray:
+    """The result of a call, in JAX's layout."""
+    return fetch().T.reshape(shape)

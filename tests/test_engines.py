@@ -342,3 +342,46 @@ def test_the_tests_notice_when_xla_stands_in(monkeypatch):
     monkeypatch.setattr(_kernel.Kernel, "run", lambda *_: None)
     with pytest.raises(AssertionError, match="XLA found none"):
         on_simd(jnp.sin, X)
+
+
+def pendulum(length):
+    def step(_, state):
+        return state[0] + 0.01 * state[1], state[1] - 0.01 * jnp.sin(state[0]) / length
+
+    return jax.lax.fori_loop(0, 3000, step, (1.0, 0.0))[0]
+
+
+def rod(conductivity):
+    def step(_, u):
+        return u + conductivity * (jnp.roll(u, 1) + jnp.roll(u, -1) - 2 * u)
+
+    return jax.lax.fori_loop(0, 3000, step, jnp.sin(jnp.arange(500.0)))
+
+
+def test_auto_lays_the_lanes_where_there_are_enough_elements():
+    assert parajax.vmap(pendulum).plan(jnp.ones(1000)).engine == "simd"
+    assert parajax.vmap(rod).plan(jnp.ones(2)).engine == "row"
+    assert parajax.vmap(jnp.linalg.inv).plan(jnp.ones((8, 400, 400))).engine == "xla"
+
+
+def test_a_printed_plan_has_estimates_and_says_what_would_change_it():
+    plan = parajax.vmap(pendulum, max_devices=1).plan(jnp.ones(1000))
+    times = dict(re.findall(r"(simd|row|xla) ([\d.,]+) ms", str(plan)))
+    assert min(times, key=lambda engine: float(times[engine].replace(",", ""))) == "simd"
+    assert len(times) == 3
+    assert re.search(r"memory: +\d+.* of scratch for each thread", str(plan))
+    rows, engine = re.search(r"with (\d+) rows?, (\w+) would be ahead", str(plan)).groups()
+    assert parajax.vmap(pendulum, max_devices=1).plan(jnp.ones(int(rows))).engine == engine
+
+
+def test_a_plan_under_grad_has_the_gradient_s_too():
+    func, plans = parajax.vmap(pendulum), []
+
+    def loss(lengths):
+        plans.append(str(func.plan(lengths)))
+        return lengths.sum()
+
+    loss(jnp.ones(1000))
+    jax.grad(loss)(jnp.ones(1000))
+    assert "gradient" not in plans[0]
+    assert re.search("gradient: +engine: simd", plans[1])

@@ -38,22 +38,40 @@ GUESSES = {
     "simd": {
         **dict.fromkeys(("plain", "math", "product", "convolution", "fourier"), 0.15),
         **dict.fromkeys(("fold", "move", "sequence", "factor", "spectrum", "sort", "shared"), 0.25),
-        **{"call": 3e4, "byte": 0.03, "index": 0.6, "wait": 0.3, "spill": 0.2, "idle": 0.05},
-        **{"matrix": 0.01, "transpose": 0.1, "sum": 1.0},
+        **{
+            "call": 3e4,
+            "inner call": 300.0,
+            "byte": 0.03,
+            "index": 0.6,
+            "wait": 0.3,
+            "spill": 0.2,
+            "idle": 0.05,
+        },
+        **{"matrix": 0.01, "matrix spill": 0.1, "transpose": 0.1, "sum": 1.0},
     },
     "row": {
         **dict.fromkeys(("plain", "math", "product", "convolution", "fourier"), 0.22),
         **dict.fromkeys(("fold", "move", "sort", "scalar", "shuffle", "sum"), 0.3),
         **dict.fromkeys(("factor", "spectrum", "sequence", "index", "scalar math", "row"), 0.7),
-        **{"call": 3e4, "byte": 0.03, "array": 0.4, "matrix": 0.02},
+        **{"call": 3e4, "inner call": 300.0, "byte": 0.03, "array": 0.4, "matrix": 0.02},
     },
     "xla": {
         **dict.fromkeys(("plain", "math", "fourier", "masked", "narrow"), 0.35),
         **dict.fromkeys(("fold", "move", "convolution", "small product", "factor", "index"), 1.0),
-        **{"call": 1e4, "byte": 0.05, "start": 5.0, "kernel": 40.0, "product": 0.35, "sort": 0.5},
+        **{
+            "call": 1e4,
+            "inner call": 10.0,
+            "byte": 0.05,
+            "start": 5.0,
+            "kernel": 40.0,
+            "product": 0.35,
+            "sort": 0.5,
+        },
         **{"sequence": 2.0, "spectrum": 0.5, "routine": 40.0, "matrix": 0.02, "memory": 0.1},
     },
 }
+# The same instructions, which `row` pays a little more for: its loops have tails and shuffles.
+ALIKE = ("plain", "math", "product", "convolution", "fourier", "fold", "byte")
 PULL = 0.35  # of a guess on its constant's logarithm, against that of one program's error
 
 
@@ -73,13 +91,13 @@ def counts_of(program):
     """The model's counts for the largest job in a program, or None if no engine compiles it."""
     found = []
 
-    def spy(model, rows, threads):
-        found.append(model.counts(rows, threads))
+    def spy(model, rows, threads, _):
+        found.append(model.counts(rows, threads, program.jitted))
         return {"xla": 0, "simd": 1, "row": 1}
 
     always = mock.patch.object(_engines, "_preference_for_xla", return_value=None)
-    with mock.patch.object(_model.Model, "seconds", spy), always:
-        jax.eval_shape(program.run(parajax.vmap))
+    with mock.patch.object(_model.Model, "seconds", spy), always, jax.enable_x64(program.x64):
+        jax.jit(program.run(parajax.vmap)).lower()
     return max(found, key=lambda x: estimate(x, GUESSES)["xla"], default=None)
 
 
@@ -125,6 +143,7 @@ def fit(records, _):
 
     def residuals(changes):
         errors, tried = [PULL * changes], constants(changes)
+        errors.append([3 * np.log(tried["row"][x] / tried["simd"][x] / 1.25) for x in ALIKE])
         for record in fitted:
             expected = estimate(record["counts"], tried)
             off = np.log([1e-9 * expected[engine] / t for engine, t in record["seconds"].items()])

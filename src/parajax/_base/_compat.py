@@ -104,3 +104,8 @@ def without_trace_or_mesh() -> Iterator[None]:
         except ValueError:  # it refuses under a `vmap` with an axis name, and in 0.8 under any
             stack.enter_context(jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())))
         yield
+
+
+def is_differentiated(x: object) -> bool:
+    """Whether `grad` or `jvp` is taking a derivative by `x`. JAX exports only one of these."""
+    return type(x).__name__ in ("JVPTracer", "LinearizeTracer")

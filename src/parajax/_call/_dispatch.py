@@ -1,14 +1,16 @@
 """Choosing how to run a traced call in the context that it is made in."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from .._base import _compat
 from .._base._arrays import Array, PyTree, ceil_div, rows_first
-from .._core import _autodiff, _devices, _engines, _planner
+from .._core import _autodiff, _devices, _engines, _explain, _planner
 from .._core._devices import AnyMesh, Context, Layout, Offer, kept_rows
 from .._core._job import COMPILED, Task
 from .._core._launch import launch
@@ -90,7 +92,12 @@ def plan(traced: TracedCall, task: Task, call: Call) -> Plan:
         schedule = schedule._replace(
             chunk=_planner.on_xla(job, task.rows, context, "", dry=True).chunk
         )
-    return schedule.describe(task.rows, task.devices)
+    details = _explain.details(job, task.rows, context, schedule)
+    operands = zip(job.inputs, traced.operands(call, task.rows), strict=True)
+    perturbed = tuple(port.is_inexact and _compat.is_differentiated(x) for port, x in operands)
+    if any(perturbed) and any(port.is_inexact for port in job.outputs):
+        details += _explain.of_gradient(job, task.rows, context, perturbed)
+    return dataclasses.replace(schedule.describe(task.rows, task.devices), _details=details)
 
 
 def _run_on_explicit_mesh(task: Task, operands: Sequence[Array], mesh: AnyMesh) -> list[Array]:

@@ -101,6 +101,13 @@ def refusal(job: Job, platform: str) -> str | None:
     return None
 
 
+def compiler_if_any(job: Job, platform: str) -> _simd.Compiler | None:
+    """The job's compiler, where an engine could run it."""
+    if requested(job.engine).engine == "xla" or refusal(job, platform) is not None:
+        return None
+    return _compiler(job, forced=False)
+
+
 def _auto(job: Job, rows: int, threads: int, in_trace: bool, dry: bool) -> EngineChoice:
     """The engine that the cost model expects to be fastest."""
     if (reason := _preference_for_xla(job, rows, in_trace)) is not None:
@@ -110,7 +117,7 @@ def _auto(job: Job, rows: int, threads: int, in_trace: bool, dry: bool) -> Engin
         if compiler.has_other_signs():
             reason = "the engines' vectors from `eigh` or `svd` could differ from XLA's in sign"
             return EngineChoice("xla", None, reason)
-        engine = _simd.fastest(compiler.seconds(rows, threads))
+        engine = _simd.fastest(compiler.seconds(rows, threads, in_trace))
     if engine == "xla":
         return EngineChoice("xla", None, "no other engine is expected to be clearly faster")
     why = "it is expected to be the fastest"

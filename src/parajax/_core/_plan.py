@@ -1,12 +1,14 @@
 """What the planner decides: a schedule for the executors, and the plan that users read off it."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from .. import _simd
 from .._base._arrays import ceil_div
 from .._base._messages import counted
 from ._devices import Layout
+
+Details: TypeAlias = tuple[tuple[str, str], ...]  # further lines to print, each with its label
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Plan:
     reason: str
     engine: str = "xla"
     threads: int = dataclasses.field(default=0, compare=False)
+    _details: Details = dataclasses.field(default=(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "threads", self.threads or self.devices)
@@ -50,8 +53,9 @@ class Plan:
                 "chunk size": f"{self.chunk_size:,}",
                 "padding": counted(self.padding, "row"),
             }
-        lines["reason"] = self.reason.replace("\n", "\n" + " " * 17)
-        return "\n".join(f"{name + ':':17}{value}" for name, value in lines.items())
+        lines |= {"reason": self.reason, **dict(self._details)}
+        indented = {name: str(text).replace("\n", "\n" + " " * 17) for name, text in lines.items()}
+        return "\n".join(f"{name + ':':17}{text}" for name, text in indented.items())
 
 
 class Schedule(NamedTuple):

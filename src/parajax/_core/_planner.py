@@ -26,12 +26,16 @@ _MOST_UNWATCHED_WORK = 50_000_000  # under a second, even for a scalar loop
 _MOST_PIECE_BYTES = 1 << 21
 
 
-def schedule(job: Job, rows: int, context: Context, *, dry: bool = False) -> Schedule:
-    layout, threads = context.layout, context.threads
+def threads_for(job: Job, rows: int, context: Context) -> int:
+    """The most threads that a kernel gets."""
     if context.keeps_mesh:
-        threads = layout.devices
-    elif job.root.cost.bounded:
-        threads = max(min(threads, int(job.work(rows) / _WORK_PER_THREAD)), 1)
+        return context.layout.devices
+    worth = int(job.work(rows) / _WORK_PER_THREAD) if job.root.cost.bounded else rows
+    return max(min(context.threads, worth), 1)
+
+
+def schedule(job: Job, rows: int, context: Context, *, dry: bool = False) -> Schedule:
+    layout, threads = context.layout, threads_for(job, rows, context)
     in_program = context.keeps_mesh or context.place != "call"
     engine, kernel, reason = _engines.choose(
         job,

@@ -68,11 +68,10 @@ class Compiler:
             lambda: any(op.attributes.get("vectors") for op in self._read().graph.walk()),
         )
 
-    def seconds(self, rows: int, threads: int) -> dict[str, float]:
+    def seconds(self, rows: int, threads: int, in_trace: bool) -> dict[str, float]:
         """How long each engine is expected to take."""
-        return self._memo.answer(
-            ("seconds", rows, threads), lambda: self._model.seconds(rows, threads)
-        )
+        question = rows, threads, in_trace
+        return self._memo.answer(("seconds", *question), lambda: self._model.seconds(*question))
 
     def kernel(
         self,

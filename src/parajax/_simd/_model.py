@@ -32,7 +32,7 @@ _KINDS = {
     "dot_general": "product",
     "sort": "sort",
 }
-_MARGIN = 1.1
+_MARGIN = 1.25  # about the error of a ratio between two estimates
 _LARGE_BYTES = 4 << 20  # of an array that XLA has to fetch from memory
 
 
@@ -86,15 +86,17 @@ class Model:
             [x for x in graph.walk() if x.name == "case" and x.inputs[0].varying]
         )
 
-    def seconds(self, rows: int, threads: int) -> dict[str, float]:
+    def seconds(self, rows: int, threads: int, in_trace: bool) -> dict[str, float]:
         return {
             engine: 1e-9 * sum(NANOSECONDS[engine][name] * count for name, count in counts.items())
-            for engine, counts in self.counts(rows, threads).items()
+            for engine, counts in self.counts(rows, threads, in_trace).items()
         }
 
-    def counts(self, rows: int, threads: int) -> dict[str, Counts]:
+    def counts(self, rows: int, threads: int, in_trace: bool) -> dict[str, Counts]:
+        """A call `in_trace` is part of the user's own program, and so does not pass Python."""
         share = -(-rows // threads)
-        common = {"call": 1, "byte": rows * sum(x.size * x.dtype.itemsize for x in self._moved)}
+        size = rows * sum(x.size * x.dtype.itemsize for x in self._moved)
+        common = {"inner call" if in_trace else "call": 1.0, "byte": size / math.sqrt(threads)}
         return {
             "simd": common | self._simd(share, self._widths.lanes(share)),
             "row": common | self._row(share),
@@ -120,9 +122,10 @@ class Model:
                 counts["index"] += groups * lanes.total * step.times * step.size
             else:
                 counts["move" if step.kind == "index" else step.kind] += registers * work
-            counts["wait"] += (
-                groups * work * (step.size <= 4 or step.kind in ("math", "fold", "factor"))
-            )
+            if step.size <= 4 or step.kind in ("math", "fold", "factor"):
+                counts["wait"] += groups * work * max(3 - lanes.parts, 0) / 2
+            if step.kind in ("product", "factor") and all(x.varying for x in op.inputs):
+                counts["matrix spill"] += registers * work * spills
             counts["spill"] += registers * step.times * min(step.cost, step.size) * spills
             counts["idle"] += (
                 registers * work * (op in self._divergent) * math.log2(min(rows, lanes.total))

@@ -36,10 +36,13 @@ class Widths:
         work = sum(cost for _, cost in varying)
         wide = sum(cost for op, cost in varying if op.outputs[0].dtype.itemsize == F64.itemsize)
         self.native = processor.vector_bytes // (8 if 3 * wide > work else 4)  # lanes in a register
-        # What a row keeps in memory: some copies of its largest array that is read out of order.
+        # What a row keeps in memory: some copies of its largest array that is read again or out of order.
         streamed = (*ELEMENTWISE, "reduce", "sum_of_products", "broadcast_in_dim")
-        stored = (x for op, _ in varying if op.name not in streamed for x in op.inputs if x.varying)
-        self.row_bytes = 2 * max((x.size * x.dtype.itemsize for x in stored), default=0)
+        stored = [x for op, _ in varying if op.name not in streamed for x in op.inputs]
+        stored += (x for op in program.graph.walk() if op.name == "while" for x in op.uses)
+        self.row_bytes = 2 * max(
+            (x.size * x.dtype.itemsize for x in stored if x.varying), default=0
+        )
         small = sum(cost for op, cost in varying if _is_small_matrix_work(op))
         # Unrolled matrix code fills the registers, and has enough to do meanwhile.
         self._most_parts = 1 if 2 * small > work else self._parts_for_latency()

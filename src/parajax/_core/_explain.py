@@ -1,0 +1,56 @@
+"""What a printed plan says beyond the choice itself."""
+
+from .. import _simd
+from .._base._messages import counted, format_bytes
+from . import _derive, _engines, _planner
+from ._devices import Context
+from ._job import Job
+from ._plan import Details, Schedule
+
+_MOST_ROWS = 1 << 24  # up to which another choice is looked for
+
+
+def details(job: Job, rows: int, context: Context, schedule: Schedule) -> Details:
+    if schedule.kernel is None:
+        memory = (
+            f"a chunk's largest array takes {format_bytes(schedule.chunk * job.cost.row_bytes)}"
+        )
+    else:
+        memory = f"{format_bytes(schedule.kernel.scratch_bytes)} of scratch for each thread"
+    lines = [("memory", memory)]
+    if (compiler := _engines.compiler_if_any(job, context.layout.platform)) is None:
+        return tuple(lines)
+
+    def seconds(rows: int) -> dict[str, float]:
+        return compiler.seconds(
+            rows, _planner.threads_for(job, rows, context), context.place == "trace"
+        )
+
+    times = ", ".join(
+        f"{engine} {_rounded(1e3 * time)} ms" for engine, time in seconds(rows).items()
+    )
+    guess = "" if job.root.cost.bounded else "; the length of a loop is a guess"
+    lines.append(("estimates", times + guess))
+    now, changes = _simd.fastest(seconds(rows)), []
+    fewer = [rows >> k for k in range(1, rows.bit_length())]
+    more = [rows << k for k in range(1, (_MOST_ROWS // rows).bit_length())]
+    for sizes in (fewer, more):
+        choices = ((size, _simd.fastest(seconds(size))) for size in sizes)
+        if (other := next((x for x in choices if x[1] != now), None)) is not None:
+            changes.append(f"with {counted(other[0], 'row')}, {other[1]} would be ahead")
+    lines.append(("other sizes", "; ".join(changes) or f"{now} is ahead for any number of rows"))
+    return tuple(lines)
+
+
+def of_gradient(job: Job, rows: int, context: Context, perturbed: tuple[bool, ...]) -> Details:
+    """The pass backwards, which is a job of its own, for a gradient by the `perturbed` inputs."""
+    tangent = _derive.tangent(job, perturbed)
+    linear = (False,) * len(job.inputs) + (True,) * sum(perturbed)
+    backwards = _derive.transpose(tangent, linear, (True,) * len(tangent.outputs))
+    schedule = _planner.schedule(backwards, rows, context, dry=True)
+    more = (f"{name}: {text}" for name, text in details(backwards, rows, context, schedule))
+    return (("gradient", "\n".join([f"engine: {schedule.engine}", schedule.reason, *more])),)
+
+
+def _rounded(number: float) -> str:
+    return f"{float(f'{number:.2g}'):,g}" if number < 1e6 else f"{number:,.0f}"

@@ -84,7 +84,8 @@ def test_jax_clears_what_is_in_memory():
 
 
 def test_memory_is_bounded(monkeypatch):
-    work()
+    _runtime.runtime()
+    work_afresh()
     monkeypatch.setattr(_reuse, "_MOST_BYTES", limit := int(2.5 * _reuse.recent.cache_info().bytes))
     for scale in (3.0, 4.0, 5.0):
         work(scale=scale)
@@ -185,9 +186,9 @@ def test_a_file_in_the_folder_s_place_costs_one_warning(folder):
 
 
 RACE = """
-from parajax._simd import _compiler, _reuse
+from parajax._simd import _compiler, _llvm
 if sys.argv[1:] == ["reader"]:
-    _compiler.read_program = None
+    _compiler.read_program = _llvm._object_file = None
 print(flush=True)
 input()
 x = np.linspace(0, 1, 500, dtype="f4")

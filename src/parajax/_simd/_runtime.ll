@@ -27,8 +27,8 @@
 @no_code = internal constant [46 x i8] c"parajax could not compile this kernel again.\0A\00"
 
 define internal ptr @new_lock() {
-  %lock = call ptr $allocate_lock()
-  call i32 $acquire_lock(ptr %lock, i32 1)
+  %lock = call ptr @parajax_allocate_lock()
+  call i32 @parajax_acquire_lock(ptr %lock, i32 1)
   ret ptr %lock
 }
 
@@ -158,7 +158,7 @@ release:
   atomicrmw add ptr @looking, i64 1 seq_cst
   %lock.at = getelementptr %Worker, ptr %worker, i64 0, i32 1
   %lock = load ptr, ptr %lock.at
-  call void $release_lock(ptr %lock)
+  call void @parajax_release_lock(ptr %lock)
   br label %done
 done:
   ret void
@@ -198,7 +198,7 @@ tire:
   call void @wake()
   br label %sleep
 sleep:
-  call i32 $acquire_lock(ptr %lock, i32 1)
+  call i32 @parajax_acquire_lock(ptr %lock, i32 1)
   br label %look
 help:
   atomicrmw sub ptr @looking, i64 1 seq_cst
@@ -214,7 +214,7 @@ help:
 rouse:
   %callers.at = getelementptr %Post, ptr %post, i64 0, i32 3
   %callers = load ptr, ptr %callers.at
-  call void $release_lock(ptr %callers)
+  call void @parajax_release_lock(ptr %callers)
   br label %idle
 }
 
@@ -319,7 +319,7 @@ leave:
   %last = icmp eq i64 %before, 1
   br i1 %last, label %done, label %sleep
 sleep:
-  call i32 $acquire_lock(ptr %lock, i32 1)
+  call i32 @parajax_acquire_lock(ptr %lock, i32 1)
   br label %done
 done:
   ret void
@@ -439,7 +439,7 @@ find:
   %missing = icmp eq ptr %node, null
   br i1 %missing, label %reload, label %found
 reload:
-  %loaded = call i32 $load_image(ptr %image)
+  %loaded = call i32 @parajax_load_image(ptr %image)
   %worked = icmp eq i32 %loaded, 1
   br i1 %worked, label %find, label %fail
 fail:
@@ -481,3 +481,8 @@ compute:
   atomicrmw sub ptr %calls, i64 1 seq_cst
   ret ptr null
 }
+
+declare ptr @parajax_allocate_lock()
+declare i32 @parajax_acquire_lock(ptr, i32)
+declare void @parajax_release_lock(ptr)
+declare i32 @parajax_load_image(ptr)

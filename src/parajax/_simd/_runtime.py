@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _llvm
+from ._reuse import Memo
 
 # The FFI version that the handler is written for. A later minor one only appends fields.
 FFI_VERSION = (0, 1)
@@ -23,6 +24,7 @@ FFI_VERSION = (0, 1)
 _MOST_WORKERS = 1024
 # About 0.1 ms, which is what a sleep and a waking take. A map in a loop finds its helpers awake.
 _SPINS = 2000
+_LOCKING = "allocate", "acquire", "release"
 _ERROR, _STOPPED = 1, 2
 
 _Pointer = ctypes.c_void_p
@@ -44,7 +46,7 @@ class Runtime:
     def __init__(self) -> None:
         self.load_image: Callable[[int], bool] = lambda address: False
         self._load = ctypes.CFUNCTYPE(ctypes.c_int32, _Pointer)(lambda x: self.load_image(x))
-        self._library = _llvm.Library(_source(self._load), _llvm.host())
+        self._library = _library(self._load)
         # Workers may outlast the interpreter's modules.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         self._run = self._function("run", *[_Pointer] * 5)
@@ -103,17 +105,24 @@ class Runtime:
             signal.raise_signal(signal.SIGINT)
 
 
-def _source(load_image: Any) -> str:
-    def pointer(function: Any) -> str:
-        return f"inttoptr (i64 {ctypes.cast(function, _Pointer).value} to ptr)"
+def _library(load_image: Any) -> _llvm.Library:
+    """It calls Python's functions by name, so that its code can serve the next process too."""
+    functions = {f"{x}_lock": getattr(ctypes.pythonapi, f"PyThread_{x}_lock") for x in _LOCKING}
+    for name, function in {**functions, "load_image": load_image}.items():
+        _llvm.provide(f"parajax_{name}", ctypes.cast(function, _Pointer).value or 0)
+    source, processor = _source(), _llvm.host()
+    memo = Memo(source, processor)
+    known = memo.load("threads") or []
+    library = _llvm.Library(source, processor, *known)
+    if not known:
+        memo.save("threads", [library.code])
+    return library
 
+
+def _source() -> str:
     pause = "x86.sse2.pause()" if _llvm.host().is_x86 else "aarch64.isb(i32 15)"
     text = Path(__file__).with_suffix(".ll").read_text(encoding="utf-8")
     return string.Template(text).substitute(
-        allocate_lock=pointer(ctypes.pythonapi.PyThread_allocate_lock),
-        acquire_lock=pointer(ctypes.pythonapi.PyThread_acquire_lock),
-        release_lock=pointer(ctypes.pythonapi.PyThread_release_lock),
-        load_image=pointer(load_image),
         pause=f"call void @llvm.{pause}",
         spins=_SPINS,
         most_workers=_MOST_WORKERS,

@@ -19,6 +19,7 @@ CHART = Path(__file__).parent.parent / "docs" / "images" / "speed.png"
 # Each is imported only when it runs, since some libraries start JAX.
 PARTS = {
     "quick": "quick.main",
+    "auto": "auto.main",
     "speed": "speed.main",
     "unseen": "speed.unseen",
     "native": "native.main",
@@ -41,7 +42,7 @@ PARTS = {
     "model": "tuning.model",
 }
 # No rival in these needs devices, so they run as a script with no set-up does.
-WITHOUT_DEVICES = {"native", "few", "more", "one-core", "few-c", "matrix", "lengths"}
+WITHOUT_DEVICES = {"auto", "native", "few", "more", "one-core", "few-c", "matrix", "lengths"}
 CAN_BE_BRIEF = {"speed", "unseen", "float64"}
 
 

@@ -74,7 +74,7 @@ def test_factorizations(size):
     agrees(row, normal(2, size, size), tolerance=1e-3)
 
 
-@pytest.mark.parametrize("rows", [5, 100])
+@pytest.mark.parametrize("rows", [5, 5000])
 @pytest.mark.parametrize("engine", ["simd", "row"])
 def test_the_gradient_of_a_shared_matrix(rows, engine):
     def row(weights, x):

@@ -4,15 +4,22 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ._emitter import Emitter
-from ._graph import F64, Op, Shape, Value
+from ._graph import BOOL, F64, Op, Shape, Value
 from ._lanes import _arrays, _folds, _index, _math, _vectors
 from ._lanes._arrays import Lazy, Stored, Tensor
+from ._lanes._builder import Variable
 from ._lanes._index import Index, Position
 from ._lanes._memory import Buffer
 from ._lanes._scalar import Scalar
 from ._rules._products import Factor, factors_of, uniform_product
 
 _LEAST_PRODUCT = 64  # elements
+_GROUPS_AT_A_TIME = 32  # of rows, whose products are added in their own precision
+
+
+def _zeros(like: Tensor) -> Lazy:
+    zero = like.builder.constant(0, like.dtype)
+    return Lazy(like.builder, like.shape, like.dtype, False, lambda _: zero, [], 0)
 
 
 class Total:
@@ -26,9 +33,9 @@ class Total:
         wide = Value(value.shape, F64 if value.dtype.kind == "f" else value.dtype)
         # A sum of doubles keeps what was rounded away in a second array.
         self._parts = [emitter.stored(wide, None, by_lane) for _ in range(1 + (value.dtype == F64))]
-        self._zero = zero = builder.constant(0, wide.dtype)
+        self._zero = builder.constant(0, wide.dtype)
         for part in self._parts:
-            part.fill(Lazy(builder, wide.shape, wide.dtype, False, lambda _: zero, [], 0))
+            part.fill(_zeros(part))
 
     def _add_at(self, flat: Index, value: Scalar) -> None:
         (high, *low), value = (x.buffer for x in self._parts), value.to(self._zero.dtype)
@@ -88,11 +95,26 @@ def factored(value: Value, uses: dict[Value, int]) -> Factored | None:
 
 
 class ProductTotal(Total):
-    """The sum over the lanes is one more axis of a matrix product."""
+    """The sum over the lanes is one more axis of a matrix product.
+
+    Adding in more precision would cost as much as the product, so it is done only now and then.
+    """
 
     def __init__(self, emitter: Emitter, value: Value, pointer: Scalar, found: Factored) -> None:
         super().__init__(emitter, value, pointer, by_lane=False)
         self._emitter, self._op, self._strides = emitter, found.ops[0], found.strides
+        self._recent = emitter.stored(Value(value.shape, value.dtype))
+        self._recent.fill(_zeros(self._recent))
+        self._groups = Variable.of(self._builder, _index.scalar(self._builder, 0))
+
+    def _pass_on(self) -> None:
+        self._recent.buffer.touch()
+        super().add([self._recent], self._builder.constant(True, BOOL))
+        self._recent.fill(_zeros(self._recent))
+
+    def finish(self) -> None:
+        self._pass_on()
+        super().finish()
 
     def add(self, arrays: Sequence[Tensor], mask: Scalar) -> None:
         emitter, op, lanes = self._emitter, self._op, self._builder.lanes.total
@@ -112,10 +134,14 @@ class ProductTotal(Total):
             )
 
         def put(at: Position, value: Scalar) -> None:
-            self._add_at(sum((i * n for i, n in zip(at, self._strides, strict=True)), 0), value)
+            flat = sum((i * n for i, n in zip(at, self._strides, strict=True)), 0)
+            self._recent.buffer.store(flat, self._recent.buffer.load(flat, settled=False) + value)
 
         dense = min((i for i, n in enumerate(op.shape) if n > 1), key=self._strides.__getitem__)
         both = [with_lanes(*x) for x in factors]
         uniform_product(
             emitter, both, op.shape, (*inner, lanes), op.outputs[0].dtype, lambda _: put, dense
         )
+        self._groups.set(groups := self._groups.get() + 1)
+        with self._builder.when((groups % _GROUPS_AT_A_TIME).eq(0)):
+            self._pass_on()

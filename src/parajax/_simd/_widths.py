@@ -36,7 +36,7 @@ class Widths:
         work = sum(cost for _, cost in varying)
         wide = sum(cost for op, cost in varying if op.outputs[0].dtype.itemsize == F64.itemsize)
         self.native = processor.vector_bytes // (8 if 3 * wide > work else 4)  # lanes in a register
-        # What a row keeps in memory: some copies of its largest array that is read again or out of order.
+        # A row keeps some copies of its largest array that is read again or out of order.
         streamed = (*ELEMENTWISE, "reduce", "sum_of_products", "broadcast_in_dim")
         stored = [x for op, _ in varying if op.name not in streamed for x in op.inputs]
         stored += (x for op in program.graph.walk() if op.name == "while" for x in op.uses)

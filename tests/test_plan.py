@@ -3,7 +3,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import Spy, assert_same, halvings, rows
+from helpers import Spy, assert_same, halvings, rows, run_child
 from jax import lax
 
 from parajax import RowMixingWarning, parallelize
@@ -169,3 +169,30 @@ def test_the_derivative_of_an_uneven_job_stays_clear_of_the_deadlock(monkeypatch
         for x in (job, _derive.batch(_derive.tangent(job, (True,)), (False, True), 4, None))
     ]
     assert chunks == [16, 4]
+
+
+def test_with_one_device_auto_runs_what_it_leaves_to_xla_whole():
+    done = run_child(
+        """
+        import warnings
+        warnings.simplefilter("error")
+        x = np.random.default_rng(0).standard_normal((64, 40, 40)).astype("float32")
+        row = lambda x: jnp.linalg.eigvals(x @ x.T).real.max()
+        np.testing.assert_allclose(parajax.vmap(row)(x), jax.vmap(row)(x), rtol=1e-4)
+        print(parajax.vmap(row).plan(x).chunk_size)
+        print(parajax.vmap(row).plan(jax.ShapeDtypeStruct((10**6, 40, 40), "float32")).chunk_size)
+        """,
+        devices=None,
+    )
+    small, large = map(int, done.stdout.split())
+    assert small == 64
+    assert large * 40 * 40 * 4 <= 2**27
+
+
+def test_rows_share_the_reading_of_a_loop_s_large_matrix():
+    matrix = jnp.ones((500, 500))
+
+    def row(series):
+        return jax.lax.scan(lambda h, x: (h := jnp.tanh(matrix @ h + x), h), matrix[0], series)[1]
+
+    assert parallelize(jax.vmap(row), engine="xla").plan(jnp.ones((64, 500))).chunk_size == 16

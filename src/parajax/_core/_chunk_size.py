@@ -16,6 +16,7 @@ _LOOP_VALUE_BYTES = 1 << 14
 # A row with a value of this size repays the fixed cost of an operation alone. Given several, XLA
 # hands parts of each operation to other threads, for which the busy cores have no time.
 _WIDE_ROW_BYTES = 1 << 16
+_ROWS_FOR_A_MATRIX = 32  # that repay reading a large shared one
 _MOST_STREAMED_BYTES = 1 << 26
 # In additions: about a second's work, so that a chunk does not outlast a block.
 _MOST_STREAMED_WORK_ON_CPU, _MOST_STREAMED_WORK = 4e9, 1e12
@@ -126,7 +127,9 @@ def _for_cpu(cost: Cost, shard: int) -> Choice:
         # With several chunks each, the devices get equal shares of a sorted sweep.
         size = min(size, rows, _power_of_two(shard / 4))
         return Choice(size, f"a loop runs longer for some rows than for others, and {body}")
-    if loop is not None:
+    if loop is not None and loop.matrix_bytes > _LOOP_VALUE_BYTES and size < _ROWS_FOR_A_MATRIX:
+        size, reason = _ROWS_FOR_A_MATRIX, "a loop reads a large matrix, which its rows can share"
+    elif loop is not None:
         rows = _power_of_two(max(_LOOP_VALUE_BYTES, loop.matrix_bytes) / max(loop.row_bytes, 1))
         if rows < size and 2 * rows < shard:
             size, reason = rows, "a loop is as long for all rows; its state fits the fastest cache"
@@ -150,7 +153,7 @@ def _rows_for_uneven_loop(loop: Loop) -> tuple[int, str]:
         return 256, "its small matrix product needs many rows"
     if loop.matrix_bytes <= _LOOP_VALUE_BYTES:
         return 1, "its matrix product is efficient for a single row"
-    return 32, "a few rows can share the reading of its large matrix"
+    return _ROWS_FOR_A_MATRIX, "a few rows can share the reading of its large matrix"
 
 
 def _power_of_two(limit: float) -> int:

@@ -23,6 +23,8 @@ _WORK_PER_THREAD = 300_000  # for a kernel; with less, waking the thread takes l
 _WORK_FOR_DEVICES = 500_000  # with less, starting several devices and joining takes longer
 _WORK_FOR_COLLECTIVES = 4_000_000  # the same in a user's program, where they must also meet
 _MOST_UNWATCHED_WORK = 50_000_000  # under a second, even for a scalar loop
+_MOST_WHOLE_WORK = 5e9
+_MOST_WHOLE_BYTES = 1 << 27  # of the largest array
 _MOST_PIECE_BYTES = 1 << 21
 
 
@@ -65,10 +67,13 @@ def on_xla(job: Job, rows: int, context: Context, why: str, *, dry: bool = False
     layout, light = context.layout, _is_light(job, rows, context)
     may_share = context.place != "trace" and not context.keeps_mesh and _may_share(job, rows)
     capacity: int | None = None
+    like_vmap = None
     if light:
         layout = layout.alone()
         capacity = _chunk_size.light_class(rows) if may_share else None
         choice = Choice(job.only_chunk or capacity or rows, "it is too little work to divide")
+    elif like_vmap := _like_vmap(job, rows, context):
+        choice = like_vmap
     elif may_share:
         capacity, choice = _chunk_size.size_class(job, rows, layout.devices)
     else:
@@ -82,7 +87,7 @@ def on_xla(job: Job, rows: int, context: Context, why: str, *, dry: bool = False
         f"{why}\n{choice.reason}",
         flexible=capacity is not None,
         stoppable=_may_take_long(job, rows, context),
-        starved=not light and context.layout.devices == 1 < context.threads and not job.whole,
+        starved=_is_starved(context) and not (light or like_vmap or job.whole),
     )
 
 
@@ -136,6 +141,32 @@ def _is_light(job: Job, rows: int, context: Context) -> bool:
     # Here a loop of unknown length counts with its guess, and gathering the rows costs a pass.
     known = cost.bounded or (cost.loop is not None and not cost.calls_out)
     return known and not cost.branches and (job.work(rows) < _WORK_FOR_COLLECTIVES or job.is_copy)
+
+
+def _is_starved(context: Context) -> bool:
+    return context.layout.devices == 1 < context.threads
+
+
+def _like_vmap(job: Job, rows: int, context: Context) -> Choice | None:
+    """With one device for many cores, only large operations reach XLA's own threads.
+
+    So auto runs plain `jit(vmap)`, unless small chunks would let rows skip work. It still divides
+    what would take too much memory, or too long to hear Ctrl-C.
+    """
+    cost, given = job.root.cost, job.chunk_size != "auto" or job.max_memory or job.only_chunk
+    if (
+        given
+        or job.whole
+        or not _is_starved(context)
+        or _engines.requested(job.engine).engine != "auto"
+    ):
+        return None
+    if not cost.bounded or cost.branches or context.layout.platform != "cpu":
+        return None
+    shares = max(rows * job.cost.row_bytes / _MOST_WHOLE_BYTES, job.work(rows) / _MOST_WHOLE_WORK)
+    shares = max(shares, rows / _chunk_size.matrix_limit(job, "cpu"))
+    reason = "as under jit(vmap), XLA spreads large operations over the cores"
+    return Choice(ceil_div(rows, max(math.ceil(shares), 1)), reason)
 
 
 def _may_share(job: Job, rows: int) -> bool:

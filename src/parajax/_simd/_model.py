@@ -127,9 +127,8 @@ class Model:
             if step.kind in ("product", "factor") and all(x.varying for x in op.inputs):
                 counts["matrix spill"] += registers * work * spills
             counts["spill"] += registers * step.times * min(step.cost, step.size) * spills
-            counts["idle"] += (
-                registers * work * (op in self._divergent) * math.log2(min(rows, lanes.total))
-            )
+            idle = 1 if op in self._divergent else 2 / (1 + groups) if op in self._uneven else 0
+            counts["idle"] += registers * work * idle * math.log2(min(rows, lanes.total))
             counts["matrix"] += groups * step.times * _shared_bytes(op)
         counts["transpose"] += rows * sum(x.size for x in self._moved if x.size > 4)
         sums = (

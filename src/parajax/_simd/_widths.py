@@ -52,9 +52,11 @@ class Widths:
         per_part, parts = self.native, self._most_parts
         while per_part > 2 and per_part >= 2 * rows:
             per_part //= 2
+        # With few rows to refill from, most lanes wait for the slowest.
+        groups = 2 if self._program.refilled is None else 6
         # A second part gains so much that it is worth spilling into the shared cache.
         while parts > 1 and (
-            2 * parts * per_part > rows
+            groups * parts * per_part > rows
             or parts * per_part * self.row_bytes > CACHE_BYTES * (4 if parts == 2 else 0.5)
         ):
             parts -= 1

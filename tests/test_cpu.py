@@ -105,8 +105,9 @@ def test_one_device_warns_at_the_callers_line_if_xla_could_use_more():
         costly = lambda x: jnp.sin(x.astype("float8_e5m2").astype(float)) ** x
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            assert np.allclose(parajax.parallelize(costly)(x), np.sin(1))
-            jax.jit(parajax.parallelize(costly))(x)
+            assert np.allclose(parajax.parallelize(costly, engine="xla")(x), np.sin(1))
+            jax.jit(parajax.parallelize(costly, engine="xla"))(x)
+            parajax.parallelize(costly)(x)  # auto leaves it whole, to XLA's own threads
             parajax.stream(costly)(x)
             parajax.parallelize(costly, max_devices=1)(x)
             parajax.vectorize(jnp.negative)(x)

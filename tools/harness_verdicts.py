@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 
 # The engine's math functions and XLA's are each within 4 units in the last place.
 _UNITS = 8
@@ -126,3 +127,24 @@ _FACTORIZATIONS = {"eigh": _same_eigh, "svd": _same_svd, "qr": _same_qr}
 def factors_agree(group, actual, expected):
     """Whether both are factors of the right form, of one matrix. Their signs are free."""
     return group in _FACTORIZATIONS and _FACTORIZATIONS[group](actual, expected)
+
+
+def ties_explain(group, operands, actual, expected):
+    """Whether both choose the same values, from places that hold them. XLA's choice is unstable."""
+    if group != "approx_top_k" or not np.array_equal(actual[0], expected[0]):
+        return False
+    values, places = actual
+    distinct = (np.diff(np.sort(places, -1), axis=-1) > 0).all()
+    return distinct and np.array_equal(np.take_along_axis(operands[0], places, -1), values)
+
+
+_EXACT = {"lgamma": scipy.special.gammaln, "digamma": scipy.special.digamma}
+
+
+def is_more_exact(group, operands, actual, expected):
+    """Whether each number is XLA's, or nearer than XLA's to SciPy's in double precision."""
+    if group not in _EXACT:
+        return False
+    (a,), (b,), exact = actual, expected, _EXACT[group](operands[0].astype(float))
+    nearer = abs(a - exact) <= abs(b - exact) + _last_places(b)
+    return _within(a, b, np.where(nearer, np.inf, 0))

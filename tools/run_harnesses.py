@@ -131,7 +131,7 @@ class Case:
         types = [[(x.shape, x.dtype) for x in results] for results in (actual, self.expected)]
         if types[0] != types[1]:
             return "wrong", f"types {types[0]} for {types[1]}"
-        outcome = "equal", ""
+        outcome, group = ("equal", ""), self.harness.group_name
         for row in range(ROWS):
             source = row if way == "mapped" else 0
             ours, theirs = _take(actual, row), _take(self.expected, source)
@@ -139,8 +139,12 @@ class Case:
                 continue
             if verdicts.rounding_explains(ours, theirs, [_take(x, source) for x in self.nearby]):
                 outcome = "loose", "rounding"
-            elif verdicts.factors_agree(self.harness.group_name, ours, theirs):
+            elif verdicts.factors_agree(group, ours, theirs):
                 outcome = "loose", "other factors of the same matrix"
+            elif verdicts.ties_explain(group, _take(self.operands, source), ours, theirs):
+                outcome = "loose", "other places of equal values"
+            elif verdicts.is_more_exact(group, _take(self.operands, source), ours, theirs):
+                outcome = "loose", "nearer to the exact value than XLA"
             else:
                 return "wrong", f"row {row}, {_worst_element(ours, theirs)}"
         return outcome

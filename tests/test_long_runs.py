@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import time
+import types
 import warnings
 
 import jax
@@ -20,6 +21,7 @@ from test_checkpoint import SAMPLES, run_every_kind, snapshot, stored_rows
 
 import parajax
 from parajax import stream
+from parajax._base import _files
 from parajax._stream import _inputs
 
 X = np.arange(100.0, dtype="f4")
@@ -187,6 +189,10 @@ def test_a_reused_buffer(monkeypatch):
     [
         ({"id": "another"}, "whose id is not that of its manifest.json"),
         ({"rows": "100"}, "manifest.json whose field `rows`"),
+        ({"rows": 10**15}, "manifest.json whose field `rows`"),
+        ({"outputs": []}, r"field `result\.axes`"),
+        ({"outputs": [], "result": None}, "number of outputs is not|output `result` is new"),
+        ({"rows": 10**15, "inputs": {}}, "do not fit in memory|has only 100"),
         ({"version": "2"}, "field `version`"),
         ({"chunk_size": 0}, "field `chunk_size`"),
         ({"engine": ["xla"]}, "field `engine`"),
@@ -210,6 +216,49 @@ def test_a_bad_manifest_costs_no_block(tmp_path, change, words):
         with pytest.raises(ValueError, match=words):
             open_(tmp_path)
     assert snapshot(tmp_path) == before
+
+
+def test_a_folder_in_a_blocks_place(tmp_path):
+    begin(jnp.negative, tmp_path)
+    (tmp_path / "rows-000000000090-000000000100.npz").mkdir()
+    for open_ in (parajax.load, lambda x: stream(jnp.negative, checkpoint=x)(X).collect()):
+        with pytest.raises(ValueError, match=r"a folder where the block rows-0+90.*Move it away"):
+            open_(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "change", [{"setting": None}, {"program": 3}, {"failures": {"500": "far off"}}]
+)
+def test_a_block_with_bad_details_is_computed_again(tmp_path, change):
+    begin(jnp.negative, tmp_path)
+    arrays = dict(np.load(path := min(tmp_path.glob("*.npz"))))
+    details = json.dumps({**json.loads(arrays["details"].tobytes()), **change})
+    np.savez(path, **{**arrays, "details": np.frombuffer(details.encode(), np.uint8)})
+    assert not parajax.load(tmp_path).done[:10].any()
+    assert_same(stream(jnp.negative, checkpoint=tmp_path)(X).collect(), -X)
+
+
+def test_on_windows_a_file_is_replaced_once_its_reader_has_left(tmp_path, monkeypatch):
+    replace, refusals = os.replace, [PermissionError()] * 3
+
+    def when_free(*paths):
+        if refusals:
+            raise refusals.pop()
+        replace(*paths)
+
+    monkeypatch.setattr(_files, "sys", types.SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(os, "replace", when_free)
+    _files.write_atomically(tmp_path / "file", lambda file: file.write(b"new"))
+    assert ((tmp_path / "file").read_bytes(), refusals) == (b"new", [])
+
+
+def test_on_macos_a_file_is_flushed_to_the_disk_itself(tmp_path, monkeypatch):
+    commands = []
+    monkeypatch.setattr(_files, "sys", types.SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr("fcntl.F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr("fcntl.fcntl", lambda descriptor, command: commands.append(command))
+    _files.write_atomically(tmp_path / "file", lambda file: file.write(b"new"))
+    assert commands == [51]
 
 
 def test_hidden_entries_and_overlapping_blocks_are_left_alone(tmp_path):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._base._arrays import DType, HostArray, Shape
-from .._base._files import UNFINISHED_SUFFIX, write_atomically
+from .._base._files import UNFINISHED_SUFFIX, patiently, write_atomically
 from .._call._results import Output
 from .._core import _sums
 from .._core._job import COMPILED
@@ -67,9 +67,9 @@ def read_manifest(folder: Path, *, alone: bool = True) -> Manifest | None:
 
 def _parse_manifest(folder: Path) -> Manifest:
     try:
-        manifest: Manifest = json.loads((folder / MANIFEST).read_bytes())
+        manifest: Manifest = json.loads(patiently((folder / MANIFEST).read_bytes))
         ours = manifest["format"] == FORMAT
-    except (ValueError, TypeError, KeyError, RecursionError):
+    except (ValueError, TypeError, KeyError, RecursionError, IsADirectoryError):
         ours = False
     if not ours:
         raise refusal(folder, f"has a {MANIFEST} that is damaged or is not a checkpoint's")
@@ -137,6 +137,10 @@ def _bad_fields(manifest: Manifest) -> Iterator[str]:
                 dtype=is_text,
                 sha256=is_text,
             )
+            if entry["axis"] is not None and entry["shape"][entry["axis"] :][:1] != [
+                manifest["rows"]
+            ]:
+                yield "rows"
     for i, entry in enumerate(outputs := manifest["outputs"]):
         yield from check(
             f"outputs[{i}].",
@@ -208,6 +212,9 @@ def read_block(
         content = path.read_bytes()
     except FileNotFoundError:
         return None
+    except IsADirectoryError:
+        problem = f"has a folder where the block {path.name} belongs"
+        raise refusal(folder, problem, "Move it away, or choose") from None
     try:
         return _parse_block(content, checkpoint_id, Block(*span, []), outputs)
     except MemoryError:
@@ -247,6 +254,8 @@ def _parse_block(
             raise _ForeignBlockError("id")
         if details["rows"] != [block.start, block.stop]:
             return None
+        if sum(name.startswith("output") for name in file) > len(outputs):
+            raise _ForeignBlockError("number of outputs")
         for i, output in enumerate(outputs):
             values, shape = file[f"output{i}"], output.row.full_shape(block.stop - block.start)
             if output.is_reduced:  # version 1 has the totals for a mean of integers as integers
@@ -266,4 +275,6 @@ def _parse_block(
             block.samples = {row: [y[i, ...] for y in samples] for i, row in enumerate(sampled)}
     block.failures = {int(row): message for row, message in details["failures"].items()}
     block.setting, block.program = details["setting"], details.get("program")
-    return block
+    texts = (block.setting, block.program or "", *block.failures.values())
+    inside = all(block.start <= row < block.stop for row in (*block.failures, *block.samples))
+    return block if inside and all(isinstance(x, str) for x in texts) else None

@@ -64,7 +64,13 @@ def load(folder: str | os.PathLike[str]) -> Saved:
             "it is made when the run is first iterated or collected."
         )
     outputs, rows = _outputs(manifest), manifest["rows"]
-    whole, done = Block.empty(0, rows, outputs), np.zeros(rows, bool)
+    try:
+        whole, done = Block.empty(0, rows, outputs), np.zeros(rows, bool)
+    except (MemoryError, ValueError):
+        raise ValueError(
+            f"checkpoint {str(path)!r} has {rows:,} rows by its {_format.MANIFEST}, which do not "
+            "fit in memory. Read its blocks one by one with NumPy, or restore the manifest."
+        ) from None
     for output, values in zip(outputs, whole.values, strict=True):
         if not output.is_reduced:
             values[...] = missing(values.dtype)

@@ -76,6 +76,7 @@ class Recheck:
         build, _, chunk = block.setting.rpartition(CHUNKS_OF)
         if (
             build == computer.build
+            and chunk.isdecimal()
             and computer.job.only_chunk is None
             and block.setting != computer.setting
         ):

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, halvings, never_light, rows  # noqa: F401
+from helpers import assert_same, compiles, halvings, never_light, rows  # noqa: F401
 
 from parajax import vectorize
 from parajax._vectorize import _grid
@@ -141,11 +141,21 @@ def test_in_other_contexts():
         ({"batch_size": True}, TypeError),
         ({"batch_size": -1}, ValueError),
         ({"max_devices": 0}, ValueError),
+        ({"engine": "fast"}, ValueError),
     ],
 )
 def test_bad_options(options, error):
     with pytest.raises(error, match=next(iter(options))):
         vectorize(apply, **options)
+
+
+@pytest.mark.parametrize("engine", ["xla", "simd", "row"])
+def test_the_engine_can_be_chosen(engine):
+    a, b = 90 * rows(7, 1), rows(8)
+    with compiles() as seen:
+        result = vectorize(lambda a, b: halvings(a * b), engine=engine, max_devices=None)(a, b)
+    assert ("simd" in seen) == (engine != "xla")
+    assert_same(result, jnp.vectorize(halvings)(a * b))
 
 
 def test_bad_shapes():

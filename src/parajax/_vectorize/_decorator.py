@@ -12,12 +12,13 @@ import numpy as np
 
 from .._base._arrays import Array, PyTree, Shape
 from .._base._cache import RecentCache
-from .._base._checks import check_count, is_integer
+from .._base._checks import check_choice, check_count, is_integer
 from .._base._leaves import is_data
 from .._call._arguments import Call, Parameters, Sorter
 from .._call._options import Options
 from .._call._results import Result, take_apart
 from .._call._wrapper import Wrapper
+from .._core._job import ENGINES, Engine
 from .._jaxprs import _context
 from ._closed import OpenError, check_plain, snapshot
 from ._grid import Row, RowType, map_grid, trace_row
@@ -35,10 +36,17 @@ def vectorize(
     ndim: Ndim = 0,
     batch_size: int | None = 0,
     max_devices: int | None = 1,
+    engine: Engine = "auto",
 ) -> Callable[P, R]: ...
 @overload
 def vectorize(
-    func: None = None, /, *, ndim: Ndim = 0, batch_size: int | None = 0, max_devices: int | None = 1
+    func: None = None,
+    /,
+    *,
+    ndim: Ndim = 0,
+    batch_size: int | None = 0,
+    max_devices: int | None = 1,
+    engine: Engine = "auto",
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def vectorize(
     func: Callable[P, R] | None = None,
@@ -47,6 +55,7 @@ def vectorize(
     ndim: Ndim = 0,
     batch_size: int | None = 0,
     max_devices: int | None = 1,
+    engine: Engine = "auto",
 ) -> Callable[P, R] | Callable[[Callable[P, R]], Callable[P, R]]:
     """Map a function of one row over leading axes that broadcast as in NumPy.
 
@@ -57,7 +66,9 @@ def vectorize(
             from the dict, passes the argument through untouched.
         batch_size: The most rows at once, over the whole grid and all devices. `0` chooses from
             the traced program. `None` is one row at a time on each device, without `jax.vmap`.
-        max_devices: The most devices to use, or `None` for all.
+        max_devices: The most devices to use, or `None` for all. It bounds the threads of
+            parajax's own engines too.
+        engine: As for `parallelize`. A `batch_size` other than 0 makes auto choose XLA.
 
     Returns:
         A function whose outputs start with the broadcast leading axes of its arguments.
@@ -78,12 +89,13 @@ def vectorize(
         batch_size = check_count("batch_size", batch_size, "or None", least=0)
     if max_devices is not None:
         max_devices = check_count("max_devices", max_devices, "or None for all devices")
+    check_choice("engine", engine, ENGINES)
 
     if func is None:
         return functools.partial(
-            Vectorized, ndim=ndim, batch_size=batch_size, max_devices=max_devices
+            Vectorized, ndim=ndim, batch_size=batch_size, max_devices=max_devices, engine=engine
         )
-    return Vectorized(func, ndim, batch_size, max_devices)
+    return Vectorized(func, ndim, batch_size, max_devices, engine)
 
 
 def _ranks_by_parameter(ndim: Any, parameters: Parameters) -> dict[str, int]:
@@ -125,10 +137,15 @@ class Vectorized(Wrapper, Generic[P, R]):
     """A function that `vectorize` has decorated."""
 
     def __init__(
-        self, func: Callable[P, R], ndim: Ndim, batch_size: int | None, max_devices: int | None
+        self,
+        func: Callable[P, R],
+        ndim: Ndim,
+        batch_size: int | None,
+        max_devices: int | None,
+        engine: Engine = "auto",
     ) -> None:
-        super().__init__(func, ndim, batch_size, max_devices)
-        self._func, self._limits = func, (batch_size, max_devices)
+        super().__init__(func, ndim, batch_size, max_devices, engine)
+        self._func, self._limits = func, (batch_size, max_devices, engine)
         self._parameters = Parameters(func)
         self._ranks = _ranks_by_parameter(ndim, self._parameters)
         self._sorter = Sorter(func, Options(in_axes=None), lenient=True)

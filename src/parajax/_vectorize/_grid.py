@@ -14,7 +14,7 @@ from .._base._cache import RecentCache
 from .._base._leaves import RowIndex
 from .._call._options import Options
 from .._core import _devices
-from .._core._job import ChunkSize
+from .._core._job import ChunkSize, Engine
 from .._jaxprs import _context, _sizes, _walk
 from .._jaxprs._fingerprint import fingerprint
 from .._parallelize import Parallelized
@@ -90,6 +90,7 @@ def map_grid(
     grid: Shape,
     batch_size: int | None,
     max_devices: int | None,
+    engine: Engine,
 ) -> list[Array]:
     """Map `row` over `grid`. The last `ranks[i]` axes of operand `i` belong to one row."""
     tails = [x.shape[x.ndim - rank :] for x, rank in zip(operands, ranks, strict=True)]
@@ -116,7 +117,7 @@ def map_grid(
             max_devices = devices = batch_size
         chunk_size = batch_size // devices
     slabs = _Slabs(row.func, row.identity, outer, grid[depth:], leading, batch_size is None)
-    outputs = _core(max_devices, chunk_size)(
+    outputs = _core(max_devices, chunk_size, engine)(
         slabs, row.consts, RowIndex(math.prod(outer)), mapped, shared
     )
     return [_reshaped(y, (*outer, *y.shape[1:])) for y in outputs]
@@ -127,12 +128,16 @@ def _reshaped(x: Array, shape: Shape) -> Array:
 
 
 @functools.lru_cache(maxsize=64)
-def _core(max_devices: int | None, chunk_size: ChunkSize) -> Parallelized[..., list[Array]]:
+def _core(
+    max_devices: int | None, chunk_size: ChunkSize, engine: Engine
+) -> Parallelized[..., list[Array]]:
     def vectorized(slabs: _Slabs, *operands: Array) -> list[Array]:
         return slabs(*operands)
 
     in_axes = (None, None, 0, 0, None)
-    return Parallelized(vectorized, Options(max_devices, in_axes=in_axes, chunk_size=chunk_size))
+    return Parallelized(
+        vectorized, Options(max_devices, in_axes=in_axes, chunk_size=chunk_size, engine=engine)
+    )
 
 
 def _trace(

@@ -36,7 +36,8 @@ def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
 @pytest.fixture(scope="module", autouse=True)
 def never_light():
     """Import this, and even the small jobs of that module's tests are divided over the devices."""
-    with mock.patch.object(_planner, "_is_light", return_value=False):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_planner, "_is_light", lambda *_: False)
         yield
 
 

@@ -20,10 +20,33 @@ import parajax
 from parajax import RowMixingWarning, parallelize, stream, vectorize
 
 KEY, W, X = jax.random.key(0), rows(200, seed=1), jnp.arange(1.0, 9.0)
+GRID = jnp.linspace(0.4, 1.6, 9)
 
 
 def ids(x):
     return x.astype(int) % 2
+
+
+def running_sum(x):
+    total = jax.new_ref(jnp.float32(0))
+
+    def step(value):
+        total[...] += value
+        return total[...]
+
+    return lax.map(step, x)
+
+
+def with_first_cleared(x):
+    ref = jax.new_ref(x)
+    ref[0] = jnp.zeros_like(x[0])
+    return ref[...]
+
+
+def cleared_if_any_is_large(x):
+    ref = jax.new_ref(x)
+    lax.cond((x > 7).any(), lambda: ref.__setitem__(..., 0 * x), lambda: None)
+    return ref[...]
 
 
 MIXING = {
@@ -63,6 +86,19 @@ MIXING = {
     "swapped pairs": lambda x: x.reshape(-1, 2)[:, ::-1].ravel(),
     "reshape for transpose": lambda x: jnp.outer(W[:3], x).reshape(-1, 3),
     "enumerate": lambda x: jnp.stack([v * i for i, v in enumerate(x)]),
+    "running sum in a ref": running_sum,
+    "first row of a ref": lambda x: jax.vmap(with_first_cleared, 1, 1)(jnp.outer(x, W[:3])),
+    "write under a mixed cond": cleared_if_any_is_large,
+    "batch groups": lambda x: jnp.repeat(
+        lax.conv_general_dilated(
+            x[:, None, None], W[:2, None, None], (1,), "SAME", batch_group_count=2
+        ).sum((1, 2)),
+        2,
+    ),
+    "svd": lambda x: abs(jnp.linalg.svd(jnp.sin(jnp.outer(x, 9 * W[:6])), full_matrices=False)[0]),
+    "svd of few rows": lambda x: abs(
+        jnp.linalg.svd(jnp.sin(jnp.outer(x, 30 * W[:9])), full_matrices=False)[0]
+    ),
     "reversed": lambda x: jnp.stack([v + 1 for v in x][::-1]),
 }
 
@@ -111,6 +147,18 @@ INDEPENDENT = {
     "wide": lambda x: jnp.cumsum(x[:, 0, :1] * jnp.ones(3127), 1)[:, -1],
     "branch on shape": lambda x: x + 1 if x.shape[0] > 4 else x,
     "shared cond": lambda x: lax.cond(W[0] > 1, jnp.sin, jnp.cos, x),
+    "interp": lambda x: jnp.interp(x, GRID, W[:9]),
+    "digitize": lambda x: (jnp.digitize(x, GRID), jnp.searchsorted(GRID, x)),
+    "tridiagonal_solve": jax.vmap(
+        lambda b: lax.linalg.tridiagonal_solve(W[:4].at[0].set(0), 4 + W[:4], W[:4].at[3].set(0), b)
+    ),
+    "batch groups": jax.vmap(
+        lambda x: lax.conv_general_dilated(
+            x.reshape(2, 2, 4), W[:12].reshape(2, 2, 3), (1,), "SAME", batch_group_count=2
+        )
+    ),
+    "local ref": lambda x: with_first_cleared(x.T).T,
+    "ldexp": lambda x: jnp.ldexp(*jnp.frexp(x)),
     "squeeze": lambda x: x[:, :1].squeeze()[:, 0],
 }
 

@@ -9,6 +9,7 @@ import optimistix as optx
 import pytest
 from helpers import assert_same, rows
 
+import parajax
 from parajax import parallelize
 
 
@@ -82,6 +83,17 @@ def test_optimistix_fits():
     result = fits_and_gradient(parallelize(plain, in_axes={"ys": 0}))
     assert_same(result, jax.jit(lambda: fits_and_gradient(plain))(), 1e-3, 1e-3)
     assert_same(result[0], truth, 1e-3)
+
+
+def test_a_fit_around_a_solve_is_independent():
+    def fit(end):
+        misfit = lambda rate, _: (solve(rate, 1.0, diffrax.Tsit5()).ys[0] - end) ** 2  # noqa: E731
+        return optx.minimise(misfit, optx.BFGS(1e-4, 1e-4), jnp.float32(1), throw=False).value
+
+    ends = rows(7) / 2
+    func = parajax.vmap(fit, engine="xla")
+    assert func.plan(ends).devices == 4
+    assert_same(func(ends), -jnp.log(ends), 1e-2)
 
 
 def test_an_optimistix_solution_comes_out():

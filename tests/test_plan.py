@@ -166,7 +166,7 @@ def test_the_derivative_of_an_uneven_job_stays_clear_of_the_deadlock(monkeypatch
     job = prepare(parallelize(jax.vmap(row), chunk_size=100), (batch(4000, 8, 8),), {})[1].job
     chunks = [
         _planner.exact_chunk(x, 4000, Layout.one("cpu")).chunk_size
-        for x in (job, _derive.batch(_derive.tangent(job, (True,)), (False, True), 4, None))
+        for x in (job, _derive.batch(_derive.tangent(job, (True,)), (False, True), 4))
     ]
     assert chunks == [16, 4]
 

@@ -2,6 +2,7 @@
 
 import random
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -111,6 +112,67 @@ def test_a_collective_runs_whole():
     with pytest.warns(RowMixingWarning):
         check(func, X, axes=(0, (0, None), "i"))
     check(jnp.sin, X, axes=(0, 0, "unused"))
+
+
+COLLECTIVES = {
+    "all_gather": (lambda x: lax.all_gather(x, "i"), None),
+    "all_gather for each": (lambda x: lax.all_gather(x, "i") * x, 0),
+    "tiled": (lambda x: lax.all_gather(x, "i", tiled=True), None),
+    "psum_scatter": (lambda x: lax.psum_scatter(jnp.tile(x, 3) * x[0], "i"), 0),
+    "ppermute": (lambda x: lax.ppermute(x, "i", [(k, (k + 1) % 9) for k in range(9)]), 0),
+    "size": (lambda x: x * lax.axis_size("i"), 0),
+}
+
+
+@pytest.mark.parametrize("name", COLLECTIVES)
+@pytest.mark.parametrize("options", [{}, {"chunk_size": 2}])
+def test_collectives_and_their_gradients(name, options):
+    func, out_axes = COLLECTIVES[name]
+
+    def both(mapped):
+        return mapped(X), jax.jit(jax.grad(lambda x: (mapped(x) ** 2).sum()))(X)
+
+    with pytest.warns(RowMixingWarning, match="a collective over the axis 'i'"):
+        results = both(parajax.vmap(func, 0, out_axes, "i", **options))
+    assert_same(results, both(jax.vmap(func, 0, out_axes, "i")))
+
+
+@pytest.mark.parametrize("options", [{}, {"chunk_size": 2}])
+def test_the_gradient_through_an_outer_maps_axis(options):
+    def gradient(inner):
+        outer = jax.vmap(inner(lambda x: jnp.sin(x) / lax.psum(x, "j")), axis_name="j")
+        return jax.value_and_grad(lambda x: (outer(x) ** 2).sum())(X)
+
+    assert_same(gradient(lambda f: parajax.vmap(f, **options)), gradient(jax.vmap))
+
+
+def test_an_outer_axis_of_the_same_name_is_hidden():
+    def nest(inner):
+        return jax.vmap(inner(lambda x: x / lax.psum(x, "i"), axis_name="i"), axis_name="i")(X)
+
+    with pytest.warns(RowMixingWarning):
+        assert_same(nest(parajax.vmap), nest(jax.vmap))
+
+
+def test_only_a_few_operations_of_one_row_can_mix_rows():
+    inner = parajax.vmap(jnp.sin, engine="simd")
+    check(lambda x: inner(x) * 2, X)
+    assert parajax.vmap(inner).plan(X).devices == 4
+    draw = lambda x: jax.random.uniform(jax.random.key(x.astype(int), impl="rbg"))  # noqa: E731
+    for func in (draw, lambda x: x + eqx.internal.unvmap_max(x.astype(int))):
+        with pytest.warns(RowMixingWarning):
+            check(func, 9 * X[:, 0])
+
+
+def test_the_decorator_form_and_remainders():
+    @parajax.vmap(in_axes=(None, 0), out_axes=1, remainder_strategy="drop")
+    def scale(w, x):
+        return w * x
+
+    assert_same(scale(2.0, X), 2 * X[:8].T)
+    assert scale.__name__ == "scale"
+    with pytest.raises(ValueError, match="strict"):
+        parajax.vmap(jnp.sin, remainder_strategy="strict")(X)
 
 
 def test_sums_static_arguments_and_the_usual_methods():

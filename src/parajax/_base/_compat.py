@@ -1,15 +1,22 @@
-"""Every difference between the supported JAX versions."""
+"""What differs between the supported versions of JAX, and what is guessed about it and Equinox.
+
+A guess rests on no public interface, so each has a test that fails when it stops holding.
+"""
 
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any
+import logging
+import re
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Literal
 
 import jax
 import jax.extend.core
 import numpy as np
 from jax.interpreters import mlir
+
+from ._messages import is_library_file
 
 JAX_VERSION: tuple[int, ...] = tuple(jax.__version_info__[:3])
 
@@ -109,3 +116,92 @@ def without_trace_or_mesh() -> Iterator[None]:
 def is_differentiated(x: object) -> bool:
     """Whether `grad` or `jvp` is taking a derivative by `x`. JAX exports only one of these."""
     return type(x).__name__ in ("JVPTracer", "LinearizeTracer")
+
+
+EffectKind = Literal["axis", "check", "ordered", "callback", "write", "local", "other"]
+_EFFECT_KINDS: dict[str, EffectKind] = {
+    "NamedAxis": "axis",  # a collective
+    "Error": "check",
+    "Ordered": "ordered",
+    "Debug": "callback",
+    "IO": "callback",
+    "Write": "write",  # to a mutable array from outside
+    "Accum": "write",
+    "Internal": "local",  # a mutable array that is made inside
+}
+
+
+def effect_kind(effect: Hashable) -> EffectKind:
+    """JAX exports none of the classes of its effects."""
+    name = type(effect).__name__
+    return next((kind for start, kind in _EFFECT_KINDS.items() if name.startswith(start)), "other")
+
+
+_SOLVERS = re.compile(r"[/\\](equinox|diffrax|lineax|optimistix)[/\\]")
+# Equinox's thin wrappers, which act for whoever called them.
+_WRAPPERS = re.compile(r"[/\\]equinox[/\\]_(unvmap|ad|module[/\\]\w+)\.py$")
+
+
+def _author(eqn: Any) -> str:
+    """The file, outside JAX, whose code asked for `eqn`."""
+    traceback = eqn.source_info.traceback
+    files = (code.co_filename for code in (traceback.raw_frames()[0] if traceback else ()))
+    return next((x for x in files if not is_library_file(x) and not _WRAPPERS.search(x)), "")
+
+
+def is_from_a_solver(eqn: Any) -> bool:
+    """Whether Equinox or a solver built on it wrote `eqn`, for its own loops."""
+    return bool(_SOLVERS.search(_author(eqn)))
+
+
+def raises_for_equinox(eqn: Any) -> bool:
+    return bool(re.search(r"equinox[/\\]_errors\.py$", _author(eqn)))
+
+
+def is_callback(eqn: Any) -> bool:
+    """Whether `eqn` runs Python, for any other purpose than raising Equinox's errors."""
+    return "callback" in eqn.primitive.name and not raises_for_equinox(eqn)
+
+
+def is_from_a_library(jaxpr: Any) -> bool:
+    """Whether the function that was traced is JAX's or this package's."""
+    return is_library_file(jaxpr.debug_info.func_src_info.partition(" at ")[2])
+
+
+def is_under_vmap(eqn: Any) -> bool:
+    stack = eqn.source_info.name_stack.stack
+    return any(type(entry).__name__ == "Transform" and entry.name == "vmap" for entry in stack)
+
+
+def is_sparse(node: object) -> bool:
+    """`jax.vmap` has rules of its own for these pytrees."""
+    return type(node).__module__.startswith("jax.experimental.sparse")
+
+
+def callback_loggers() -> list[logging.Logger]:
+    """Those to which JAX writes the traceback of a callback that fails."""
+    names = list(logging.root.manager.loggerDict)
+    return [
+        logging.getLogger(x) for x in names if re.fullmatch(r"jax\..*\.(callback|debugging)", x)
+    ]
+
+
+def operation(eqn: Any) -> tuple[str, Any]:
+    """Its name and parameters. From 0.12, some of `jax.numpy`'s functions share one primitive."""
+    if eqn.primitive.name == "call_hi_primitive":
+        inner = eqn.params.get("_prim")
+        if type(inner).__module__.startswith("jax."):
+            return type(inner).__name__, inner.params
+    return eqn.primitive.name, eqn.params
+
+
+def indexed_axes(eqn: Any) -> list[int]:
+    """The axes of a mutable array that a read or a write does not take whole."""
+    shape = eqn.invars[0].aval.shape
+    steps = eqn.params["tree"].unflatten(eqn.invars[1 if eqn.primitive.name == "get" else 2 :])
+    if len(steps) != 1 or not hasattr(steps[0], "indices"):
+        return list(range(len(shape))) if steps else []
+    spans = [
+        [getattr(x, name, None) for name in ("start", "size", "stride")] for x in steps[0].indices
+    ]
+    return [axis for axis, span in enumerate(spans) if span != [0, shape[axis], 1]]

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from .._base import _compat
-from .._base._arrays import Array, PyTree, ceil_div, rows_first
+from .._base._arrays import Array, PyTree, rows_first
 from .._core import _autodiff, _devices, _engines, _explain, _planner
+from .._core._chunks import regrouped
 from .._core._devices import AnyMesh, Context, Layout, Offer, kept_rows
 from .._core._job import COMPILED, Task
 from .._core._launch import launch
@@ -19,7 +20,7 @@ from .._jaxprs import _context, _sizes
 from ._arguments import Call
 from ._flat import Flat
 from ._results import Output, find_row_axis
-from ._traced import TracedCall, TracedCalls, with_keys
+from ._traced import TracedCall, TracedCalls
 
 _MOST_ROWS = 2_000_000_000  # row indices, with padding, are 32-bit integers
 
@@ -62,8 +63,8 @@ def _compute(
         return []
     if top_level:
         return launch(task, operands)
-    if _context.in_manual_mesh():
-        return _run_in_manual_mesh(traced, task, operands)
+    if _context.in_manual_mesh() or "axis" in job.effects:
+        return _run_inline(traced, task, operands)
     if traced.closes_over_tracers:
         # They will be gone when a derivative wants the function traced for another chunk size.
         task = _planner.traced_now(task, _devices.in_trace(task, operands))
@@ -86,6 +87,8 @@ def plan(traced: TracedCall, task: Task, call: Call) -> Plan:
         return Plan(0, 0, 0, 0, "the batch is empty")
     job, context = task.job, context_of(traced, task, call)
     schedule = _planner.schedule(job, task.rows, context, dry=True)
+    if schedule.kernel is None:
+        job.kernel(schedule.chunk)  # from now on, the plan is for this function
     if schedule.kernel is None and (refusal := _engines.refusal(job, context.layout.platform)):
         schedule = schedule._replace(reason=f"{refusal}\n{schedule.reason.splitlines()[-1]}")
     elif schedule.kernel is not None and context.place == "call":
@@ -115,33 +118,17 @@ def _run_on_explicit_mesh(task: Task, operands: Sequence[Array], mesh: AnyMesh) 
     return list(run(*operands))
 
 
-def _run_in_manual_mesh(traced: TracedCall, task: Task, operands: Sequence[Array]) -> list[Array]:
-    """In the user's `shard_map`, types say which values vary, so the function is traced anew."""
-    job, rows = task.job, task.rows
+def _run_inline(traced: TracedCall, task: Task, operands: Sequence[Array]) -> list[Array]:
+    """Among the axes of a map around the call, JAX itself must transform the loop over chunks."""
+    job, rows, manual = task.job, task.rows, _context.in_manual_mesh()
     if (request := _engines.requested(job.engine)).engine in COMPILED:
-        cause = "the SIMD engine cannot run inside shard_map or pmap"
-        raise _engines.RefusalError(request.source, cause)
-    chunk = _planner.exact_chunk(job, rows, Layout.one(jax.default_backend())).chunk_size
+        cause = "inside shard_map or pmap" if manual else "a collective"
+        raise _engines.RefusalError(request.source, f"the SIMD engine cannot run {cause}")
+    layout = Layout.one(jax.default_backend())
+    chunk = _planner.exact_chunk(job, rows, layout).chunk_size
     chunk = traced.traces.for_chunk(chunk).rows
-    own = len(traced.flat.form.operands)
-
-    def compute(index: Array) -> list[Array]:
-        weight = (index < rows).astype(jnp.float32)
-        index = jnp.minimum(index, rows - 1)
-        pairs = zip(job.inputs, operands, strict=True)
-        inputs = [jnp.asarray(x)[index] if port.mapped else x for port, x in pairs]
-        values, result = traced.flat(index, with_keys(inputs, traced.generators)[:own])
-        kept = (y for y, leaf in zip(values, result.leaves, strict=True) if leaf.wanted is not None)
-        return [
-            x.from_chunk(x.rows_first(y), weight) for x, y in zip(traced.outputs, kept, strict=True)
-        ]
-
-    padded = ceil_div(rows, chunk) * chunk
-    chunks = jax.lax.map(compute, jnp.arange(padded, dtype=jnp.int32).reshape(-1, chunk))
-    return [
-        y.reshape(padded, *port.shape)[:rows] if port.mapped else y.sum(0)
-        for port, y in zip(job.outputs, chunks, strict=True)
-    ]
+    compute = regrouped(traced.traced_anew if manual else job, chunk, job.inputs, job.outputs)
+    return compute(jnp.arange(rows, dtype=jnp.int32), jnp.ones(rows, jnp.float32), *operands)
 
 
 def run_directly(calls: TracedCalls, call: Call, offer: Offer) -> PyTree:

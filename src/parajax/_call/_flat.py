@@ -9,6 +9,7 @@ import numpy as np
 
 from .._base import _leaves
 from .._base._arrays import Array, PyTree
+from .._base._compat import is_sparse
 from ._arguments import Call, spread
 from ._options import Options
 from ._results import Result, take_apart
@@ -37,10 +38,13 @@ class Flat:
             self._apply(self.form.rebuild(moved, self._statics, index)), self._out_axes
         )
 
-    def of_one_row(self, operands: Sequence[Array]) -> list[Array]:
-        """For a function of one row: its arrays, with no `vmap` around it."""
-        result = self._apply(self.form.rebuild(operands, self._statics, None))
-        return take_apart(result, self._out_axes, all_numbers=True)[0]
+    def of_one_row(self, _: Array, operands: Sequence[Array]) -> tuple[list[Array], Result]:
+        """For a function of one row: the same with no `vmap` around it."""
+        arguments = self.form.rebuild(operands, self._statics, None)
+        result = self._apply(arguments)
+        if any(map(is_sparse, _nodes((arguments, result))[0])):
+            raise TypeError("a batch of sparse arrays is more than their leaves with rows")
+        return take_apart(result, self._out_axes, all_numbers=True)
 
     def _apply(self, arguments: tuple[tuple[PyTree, ...], dict[str, PyTree]]) -> PyTree:
         variables = _flax_variables(arguments)
@@ -72,7 +76,7 @@ class Flat:
             wanted = iter(spread(self._out_axes, result, "out_axes"))
             fixed = [[next(wanted) for _ in jax.tree.leaves(x)][:1] == [None] for x in values]
             data = {
-                i: _as_array(x) for i, x in enumerate(values) if _is_sparse(x) or _leaves.is_data(x)
+                i: _as_array(x) for i, x in enumerate(values) if is_sparse(x) or _leaves.is_data(x)
             }
             return {i: x for i, x in data.items() if not fixed[i]}, {
                 i: x for i, x in data.items() if fixed[i]
@@ -83,17 +87,12 @@ class Flat:
         return structure.unflatten([{**by_row, **same}.get(i, x) for i, x in enumerate(values)])
 
 
-def _is_sparse(node: object) -> bool:
-    """`jax.vmap` has rules of its own for these pytrees."""
-    return type(node).__module__.startswith("jax.experimental.sparse")
-
-
 def _nodes(tree: PyTree) -> tuple[list[PyTree], PyTree]:
-    return jax.tree.flatten(tree, is_leaf=_is_sparse)
+    return jax.tree.flatten(tree, is_leaf=is_sparse)
 
 
 def _as_array(node: PyTree) -> PyTree:
-    return node if _is_sparse(node) or _leaves.is_float0(node) else jnp.asarray(node)
+    return node if is_sparse(node) or _leaves.is_float0(node) else jnp.asarray(node)
 
 
 def _flax_variables(tree: PyTree) -> dict[str, PyTree]:

@@ -11,20 +11,21 @@ import jax.numpy as jnp
 from .._base import _leaves
 from .._base._arrays import Array, DType, PyTree, Shape, ceil_div, rows_first, without_axis
 from .._base._cache import RecentCache
+from .._base._compat import effect_kind
 from .._base._messages import RowMixingWarning, warn_at_caller
 from .._core._chunk_size import lapack_can_hang
+from .._core._chunks import regrouped
 from .._core._devices import Offer, kept_rows
 from .._core._engines import requested
 from .._core._job import COMPILED, Job, Kernel, Port, Task
 from .._jaxprs import _context, _walk
 from .._jaxprs._cost import has_costly_branches, read_cost
 from .._jaxprs._derivatives import read_rules
-from .._jaxprs._walk import Jaxpr
 from ._arguments import Call, Sorter
 from ._flat import Flat
 from ._options import Options
 from ._results import Generator, Output, key_port
-from ._traces import Trace, Traces
+from ._traces import Traces
 
 
 class TracedCall:
@@ -56,12 +57,13 @@ class TracedCall:
         cost = read_cost(first.jaxpr, traces.sizes)
         if traces.single_row is not None:
             cost = dataclasses.replace(cost, branches=has_costly_branches(traces.single_row.jaxpr))
-        effects = frozenset(x for x in first.jaxpr.effects if "Internal" not in type(x).__name__)
+        effects = frozenset(map(effect_kind, first.jaxpr.effects))
         # JAX orders effects on one device only. A stack of matrices within a row cannot be chunked
         # clear of the LAPACK deadlock, but LAPACK then spreads it over the cores by itself.
-        ordered = any(type(effect).__name__.startswith("Ordered") for effect in effects)
         stacks = cost.matrix_stacks and lapack_can_hang(jax.default_backend())
-        self._one_device |= traces.only is None and (ordered or stacks)
+        self._one_device |= "axis" in effects
+        self._one_device |= traces.only is None and ("ordered" in effects or stacks)
+        must_run_whole = traces.has_collective or options.chunk_size == "auto"
         self.job = Job(
             name=re.sub(r"\W", "", getattr(func, "__name__", "")) or "function",
             inputs=tuple(port for port, _ in ports),
@@ -72,11 +74,11 @@ class TracedCall:
             make_kernel=functools.partial(self._kernel, self.outputs),
             read_cost=lambda: cost,
             read_rules=functools.cache(functools.partial(read_rules, traces.analysis)),
-            effects=effects,
+            effects=effects - {"local"},
             mixing=traces.mixing,
-            whole=traces.mixing is not None and options.chunk_size == "auto",
+            whole=traces.mixing is not None and must_run_whole,
             only_chunk=traces.only,
-            uses_refs=effects != first.jaxpr.effects,
+            uses_refs="local" in effects,
             nested=nested,
         )
 
@@ -144,7 +146,7 @@ class TracedCall:
         if all(self._by_row):
             return []
         real = self.unmapped_need_all_rows
-        size = 2 if self.traces.any_size and not real else rows
+        size = self.traces.for_chunk(2).rows if self.traces.any_size and not real else rows
         inputs = [
             x if real or not port.mapped else jnp.zeros(port.full_shape(size), port.dtype)
             for port, x in zip(self.job.inputs, operands, strict=True)
@@ -152,14 +154,9 @@ class TracedCall:
         return list(self._unmapped.fetch(size, lambda: self._unmapped_function(size))(*inputs))
 
     def _unmapped_function(self, rows: int) -> Callable[..., list[Array]]:
-        trace = self.traces.at(rows)
-        jaxpr: Jaxpr = trace.jaxpr
-        wanted = [not x for x in self._by_row]
-        live = _walk.live_variables(jaxpr, wanted)
-        jaxpr = jaxpr.replace(
-            outvars=[x for x, keep in zip(jaxpr.outvars, wanted, strict=True) if keep],
-            eqns=[eqn for eqn in jaxpr.eqns if not live.isdisjoint(eqn.outvars)],
-        )
+        trace = self.traces.for_chunk(rows) if self.traces.any_size else self.traces.at(rows)
+        trace = trace if trace.rows == rows else self.traces.at(rows)
+        jaxpr = _walk.pruned(trace.jaxpr, [not x for x in self._by_row])
         evaluate, generators = self.traces.evaluator(trace._replace(jaxpr=jaxpr)), self.generators
         return jax.jit(
             lambda *xs: evaluate(jnp.arange(rows, dtype=jnp.int32), with_keys(xs, generators))
@@ -169,38 +166,44 @@ class TracedCall:
     def rows_job(self) -> Job:
         """The job with no reduction, whose outputs all come by row, and which never runs whole."""
         outputs = [output._replace(wanted=0) for output in self.outputs]
+        auto = self.job.chunk_size == "auto"
         return dataclasses.replace(
             self.job,
             outputs=tuple(output.port for output in outputs),
             make_kernel=functools.partial(self._kernel, outputs),
             # Small chunks would only add to the ways in which a mixed result can vary.
-            chunk_size=None if self.job.whole else self.job.chunk_size,
+            chunk_size=None if self.job.whole and auto else self.job.chunk_size,
             whole=False,
         )
 
     def _kernel(self, outputs: Sequence[Output], chunk: int) -> Kernel:
-        single = self.traces.single_row if chunk == 1 else None
-        trace: Trace = single or self.traces.for_chunk(chunk)
+        row = self.traces.single_row if chunk == 1 else None
+        trace, single = row or self.traces.for_chunk(chunk), row is not None
         # The kernel must not refer to `self`, which may hold tracers.
-        evaluate, size = self.traces.evaluator(trace), trace.rows
-        mapped = [True, *(port.mapped for port in self.job.inputs)]
+        evaluate, mapped = self.traces.evaluator(trace), [port.mapped for port in self.job.inputs]
         generators, by_row = self.generators, self._by_row
 
-        def compute(*operands: Array) -> list[Array]:
+        def kernel(index: Array, weight: Array, *operands: Array) -> list[Array]:
             if single:
                 operands = tuple(x[0] if m else x for m, x in zip(mapped, operands, strict=True))
-            values = evaluate(operands[0], with_keys(operands[1:], generators))
+            values = evaluate(index[0] if single else index, with_keys(operands, generators))
             kept = (jnp.asarray(y) for y, keep in zip(values, by_row, strict=True) if keep)
             return [
-                o.rows_first(y[None] if single else y) for o, y in zip(outputs, kept, strict=True)
+                output.from_chunk(output.rows_first(y[None] if single else y), weight)
+                for output, y in zip(outputs, kept, strict=True)
             ]
 
-        def kernel(index: Array, weight: Array, *operands: Array) -> list[Array]:
-            given = (index, *operands)
-            values = compute(*given) if size == chunk else _regrouped(compute, given, mapped, size)
-            return [output.from_chunk(y, weight) for output, y in zip(outputs, values, strict=True)]
+        if trace.rows == chunk:
+            return kernel
+        return regrouped(kernel, trace.rows, self.job.inputs, [x.port for x in outputs])
 
-        return kernel
+    def traced_anew(self, index: Array, weight: Array, *operands: Array) -> list[Array]:
+        """A chunk in the user's `shard_map`, where types say which values vary."""
+        own = len(self.flat.form.operands)
+        values, _ = self.flat(index, with_keys(operands, self.generators)[:own])
+        kept = (y for y, keep in zip(values, self._by_row, strict=True) if keep)
+        pairs = zip(self.outputs, kept, strict=True)
+        return [output.from_chunk(output.rows_first(y), weight) for output, y in pairs]
 
     def warn_of_mixing(self, streamed: bool = False) -> None:
         job = self.job
@@ -219,24 +222,9 @@ class TracedCall:
             f"the function may mix rows, through {job.mixing}. {outcome}. Compute that outside and "
             "pass it as an argument, or write the function for one row and use parajax.vmap."
             + " If the rows are independent after all, set chunk_size."
-            * (job.whole and not streamed),
+            * (job.whole and not streamed and not self.traces.has_collective),
             RowMixingWarning,
         )
-
-
-def _regrouped(
-    compute: Callable[..., list[Array]],
-    operands: Sequence[Array],
-    mapped: Sequence[bool],
-    size: int,
-) -> list[Array]:
-    """Compute a chunk with a function that takes `size` rows at a time."""
-    rows = len(operands[0])
-    index = jnp.minimum(jnp.arange(ceil_div(rows, size) * size), rows - 1).reshape(-1, size)
-    groups = jax.lax.map(
-        lambda i: compute(*(x[i] if m else x for m, x in zip(mapped, operands, strict=True))), index
-    )
-    return [y.reshape(index.size, *y.shape[2:])[:rows] for y in groups]
 
 
 def with_keys(operands: Sequence[Array], generators: Sequence[Generator]) -> list[Array]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,13 +10,16 @@ import jax.numpy as jnp
 
 from .._base._arrays import Array, Shape, without_axis
 from .._base._cache import RecentCache
+from .._base._messages import warn_at_caller
 from .._jaxprs import _context, _sizes, _walk
 from .._jaxprs._fingerprint import content_digest
-from .._jaxprs._pieces import Formulas
-from .._jaxprs._rows import Analysis, Mixed, Rows, State
+from .._jaxprs._formulas import Formulas
+from .._jaxprs._freeze import frozen
+from .._jaxprs._independence import Analysis, Mixed, Rows, State
 from .._jaxprs._walk import Jaxpr
 from ._arguments import Call
 from ._flat import Flat
+from ._one_row import RowTrace, is_bound
 from ._results import Result, find_row_axis, not_one_per_row
 
 _PRIMES = (53, 59, 61, 67, 71, 79, 83, 89, 97, 101, 103, 107, 109, 113, 127, 131)
@@ -40,32 +43,62 @@ class Traces:
 
     If the function allows it, that one has a symbol for the number of rows, and holds for any
     batch. If not, as when it calls `len`, it has a prime, and is compared with the real size's.
+
+    A function of one row runs once. One of a batch has to run again for each chunk size, and a
+    trace that shows it to have changed meanwhile is not used.
     """
 
     def __init__(self, flat: Flat, call: Call, rows: int, shard: int, *, keep_mesh: bool) -> None:
         self._flat, self._keep_mesh, self._types = flat, keep_mesh, call.types()
         self._traces: RecentCache[Trace] = RecentCache(8)
-        self._result_varies = False
+        self._reference: Trace | None = None  # the first that results have come from
+        self._result_varies, self.any_size = False, False
         self.only: int | None = None  # the one size for which it can be traced, if not the batch's
         self.mixing: str | None = None
-        symbolic = self._attempt(_sizes.symbol())
-        symbolic = None if symbolic and _sizes.scans_in_groups(symbolic.jaxpr) else symbolic
-        self.any_size = symbolic is not None
-        self.first, other = (
-            (symbolic, None) if symbolic else self._concrete(max(rows, 1), max(shard, 1))
-        )
+        self.has_collective = False  # over its own axis
+        self._row: RowTrace | None = None
+        if flat.one_row is not None and not keep_mesh:
+            self._read_row(flat.one_row.axis_name)
+        self.first, other = self._first_traces(max(rows, 1), max(shard, 1))
         self.row_axes = self._find_row_axes(other)
         self.captured = [x for x in self.first.consts if _is_passed_in(x)]
-        sizes = _sizes.symbolic() if symbolic else other and self._compared(other)
+        sizes = _sizes.symbolic() if self.any_size else other and self._compared(other)
         self.sizes = sizes or _sizes.guessed(self.first.rows)
         self.analysis = Analysis(self.sizes)
         self.states: list[State] = [Rows()] * len(self.row_axes)
         if sizes is not None:
             self._follow_rows(self.first, self.analysis)
-        if self.only is None and (sizes is None or self.mixing) and not symbolic:
+        self._trusted = self._row is not None and self._row.keeps_rows_apart
+        if self._trusted:
+            self.mixing, self.states = None, [x if x is None else Rows() for x in self.row_axes]
+        elif self.only is None and (sizes is None or self.mixing) and not self.any_size:
             alike = other is not None and self._same_formulas(other)
             unknown = "steps that change with the number of rows, in " + self._function_place()
             self.mixing = None if alike else self.mixing or unknown
+
+    def _read_row(self, axis_name: Hashable) -> None:
+        """Without the axis, any use of its name is an error, unless an outer map has it too."""
+        self.has_collective = axis_name is not None and is_bound(axis_name)
+        if not self.has_collective:
+            try:
+                trace = self._run(self._flat.of_one_row, None)
+                self._row = RowTrace(*trace[1:], self._mapped(trace)[len(trace.consts) + 1 :])
+            except Exception as error:  # any other comes up again under `vmap`, or does not matter
+                self.has_collective = axis_name is not None and isinstance(error, NameError)
+        if self.has_collective:
+            self.mixing = f"a collective over the axis {axis_name!r}"
+
+    def _first_traces(self, rows: int, shard: int) -> tuple[Trace, Trace | None]:
+        if self.has_collective:
+            return self._traces.put(rows, self._trace(rows)), None
+        symbolic = self._attempt(_sizes.symbol())
+        if symbolic and not _sizes.is_irregular(symbolic.jaxpr):
+            self.any_size = True
+            return symbolic, None
+        first, real = self._concrete(rows, shard)
+        if real is not None and _changes_otherwise(first, real):
+            return real, None
+        return first, real
 
     def _attempt(self, rows: int) -> Trace | None:
         with contextlib.suppress(Exception):
@@ -92,6 +125,11 @@ class Traces:
 
     def _find_row_axes(self, other: Trace | None) -> list[int | None]:
         first, axes = self.first, []
+        if self._flat.one_row is not None:
+            return [
+                find_row_axis(x, y, first.rows, [0])
+                for x, y in zip(first.result.leaves, first.shapes, strict=True)
+            ]
         if other is not None and list(map(len, other.shapes)) != list(map(len, first.shapes)):
             first, other = other, None
         for place, (leaf, shape) in enumerate(zip(first.result.leaves, first.shapes, strict=True)):
@@ -152,7 +190,7 @@ class Traces:
 
     def for_chunk(self, rows: int) -> Trace:
         """A trace for `rows` rows, or for another number if the function differs at this one."""
-        if self.mixing is not None or self.only is not None:
+        if self.mixing is not None or self.only is not None or self._trusted:
             return self.at(rows)
         try:
             trace = self.at(rows)
@@ -160,9 +198,32 @@ class Traces:
             if self.any_size and rows > 1:
                 raise
             return self.for_chunk(2) if rows == 1 else self.first
-        if self.any_size or trace is self.first or self._does_the_same(trace):
+        if self.any_size:
+            return self._unless_changed(trace)
+        if trace is self.first or self._does_the_same(trace):
             return trace
         return self.for_chunk(2) if rows == 1 else self.first
+
+    def _unless_changed(self, trace: Trace) -> Trace:
+        self._reference = reference = self._reference or trace
+        if self._row is not None or trace is reference or _are_alike(reference, trace):
+            return trace
+        # A jitted function remembers its trace at the old size, so the constants must be looked at.
+        kept = _floats(self.first) & _floats(reference) <= _floats(trace)
+        if kept and self._repeats(reference):  # then its steps merely follow the size
+            return trace
+        warn_at_caller(
+            "the function, or a value that it closes over, has changed since it was first traced. "
+            "All results are those of the old function, and may come more slowly. Pass what "
+            "changes as an argument, or call clear_cache()."
+        )
+        return reference
+
+    def _repeats(self, old: Trace) -> bool:
+        if (new := self._attempt(old.rows)) is None or _are_alike(old, new):
+            return new is not None
+        # Some traces never repeat: `checkify` gives each check a new number.
+        return _floats(old) == _floats(new) and not _are_alike(new, self._trace(old.rows))
 
     def _does_the_same(self, trace: Trace) -> bool:
         if (sizes := self._compared(trace)) is not None:
@@ -193,26 +254,10 @@ class Traces:
 
     @functools.cached_property
     def single_row(self) -> Trace | None:
-        """A function of one row without `vmap`, in which a `cond` is still a branch.
-
-        None if `vmap` gives the function a meaning of its own.
-        """
-        if self._flat.one_row is None or self.mixing is not None:
+        """The function of one row without `vmap`, unless that gives it a meaning of its own."""
+        if self._row is None or self.mixing is not None or not self._row.needs_no_vmap:
             return None
-        try:
-            jaxpr, consts = self._run(lambda _, *xs: self._flat.of_one_row(xs), ())
-        except Exception:  # it uses its axis name
-            return None
-        shapes = [
-            s if axis is None else s[1:]
-            for s, axis in zip(self.first.shapes, self.row_axes, strict=True)
-        ]
-        trace = Trace(1, jaxpr, consts, self.first.result)
-        special = any(
-            eqn.primitive.name == "custom_vmap_call" or _walk.is_callback(eqn)
-            for eqn in _walk.all_equations(jaxpr)
-        )
-        return None if special or jaxpr.effects or trace.shapes != shapes else trace
+        return Trace(1, *self._row[:3])
 
     def evaluator(self, trace: Trace) -> Callable[[Array, Sequence[Array]], list[Array]]:
         """A trace as a function of the row indices and the operands, then the captured arrays."""
@@ -228,25 +273,29 @@ class Traces:
         return evaluate
 
     def _trace(self, rows: int) -> Trace:
-        results = []
+        return self._run(self._flat if self._row is None else self._row.vmapped, rows)
 
-        def func(index: Array, *operands: Array) -> list[Array]:
-            arrays, result = self._flat(index, operands)
-            results.append(result)
-            return arrays
-
-        return Trace(rows, *self._run(func, (rows,)), results[0])
-
-    def _run(self, func: Callable[..., list[Array]], rows: Shape) -> tuple[Jaxpr, list[Array]]:
-        types = [jax.ShapeDtypeStruct(rows, jnp.int32)]
+    def _run(self, func: Callable[..., tuple[list[Array], Result]], rows: int | None) -> Trace:
+        """With None for `rows`, on one row that has no axis for them."""
+        lead, results = () if rows is None else (rows,), []
+        types = [jax.ShapeDtypeStruct(lead, jnp.int32)]
         for leaf, (shape, dtype, weak) in zip(self._flat.form.operands, self._types, strict=True):
-            shape = shape if leaf.axis is None else (*rows, *without_axis(shape, leaf.axis))
+            shape = shape if leaf.axis is None else (*lead, *without_axis(shape, leaf.axis))
             types.append(jax.ShapeDtypeStruct(shape, dtype, weak_type=weak))
+
+        def arrays(index: Array, *operands: Array) -> list[Array]:
+            values, result = func(index, operands)
+            results.append(result)
+            return values
+
         try:
-            return _context.trace_apart(func, types, keep_mesh=self._keep_mesh)
+            jaxpr, consts = _context.trace_apart(arrays, types, keep_mesh=self._keep_mesh)
         except Exception as error:
             self._add_advice(error)
             raise
+        if self._row is None:
+            jaxpr, consts = frozen(jaxpr, consts)
+        return Trace(1 if rows is None else rows, jaxpr, consts, results[0])
 
     def _add_advice(self, error: Exception) -> None:
         operands, text = self._flat.form.operands, str(error)
@@ -269,6 +318,25 @@ class Traces:
                 f"{error}\n\nShared numbers are traced: here, {names}. If one sets a shape or "
                 f"steers Python code, make it static, as in static_argnames={parameters}.",
             )
+
+
+def _changes_otherwise(a: Trace, b: Trace) -> bool:
+    """Whether an output has rows, and another axis whose size is no multiple of their number."""
+    pairs = (x for x in zip(a.shapes, b.shapes, strict=False) if len(x[0]) == len(x[1]))
+    factors = (set(_sizes.between(*pair, (a.rows, b.rows)).values()) for pair in pairs)
+    return {1, None} in factors
+
+
+def _are_alike(a: Trace, b: Trace) -> bool:
+    """Whether two traces have the same steps and constants."""
+    sizes = _sizes.compared((a.jaxpr, b.jaxpr), (a.consts, b.consts), (a.rows, b.rows))
+    return sizes is not None and not sizes.counts
+
+
+def _floats(trace: Trace) -> set[Hashable]:
+    constants = (*trace.consts, *_walk.constants(trace.jaxpr))
+    floats = (x for x in constants if jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact))
+    return {id(x) if isinstance(x, jax.Array) else content_digest(x) for x in floats}
 
 
 def _is_passed_in(constant: Array) -> bool:

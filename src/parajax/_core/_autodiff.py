@@ -157,17 +157,14 @@ def _transpose(
 def _batch(
     axis: Any, operands: Sequence[Array], dims: Sequence[int | None], *, task: Task, **_: object
 ) -> tuple[list[Array], list[int | None]]:
-    named = any(getattr(effect, "name", None) == axis.name for effect in task.job.effects)
     batched = tuple(dim is not None for dim in dims)
-    if not named and not any(batched):
+    if not any(batched):
         return _bind(task, operands), [None] * len(task.job.outputs)
     moved = [
         x if dim is None else jnp.moveaxis(x, dim, int(port.mapped))
         for port, x, dim in zip(task.job.inputs, operands, dims, strict=True)
     ]
-    bigger = task._replace(
-        job=_derive.batch(task.job, batched, axis.size, axis.name if named else None)
-    )
+    bigger = task._replace(job=_derive.batch(task.job, batched, axis.size))
     pairs = zip(task.job.outputs, _bind(bigger, moved), strict=True)
     return [jnp.moveaxis(y, int(port.mapped), 0) for port, y in pairs], [0] * len(task.job.outputs)
 

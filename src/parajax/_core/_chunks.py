@@ -9,7 +9,7 @@ from jax import lax
 
 from .._base._arrays import Array, HostArray, aligned_empty, ceil_div
 from . import _sums
-from ._job import Job
+from ._job import Job, Kernel, Port
 
 # The places in a program's `control`. Its two flags are read in turn, so XLA cannot read them once.
 ROWS, OFFSET, FLAGS = 0, 1, slice(2, 4)
@@ -104,3 +104,28 @@ def _store(rows: Array, start: Array, chunk: Array, padded: bool) -> Array:
         return lax.dynamic_update_slice_in_dim(rows, chunk, start, 0, allow_negative_indices=False)
     index = start + jnp.arange(len(chunk), dtype=jnp.int32)
     return rows.at[index].set(chunk, mode="drop", unique_indices=True, indices_are_sorted=True)
+
+
+def regrouped(kernel: Kernel, size: int, inputs: Sequence[Port], outputs: Sequence[Port]) -> Kernel:
+    """A function of any number of rows from one of `size`. JAX can differentiate this loop."""
+
+    def in_groups(index: Array, weight: Array, *operands: Array) -> list[Array]:
+        rows = len(index)
+        if rows == size:
+            return kernel(index, weight, *operands)
+
+        def group(places: Array) -> list[Array]:
+            at = jnp.minimum(places, rows - 1)
+            pairs = zip(inputs, operands, strict=True)
+            own = [jnp.asarray(x)[at] if port.mapped else x for port, x in pairs]
+            return kernel(
+                index[at], jnp.where(places < rows, weight[at], _sums.PADDING_WEIGHT), *own
+            )
+
+        places = jnp.arange(ceil_div(rows, size) * size, dtype=jnp.int32).reshape(-1, size)
+        return [
+            y.reshape(places.size, *port.shape)[:rows] if port.mapped else y.sum(0, dtype=y.dtype)
+            for port, y in zip(outputs, lax.map(group, places), strict=True)
+        ]
+
+    return in_groups

@@ -6,7 +6,7 @@ therefore recomputes its chunk's forward pass and keeps nothing from one chunk t
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
@@ -53,7 +53,7 @@ def tangent(job: Job, perturbed: Mask) -> Job:
         def func(*moving: Array) -> list[Array]:
             return select(inexact, kernel(index, weight, *merge(perturbed, moving, fixed)))
 
-        if any(type(effect).__name__ == "ErrorEffect" for effect in job.effects):
+        if "check" in job.effects:
             # The forward pass reports failed checks; `checkify` cannot reach them in here.
             func = _ignore_checks(func)
         return list(jax.jvp(func, select(perturbed, operands[:count]), list(operands[count:]))[1])
@@ -93,7 +93,7 @@ def transpose(job: Job, linear: Mask, nonzero: Mask) -> Job:
 
 
 @kept_with_job
-def batch(job: Job, batched: Mask, size: int, name: Hashable) -> Job:
+def batch(job: Job, batched: Mask, size: int) -> Job:
     """Give the `batched` inputs and all outputs one more axis, right after the rows."""
 
     def grow(port: Port) -> Port:
@@ -103,7 +103,7 @@ def batch(job: Job, batched: Mask, size: int, name: Hashable) -> Job:
         in_axes = [int(p.mapped) if b else None for p, b in zip(job.inputs, batched, strict=True)]
         out_axes = [int(port.mapped) for port in job.outputs]
         func = functools.partial(kernel, index, weight)
-        return jax.vmap(func, in_axes, out_axes, axis_name=name, axis_size=size)(*operands)
+        return jax.vmap(func, in_axes, out_axes, axis_size=size)(*operands)
 
     inputs = [grow(port) if b else port for port, b in zip(job.inputs, batched, strict=True)]
     outputs = list(map(grow, job.outputs))

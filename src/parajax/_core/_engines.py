@@ -191,8 +191,8 @@ def _compiler(job: Job, *, forced: bool) -> _simd.Compiler:
 
 
 def _read(job: Job, forced: bool) -> _simd.Compiler | str:
-    if any("Debug" not in (kind := type(x).__name__) and "IO" not in kind for x in job.effects):
-        return "the SIMD engine cannot compile checks, or collectives over an outer axis"
+    if job.effects - {"callback", "ordered"}:
+        return "the SIMD engine cannot compile checks, or other effects"
     try:
         compute = job.kernel(1)
     except Exception as error:  # which is the function's, so it is no fault of the engine's

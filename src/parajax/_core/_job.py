@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Concatenate, Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from .._base._arrays import Array, DType, Shape
 from .._base._cache import RecentCache
+from .._base._compat import EffectKind
 from .._jaxprs._cost import Cost
 from .._jaxprs._derivatives import CustomRules
 
@@ -71,7 +72,7 @@ class Job:
     make_kernel: Callable[[int], Kernel]
     read_cost: Callable[[], Cost]
     read_rules: Callable[[], CustomRules]
-    effects: frozenset[Hashable]
+    effects: frozenset[EffectKind]
     mixing: str | None = None  # what keeps its rows from being shown independent
     whole: bool = False  # it must run as one chunk, on one device, if memory allows
     pads: bool = True  # or else its last chunk is shorter, and has a kernel of its own

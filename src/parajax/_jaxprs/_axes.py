@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Callable, Container, Mapping
 from typing import Any, TypeAlias
 
+from .._base import _compat
 from ._walk import Equation, shape_of
 
 # From an equation's parameters, an operand's place and the operand's rank, to those axes.
@@ -31,6 +32,7 @@ _REDUCTIONS = "reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum
 _CUMULATIVE = "cumlogsumexp cummax cummin cumprod cumsum".split()
 _WINDOWS = """reduce_window reduce_window_max reduce_window_min reduce_window_sum
     select_and_gather_add select_and_scatter_add""".split()
+WRITES = ("addupdate", "swap")  # to a mutable array
 LAPACK = frozenset(
     """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
     triangular_solve tridiagonal tridiagonal_solve""".split()
@@ -55,11 +57,6 @@ def _window(params: Mapping[str, Any], place: int, rank: int) -> list[int]:
     ]
 
 
-def _convolution(params: Mapping[str, Any], place: int, rank: int) -> Container[int]:
-    plain = place == 0 and params["batch_group_count"] == 1
-    return params["dimension_numbers"].lhs_spec[1:] if plain else range(rank)
-
-
 def _triangular_solve(params: Mapping[str, Any], place: int, rank: int) -> Container[int]:
     return [rank - 2, rank - 1] if place == 0 else [rank - 2 if params["left_side"] else rank - 1]
 
@@ -73,8 +70,10 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["pmax", "pmin", "psum", "psum_invariant"], _listed("axes")),
     **dict.fromkeys(["all_gather", "pbroadcast", "ppermute"], lambda *_: ()),
     **dict.fromkeys(_WINDOWS, _window),
+    **dict.fromkeys(["CheckpointName", "Frexp", "Ldexp", "freeze", "new_ref"], lambda *_: ()),
+    "SearchSorted": lambda params, place, _: [] if place else [params["dimension"]],
     "approx_top_k": _listed("reduction_dimension"),
-    "conv_general_dilated": _convolution,
+    "conv_general_dilated": lambda _, __, rank: range(rank),
     "dot_general": lambda params, place, _: params["dimension_numbers"][0][place],
     "fft": lambda params, _, rank: range(rank - len(params["fft_lengths"]), rank),
     "lu_pivots_to_permutation": lambda _, __, rank: [rank - 1],
@@ -87,9 +86,11 @@ RULES: dict[str, Rule] = {
 
 def touched(eqn: Equation, place: int) -> Container[int] | None:
     """The axes of an operand along which `eqn` combines or moves values, or None if unknown."""
-    name, rank = eqn.primitive.name, len(shape_of(eqn.invars[place]))
+    (name, params), rank = _compat.operation(eqn), len(shape_of(eqn.invars[place]))
     if name in RULES:
-        return RULES[name](eqn.params, place, rank)
+        return RULES[name](params, place, rank)
+    if name in ("get", *WRITES):
+        return _compat.indexed_axes(eqn) if place == 0 else ()
     if name in LAPACK:
         stack = max(len(shape_of(x)) for x in eqn.invars) - 2
         return range(stack, rank)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from .._base._arrays import Array
-from .._base._compat import get_opaque_trace_state, without_trace_or_mesh
+from .._base._compat import effect_kind, get_opaque_trace_state, without_trace_or_mesh
 from ._rolled import roll_callbacks
 from ._unmesh import without_mesh
 from ._walk import Jaxpr
@@ -66,7 +66,7 @@ def is_ref(value: object) -> bool:
 
 def _on_values(jaxpr: Jaxpr, refs: Sequence[bool]) -> Jaxpr:
     """The same jaxpr, taking the value of each mutable array in its place."""
-    if any(type(effect).__name__ in ("WriteEffect", "AccumEffect") for effect in jaxpr.effects):
+    if any(effect_kind(effect) == "write" for effect in jaxpr.effects):
         raise ValueError(
             "the function writes to a mutable array (jax.new_ref) that it closes over, which "
             "devices cannot share. Return the values, and write them outside."

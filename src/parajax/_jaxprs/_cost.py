@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
+import operator
 from typing import NamedTuple
 
+from .._base import _compat
 from . import _sizes, _walk
 from ._axes import LAPACK
 from ._sizes import Sizes
@@ -72,7 +74,7 @@ def read_cost(jaxpr: Jaxpr, sizes: Sizes) -> Cost:
         widest = max([widest, *row_bytes])
         shared = max(shared, _shared_matrix_bytes(eqn, sizes))
         calls_out |= name.endswith(("callback", "ffi_call", "pallas_call")) and not (
-            _walk.raises_for_equinox(eqn)
+            _compat.raises_for_equinox(eqn)
         )
         bounded &= name != "while" and not calls_out
         if name == "scan":
@@ -179,13 +181,15 @@ class _Meter:
     def _length_depends_on_rows(self, eqn: Equation) -> bool:
         """Whether a `while` equation's condition reads rows, directly or through its state."""
         cond, body = (eqn.params[name].jaxpr for name in ("cond_jaxpr", "body_jaxpr"))
-        live = _walk.live_variables(cond)
-        read = [var in live for var in cond.invars[eqn.params["cond_nconsts"] :]]
-        while not any(map(self._sizes.of, live)):
-            live = _walk.live_variables(body, read)
-            state = body.invars[eqn.params["body_nconsts"] :]
-            more = [before or var in live for before, var in zip(read, state, strict=True)]
+        first, second = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+        needed = _walk.needed_inputs(cond, [True])
+        read = needed[first:]
+        used = [x for x, keep in zip(cond.invars, needed, strict=True) if keep]
+        while not any(map(self._sizes.of, used)):
+            needed = _walk.needed_inputs(body, read)
+            used = [x for x, keep in zip(body.invars, needed, strict=True) if keep]
+            more = list(map(operator.or_, read, needed[second:]))
             if more == read:
-                return any(map(self._sizes.of, live))
+                return any(map(self._sizes.of, used))
             read = more
         return True

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Var
 
+from .._base import _compat
 from .._base._arrays import Array
-from .._base._messages import is_library_file
 from . import _context, _sizes, _walk
-from ._rows import Analysis, Mixed, Rows, State
+from ._independence import Analysis, Mixed, Rows, State
 from ._walk import Equation
 
 
@@ -25,7 +25,8 @@ def read_rules(analysis: Analysis) -> CustomRules:
     found = CustomRules()
     for eqn, states, vmapped in analysis.custom.values():
         backward = eqn.primitive.name == "custom_vjp_call"
-        if _walk.is_from_a_solver(eqn) or not (backward or _is_the_users(eqn)):
+        trusted = not backward and _compat.is_from_a_library(_walk.inner_jaxprs(eqn)[0])
+        if trusted or _compat.is_from_a_solver(eqn):
             continue
         consts = eqn.params["num_consts"]
         pairs = zip(states[consts:], eqn.invars[consts:], strict=True)
@@ -39,11 +40,6 @@ def read_rules(analysis: Analysis) -> CustomRules:
             found.mixing or (by_hand and not _keeps_rows_apart(eqn, states)),
         )
     return found
-
-
-def _is_the_users(eqn: Equation) -> bool:
-    source = _walk.inner_jaxprs(eqn)[0].debug_info.func_src_info
-    return not is_library_file(source.partition(" at ")[2])
 
 
 def _keeps_rows_apart(eqn: Equation, states: Sequence[State]) -> bool:

@@ -28,8 +28,7 @@ def masked_state(loop: Equation) -> tuple[Atom | None, set[int]]:
         name, _, operands = terms.definitions.get(term, ("", "", ()))
         if name == "select_n" and (terms.bare(operands[0]), operands[1]) == (flags, state[place]):
             kept.add(place)
-    live = _walk.live_variables(tested)
-    read = {place for place, var in enumerate(cond.invars[first:]) if var in live}
+    read = {i for i, needed in enumerate(_walk.needed_inputs(tested, [True])[first:]) if needed}
     return (last.invars[0], kept) if read <= kept else (None, set())
 
 

@@ -88,10 +88,14 @@ def symbolic() -> Sizes:
     return Sizes(lambda x: {i: _factor(n) for i, n in enumerate(shape_of(x)) if is_symbolic([n])})
 
 
-def scans_in_groups(jaxpr: Jaxpr) -> bool:
-    """Whether a symbolic trace has a loop over groups of rows, whose remainder it only guesses."""
-    lengths = (eqn.params["length"] for eqn in all_equations(jaxpr) if eqn.primitive.name == "scan")
-    return any(is_symbolic([length]) and _factor(length) is None for length in lengths)
+def is_irregular(jaxpr: Jaxpr) -> bool:
+    """Whether a symbolic trace has a size that is no multiple of the rows where that matters.
+
+    A loop over groups of rows only guesses its remainder, and such an output has no one shape.
+    """
+    sizes = [eqn.params["length"] for eqn in all_equations(jaxpr) if eqn.primitive.name == "scan"]
+    sizes += [size for x in jaxpr.outvars for size in shape_of(x)]
+    return any(is_symbolic([size]) and _factor(size) is None for size in sizes)
 
 
 def guessed(rows: int) -> Sizes:

@@ -2,15 +2,15 @@
 
 import linecache
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from jax.extend import source_info_util
 from jax.extend.core import Literal
+from jax.interpreters import partial_eval
 
 from .._base._arrays import Shape
-from .._base._compat import ClosedJaxpr, open_jaxpr
-from .._base._messages import is_library_file
+from .._base._compat import ClosedJaxpr, effect_kind, open_jaxpr
 
 # These classes differ between the supported versions of JAX.
 Jaxpr: TypeAlias = Any
@@ -18,12 +18,10 @@ Equation: TypeAlias = Any
 Atom: TypeAlias = Any  # a variable or a literal
 
 LOOPS = ("while", "scan")
-_SOLVERS = re.compile(r"[/\\](equinox|diffrax|lineax|optimistix)[/\\]")
-# Equinox's thin wrappers, which act for whoever called them.
-_WRAPPERS = re.compile(r"[/\\]equinox[/\\]_(unvmap|ad|module[/\\]\w+)\.py$")
 
 
-def _holders(eqn: Equation) -> Iterator[Any]:
+def holders(eqn: Equation) -> Iterator[Any]:
+    """The parameters that are jaxprs, with or without constants."""
     for value in eqn.params.values():
         for item in value if isinstance(value, tuple | list) else [value]:
             if open_jaxpr(item) is not None:
@@ -31,7 +29,7 @@ def _holders(eqn: Equation) -> Iterator[Any]:
 
 
 def inner_jaxprs(eqn: Equation) -> list[Jaxpr]:
-    return list(map(open_jaxpr, _holders(eqn)))
+    return list(map(open_jaxpr, holders(eqn)))
 
 
 def with_inner(
@@ -61,28 +59,24 @@ def constants(jaxpr: Jaxpr) -> Iterator[Any]:
     yield from (x.val for x in jaxpr.outvars if isinstance(x, Literal))
     for eqn in jaxpr.eqns:
         yield from (x.val for x in eqn.invars if isinstance(x, Literal))
-        for holder in _holders(eqn):
+        for holder in holders(eqn):
             yield from getattr(holder, "consts", ())
             yield from constants(open_jaxpr(holder))
 
 
-def variables(atoms: Iterable[Atom]) -> list[Atom]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]
+def pruned(jaxpr: Jaxpr, wanted: Sequence[bool]) -> Jaxpr:
+    """The same inputs, only what the `wanted` outputs need, and no callback for its own sake."""
+
+    def quiet(eqn: Equation) -> Equation:
+        kept = {x for x in eqn.effects if effect_kind(x) not in ("callback", "ordered")}
+        return eqn.replace(effects=kept)
+
+    jaxpr = jaxpr.replace(eqns=list(map(quiet, jaxpr.eqns)))
+    return partial_eval.dce_jaxpr(jaxpr, list(wanted), instantiate=True)[0]
 
 
-def live_variables(jaxpr: Jaxpr, used: Sequence[bool] | None = None) -> set[Atom]:
-    """The variables of `jaxpr` on which its `used` outputs (by default, all) depend."""
-    used = [True] * len(jaxpr.outvars) if used is None else used
-    live = set(variables(var for var, keep in zip(jaxpr.outvars, used, strict=True) if keep))
-    for eqn in reversed(jaxpr.eqns):
-        if live.isdisjoint(eqn.outvars):
-            continue
-        inputs = eqn.invars
-        if (callee := called_jaxpr(eqn)) is not None:
-            inside = live_variables(callee, [var in live for var in eqn.outvars])
-            inputs = [a for a, b in zip(inputs, callee.invars, strict=True) if b in inside]
-        live.update(variables(inputs))
-    return live
+def needed_inputs(jaxpr: Jaxpr, wanted: Sequence[bool]) -> list[bool]:
+    return list(partial_eval.dce_jaxpr(jaxpr, list(wanted))[1])
 
 
 def called_jaxpr(eqn: Equation) -> Jaxpr | None:
@@ -98,34 +92,6 @@ def called_jaxpr(eqn: Equation) -> Jaxpr | None:
 
 def shape_of(atom: Atom) -> Shape:
     return tuple(getattr(atom.aval, "shape", ()))
-
-
-def is_callback(eqn: Equation) -> bool:
-    """Whether `eqn` runs Python, for any other purpose than raising Equinox's errors."""
-    return "callback" in eqn.primitive.name and not raises_for_equinox(eqn)
-
-
-def raises_for_equinox(eqn: Equation) -> bool:
-    return bool(re.search(r"equinox[/\\]_errors\.py$", author(eqn)))
-
-
-def author(eqn: Equation) -> str:
-    """The file, outside JAX, whose code asked for `eqn`."""
-    traceback = eqn.source_info.traceback
-    files = (code.co_filename for code in (traceback.raw_frames()[0] if traceback else ()))
-    return next((x for x in files if not is_library_file(x) and not _WRAPPERS.search(x)), "")
-
-
-def is_from_a_solver(eqn: Equation) -> bool:
-    """Whether Equinox or a solver built on it wrote `eqn`, for its own loops."""
-    return bool(_SOLVERS.search(author(eqn)))
-
-
-def is_under_vmap(eqn: Equation) -> bool:
-    return any(
-        type(entry).__name__ == "Transform" and entry.name == "vmap"
-        for entry in eqn.source_info.name_stack.stack
-    )
 
 
 def quote(eqn: Equation) -> str:

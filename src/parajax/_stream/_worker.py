@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from .._base._arrays import HostArray
+from .._base._compat import callback_loggers
 from .._base._messages import summarize
 from ._block import Block
 from ._computer import Computer
@@ -101,11 +102,7 @@ def quiet_callbacks() -> Iterator[None]:
     def keep(record: logging.LogRecord) -> bool:
         return record.exc_info is None
 
-    loggers = [
-        logging.getLogger(name)
-        for name in list(logging.root.manager.loggerDict)
-        if name.startswith("jax.") and name.endswith((".callback", ".debugging"))
-    ]
+    loggers = callback_loggers()
     for logger in loggers:
         logger.addFilter(keep)
     try:

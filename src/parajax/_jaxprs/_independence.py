@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from .._base._messages import is_library_file
+from .._base import _compat
 from . import _axes, _masked, _walk
 from ._sizes import Sizes
 from ._walk import Atom, Equation, Jaxpr, shape_of
@@ -70,7 +70,7 @@ class Analysis:
 
         for eqn in jaxpr.eqns:
             inputs = [read(x, eqn) for x in eqn.invars]
-            results = self._equation(eqn, inputs, vmapped or _walk.is_under_vmap(eqn))
+            results = self._equation(eqn, inputs, vmapped or _compat.is_under_vmap(eqn))
             known.update(zip(eqn.outvars, results, strict=True))
         return [read(x, jaxpr.eqns[-1] if jaxpr.eqns else None) for x in jaxpr.outvars]
 
@@ -98,19 +98,31 @@ class Analysis:
         data = [self._as_data(x) for x in inputs]
         if isinstance(indices, Rows) and self._picks_own_rows(eqn, indices):
             data[1] = Rows(indices.before)
-        if (mixed := next((x for x in data if isinstance(x, Mixed)), None)) is not None:
-            if name in ("swap", "addupdate"):
-                self.escaped = mixed
+        mixed = next((x for x in data if isinstance(x, Mixed)), None)
+        if name in _axes.WRITES and (mixed or not self._writes_own_rows(eqn, inputs)):
+            self.escaped = mixed = mixed or Mixed("a write to a mutable array", eqn)
+        if mixed is not None:
             return [mixed] * len(eqn.outvars)
-        if name.startswith("unvmap_") and _walk.is_from_a_solver(eqn):
+        if name.startswith("unvmap_") and _compat.is_from_a_solver(eqn):
             return [None]  # which steers a loop whose finished rows are left as they are
         return self._plain(eqn, inputs, vmapped)
+
+    def _writes_own_rows(self, eqn: Equation, inputs: list[State]) -> bool:
+        array, value, *indices = inputs
+        axis = self._axis(eqn.invars[0], array)
+        plain = all(x in (None, Rows(), Rows(None)) for x in (array, value)) and not any(indices)
+        return plain and axis is not None and axis not in _compat.indexed_axes(eqn)
+
+    def _steers(self, eqn: Equation, control: State) -> None:
+        """What decides whether or how often a body runs, also decides what that writes."""
+        if isinstance(control, Mixed) and "write" in map(_compat.effect_kind, eqn.effects):
+            self.escaped = control
 
     def _call(
         self, eqn: Equation, callee: Jaxpr, inputs: list[State], vmapped: bool
     ) -> list[State]:
         numbered, results = self._numbered, self._run(callee, inputs, vmapped)
-        if not is_library_file(callee.debug_info.func_src_info.partition(" at ")[2]):
+        if not _compat.is_from_a_library(callee):
             return results
         # JAX caches the traces of its own functions, with their first caller's line.
         name = eqn.params.get("name", "_")
@@ -144,12 +156,16 @@ class Analysis:
             )
             return [Rows(befores.pop(), True) if alike and scalars else mixed] * len(eqn.outvars)
         axes = {place: self._axis(eqn.invars[place], x) for place, x in rows.items()}
-        if "callback" in name and _walk.raises_for_equinox(eqn):
+        if "callback" in name and _compat.raises_for_equinox(eqn):
             return [Rows(None) if sizes.of(x) else None for x in eqn.outvars]
         if None in axes.values() or len(befores) > 1 or _uses_one_key(eqn):
             return [mixed] * len(eqn.outvars)
         if name == "optimization_barrier":
             return inputs
+        if name == "conv_general_dilated" and axes == {0: eqn.params["dimension_numbers"][0][0]}:
+            # Groups of the batch axis become features, so each row needs a place in every group.
+            before, rest = divmod(rows[0].before or 0, eqn.params["batch_group_count"])
+            return [mixed if rest else Rows(before or None)]
         factors = {sizes.of(eqn.invars[place])[axis or 0] for place, axis in axes.items()}
         apart = self._keeps_apart(eqn, axes, inputs) if rows else self._fills(eqn)
         if apart is None or (name == "conv_general_dilated" and 1 in rows):
@@ -260,6 +276,7 @@ class Analysis:
 
     def _cond(self, eqn: Equation, inputs: list[State], vmapped: bool) -> list[State]:
         index, *operands = inputs
+        self._steers(eqn, index)
         branches = [self._run(x, operands, vmapped) for x in _walk.inner_jaxprs(eqn)]
         return [self._join(eqn, index, *states) for states in zip(*branches, strict=True)]
 
@@ -308,6 +325,7 @@ class Analysis:
             )
             return [*state, *map(self._as_data, results[carried:])]
         # As in `lax.map`: each step has a row of its own, and must pass nothing on to the next.
+        self._steers(eqn, mixed)
         layout = self._join(eqn, Rows(None), *sliced)
         if any(self._axis(x, s) != 0 for x, s in zip(eqn.invars[given:], sliced, strict=True)):
             layout = mixed
@@ -328,6 +346,7 @@ class Analysis:
         (goes_on,) = map(self._as_data, self._run(cond, given, vmapped))
         if not isinstance(goes_on, Mixed):  # with a flag for each row, JAX stops each on its own
             return state
+        self._steers(eqn, goes_on)
         flags, kept = _masked.masked_state(eqn)
         if flags is not None:
             (own,) = map(self._as_data, self._run(cond.replace(outvars=[flags]), given, vmapped))
@@ -344,6 +363,14 @@ class Analysis:
 
 def _among(state: Mixed, states: Sequence[State]) -> bool:
     return any(state is x for x in states)
+
+
+def sees_the_batch(eqn: Equation) -> bool:
+    """Whether `vmap` could let this step of one row depend on other rows."""
+    name = eqn.primitive.name
+    if name == "custom_vmap_call":
+        return not _compat.is_from_a_library(_walk.inner_jaxprs(eqn)[0])
+    return _uses_one_key(eqn) or (name.startswith("unvmap_") and not _compat.is_from_a_solver(eqn))
 
 
 def _uses_one_key(eqn: Equation) -> bool:

@@ -1,0 +1,116 @@
+"""Each guess about JAX and Equinox, so that it shows here when one stops holding."""
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import checkify, io_callback, sparse
+from jax.extend.core import Primitive
+
+from parajax._base import _compat
+from parajax._jaxprs._walk import all_equations, inner_jaxprs
+
+REF = jax.new_ref(jnp.float32(0))
+
+
+def equations(func, prefix=""):
+    found = all_equations(jax.make_jaxpr(func)(jnp.ones(3)).jaxpr)
+    return [eqn for eqn in found if eqn.primitive.name.startswith(prefix)]
+
+
+@pytest.mark.parametrize(
+    ("func", "kind"),
+    [
+        (lambda x: lax.psum(x, "i"), "axis"),
+        (lambda x: lax.axis_index("i"), "axis"),
+        (lambda x: checkify.check(x > 0, "negative"), "check"),
+        (lambda x: jax.debug.print("{}", x, ordered=True), "ordered"),
+        (lambda x: io_callback(print, None, x, ordered=True), "ordered"),
+        (lambda x: jax.debug.print("{}", x), "callback"),
+        (lambda x: io_callback(print, None, x), "callback"),
+        (lambda x: REF.__setitem__(..., x), "write"),
+        (lambda x: jax.ref.addupdate(REF, ..., x), "write"),
+        (lambda x: jax.new_ref(x)[...], "local"),
+    ],
+)
+def test_the_kinds_of_effects(func, kind):
+    effects = jax.make_jaxpr(func, axis_env=[("i", 2)])(jnp.float32(1)).effects
+    assert set(map(_compat.effect_kind, effects)) == {kind}
+
+
+def test_checkify_is_seen_on_the_stack():
+    seen, probe = [], Primitive("probe")
+    probe.def_abstract_eval(lambda x: x)
+    bind = probe.bind
+    probe.bind = lambda x: seen.append(_compat.is_checkifying()) or bind(x)
+    jax.eval_shape(checkify.checkify(lambda x: probe.bind(x)), 1.0)
+    assert seen == [False, True]  # while it is traced, and while the checks are added
+
+
+def test_who_wrote_an_operation():
+    def solve(y):
+        term = diffrax.ODETerm(lambda t, y, _: -y)
+        return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.1, y).ys
+
+    of_solver = equations(solve, "unvmap_")
+    assert of_solver
+    assert all(map(_compat.is_from_a_solver, of_solver))
+    (own,) = equations(lambda x: eqx.internal.unvmap_any(x > 0), "unvmap_")
+    assert not _compat.is_from_a_solver(own)
+    error, *_ = equations(lambda x: eqx.error_if(x, x < 0, "negative"), "pure_callback")
+    (call,) = equations(lambda x: jax.pure_callback(np.sin, x, x), "pure_callback")
+    assert (_compat.raises_for_equinox(error), _compat.raises_for_equinox(call)) == (True, False)
+    assert (_compat.is_callback(error), _compat.is_callback(call)) == (False, True)
+
+
+def test_whose_function_was_traced():
+    theirs, mine = (equations(f)[0] for f in (jnp.cumsum, jax.jit(lambda x: x + 1)))
+    assert _compat.is_from_a_library(inner_jaxprs(theirs)[0])
+    assert not _compat.is_from_a_library(inner_jaxprs(mine)[0])
+
+
+def test_vmap_leaves_its_mark():
+    found = equations(lambda x: lax.cos(jax.vmap(lax.sin)(x)))
+    assert list(map(_compat.is_under_vmap, found)) == [True, False]
+
+
+def test_sparse_arrays():
+    assert _compat.is_sparse(sparse.BCOO.fromdense(jnp.eye(2)))
+    assert not _compat.is_sparse(jnp.eye(2))
+
+
+def test_a_failing_callback_logs_to_a_known_logger(caplog):
+    with pytest.raises(Exception, match="division"):
+        jax.pure_callback(lambda x: 1 / 0, jnp.ones(1), jnp.ones(1)).block_until_ready()
+    names = {record.name for record in caplog.records}
+    assert names
+    assert names <= {logger.name for logger in _compat.callback_loggers()}
+
+
+@pytest.mark.parametrize("direct", [True, False])
+@pytest.mark.parametrize("committed", [True, False])
+def test_arrays_from_numpy(direct, committed, monkeypatch):
+    device = jax.devices()[1]
+    assert _compat._direct_put(device) is not None
+    if not direct:
+        monkeypatch.setattr(_compat, "_direct_put", lambda device: None)
+    y = _compat.from_numpy(np.ones(3, "f4"), device, weak=True, committed=committed)
+    assert (y.tolist(), y.weak_type, y.committed, y.devices()) == (
+        [1] * 3,
+        True,
+        committed,
+        {device},
+    )
+
+
+def test_the_axes_that_a_mutable_array_is_indexed_along():
+    def func(x):
+        ref = jax.new_ref(jnp.outer(x, x))
+        ref[:, 1] = x
+        return ref[1:], ref[...], ref[x.argmax(), :]
+
+    found = equations(func, ("get", "swap"))
+    assert list(map(_compat.indexed_axes, found)) == [[1], [0], [], [0]]

@@ -12,7 +12,7 @@ import pytest
 from helpers import assert_same, halvings
 
 import parajax
-from parajax._stream import _computer
+from parajax._stream import _evaluator
 from parajax._tune import _saved
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -62,7 +62,7 @@ def begun_by_0_1(name, tmp_path, monkeypatch):
     with np.load(min(folder.glob("*.npz"))) as block:
         details = json.loads(block["details"].tobytes())
     if not details["setting"].startswith(f"jax {jax.__version__},"):
-        monkeypatch.setattr(_computer, "digest", lambda *_: details["program"])
+        monkeypatch.setattr(_evaluator, "digest", lambda *_: details["program"])
     return folder, {path: path.read_bytes() for path in folder.iterdir()}
 
 

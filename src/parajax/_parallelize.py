@@ -31,7 +31,7 @@ class Parallelized(Wrapper, Generic[P, R]):
         self._calls = TracedCalls(func, options)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        result: R = _dispatch.run(self._calls, self._sort(args, kwargs), self._offer())
+        result: R = _dispatch.run(self._calls, self._flatten(args, kwargs), self._offer())
         return result
 
     def plan(self, /, *args: P.args, **kwargs: P.kwargs) -> Plan:
@@ -48,7 +48,7 @@ class Parallelized(Wrapper, Generic[P, R]):
         if task.rows == 0:
             return self.trace(*args, **kwargs).lower()
         traced.warn_of_mixing()
-        return Lowered(traced, task, call, self._sort)
+        return Lowered(traced, task, call, self._flatten)
 
     def trace(self, /, *args: PyTree, **kwargs: PyTree) -> Any:
         """Trace the call as `jax.jit` around it would."""
@@ -72,8 +72,8 @@ class Parallelized(Wrapper, Generic[P, R]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self._bind(instance)
 
-    def _sort(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> Call:
-        return self._calls.sort(self._bound, args, kwargs)
+    def _flatten(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> Call:
+        return self._calls.flatten(self._bound, args, kwargs)
 
     def _offer(self) -> _devices.Offer:
         return _devices.offer(self._calls.options.max_devices)
@@ -94,8 +94,8 @@ class Recipe(NamedTuple):
 def prepare(
     parallel: Parallelized[..., PyTree], args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
 ) -> tuple[TracedCall, Task, Call]:
-    """Sort and trace a call, without running it."""
-    call = parallel._sort(args, kwargs)
+    """Flatten and trace a call, without running it."""
+    call = parallel._flatten(args, kwargs)
     return *parallel._calls.get(call, parallel._offer()), call
 
 

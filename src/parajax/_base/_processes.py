@@ -32,13 +32,13 @@ def gather(value: ArrayLike) -> HostArray:
     own = np.frombuffer(value.tobytes(), np.uint8)[None]
     with without_trace_or_mesh():
         sharding = NamedSharding(mesh, PartitionSpec("processes"))
-        gathered = whole(
+        gathered = to_host(
             jax.make_array_from_callback((mesh.size, own.size), sharding, lambda _: own)
         )
     return np.ascontiguousarray(gathered).view(value.dtype).reshape(-1, *value.shape)
 
 
-def whole(array: jax.Array) -> HostArray:
+def to_host(array: jax.Array) -> HostArray:
     """All of an array whose shards lie in several processes, in NumPy."""
     if not array.is_fully_addressable and not array.is_fully_replicated:
         assert isinstance(array.sharding, NamedSharding)

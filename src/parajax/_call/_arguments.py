@@ -81,7 +81,7 @@ class Leaf(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Form:
+class CallStructure:
     """What all calls with the same pytree structure and kinds of leaves have in common."""
 
     tree: PyTree
@@ -104,7 +104,7 @@ class Form:
 class Call(NamedTuple):
     """The leaves of one call."""
 
-    form: Form
+    structure: CallStructure
     operands: list[Array]
     statics: list[object]
     rows: int = 0  # on which all mapped arguments agree
@@ -113,7 +113,7 @@ class Call(NamedTuple):
         """Each operand's shape, dtype and whether its type is weak."""
         return [
             (x.shape, x.dtype, leaf.is_number or getattr(x, "weak_type", False))
-            for leaf, x in zip(self.form.operands, self.operands, strict=True)
+            for leaf, x in zip(self.structure.operands, self.operands, strict=True)
         ]
 
     def key(self, *, with_rows: bool = True) -> Hashable:
@@ -122,16 +122,16 @@ class Call(NamedTuple):
         if not with_rows:
             types = [
                 (shape if leaf.axis is None else without_axis(shape, leaf.axis), dtype, weak)
-                for leaf, (shape, dtype, weak) in zip(self.form.operands, types, strict=True)
+                for leaf, (shape, dtype, weak) in zip(self.structure.operands, types, strict=True)
             ]
         statics = (x for x in self.statics if with_rows or not isinstance(x, RowIndex))
-        return self.form, tuple(types), tuple(map(_leaves.static_key, statics))
+        return self.structure, tuple(types), tuple(map(_leaves.static_key, statics))
 
     def counted(self, axis_size: int | None = None) -> "Call":
         """The call with its number of rows."""
         sizes = [("index", x.size) for x in self.statics if isinstance(x, RowIndex)]
         sizes += [] if axis_size is None else [("axis_size", axis_size)]
-        for leaf, x in zip(self.form.operands, self.operands, strict=True):
+        for leaf, x in zip(self.structure.operands, self.operands, strict=True):
             if leaf.axis is None:
                 continue
             if not -len(shape := x.shape) <= leaf.axis < len(shape):
@@ -147,24 +147,24 @@ class Call(NamedTuple):
             )
         if odd := [name for name, size in sizes if size != sizes[0][1]]:
             listed = ", ".join(f"`{name}` has {size} rows" for name, size in sizes)
-            leaf = next(leaf for leaf in self.form.operands if leaf.name == odd[0])
+            leaf = next(leaf for leaf in self.structure.operands if leaf.name == odd[0])
             raise ValueError(
                 f"mismatched sizes for mapped axes: {listed}.\n{self._how_to_share(leaf)}"
             )
-        return Call(self.form, self.operands, self.statics, sizes[0][1])
+        return Call(self.structure, self.operands, self.statics, sizes[0][1])
 
     def _how_to_share(self, leaf: Leaf) -> str:
         others = {
             other.parameter: other.axis
-            for other in self.form.operands
+            for other in self.structure.operands
             if other.axis is not None and other.parameter != leaf.parameter
         }
         remedy = f"pass in_axes={others}".replace("'", '"') if others else "give it None in in_axes"
         return f"If every row should see all of `{leaf.name}`, {remedy}."
 
 
-class Sorter:
-    """Sorts the arguments of one function. The signature is bound once per `Form`.
+class Flattener:
+    """Flattens the arguments of one function. The signature is bound once per `CallStructure`.
 
     If `lenient`, whatever is not an array or a number is static.
     """
@@ -176,7 +176,7 @@ class Sorter:
         self._parameters = parameters = Parameters(func)
         self._in_axes = in_axes = options.in_axes
         self._static_names = options.static_argnames
-        self._forms: RecentCache[Form] = RecentCache()
+        self._structures: RecentCache[CallStructure] = RecentCache()
         parameters.check_names("static_argnames", options.static_argnames)
         if isinstance(in_axes, dict):
             parameters.check_names("in_axes", in_axes)
@@ -187,7 +187,7 @@ class Sorter:
                 f"parameter(s): {parameters.positional}. Give one entry for each."
             )
 
-    def sort(
+    def flatten(
         self,
         args: tuple[PyTree, ...],
         kwargs: dict[str, PyTree],
@@ -195,21 +195,23 @@ class Sorter:
         method: bool = False,
         lazy: bool = False,
     ) -> Call:
-        """Sort a call. With `method`, `args[0]` is `self`; with `lazy`, rows are left unread."""
+        """Flatten a call. With `method`, `args[0]` is `self`; with `lazy`, rows are left unread."""
         leaves, tree = jax.tree.flatten((args, kwargs))
         key = (method, tree, *map(type, leaves))
-        form = self._forms.get(key) or self._forms.put(key, self._form(args, kwargs, tree, method))
+        structure = self._structures.get(key) or self._structures.put(
+            key, self._structure(args, kwargs, tree, method)
+        )
         operands = [
             leaves[leaf.place]
             if lazy and leaf.axis is not None and _leaves.can_read_by_slices(leaves[leaf.place])
             else _leaves.as_array(leaves[leaf.place], leaf.name)
-            for leaf in form.operands
+            for leaf in structure.operands
         ]
-        return Call(form, operands, [leaves[leaf.place] for leaf in form.statics])
+        return Call(structure, operands, [leaves[leaf.place] for leaf in structure.statics])
 
-    def _form(
+    def _structure(
         self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree], tree: PyTree, method: bool
-    ) -> Form:
+    ) -> CallStructure:
         in_axes = self._in_axes
         if method and isinstance(in_axes, tuple) and self._leaves_out_self(in_axes):
             in_axes = (None, *in_axes)
@@ -243,9 +245,11 @@ class Sorter:
         # Where all is mapped along the first axis, position and keyword already mean the same.
         plain = (in_axes == 0 and not statics) or self._lenient or self._like_vmap
         by_position = () if plain else tuple(self._by_position(in_axes, len(args), kwargs))
-        # Calls that differ only in the class of an array get the same form, and so one program.
+        # Calls that differ only in the class of an array share a structure, and so a program.
         key = (tree, tuple(operands), tuple(statics))
-        return self._forms.get(key) or self._forms.put(key, Form(*key, by_position))
+        return self._structures.get(key) or self._structures.put(
+            key, CallStructure(*key, by_position)
+        )
 
     def _leaves_out_self(self, in_axes: tuple[PyTree, ...]) -> bool:
         short = len(in_axes) < len(self._parameters.positional)

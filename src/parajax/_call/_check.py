@@ -81,8 +81,8 @@ def check(traced: TracedCall, task: Task, call: Call) -> Check:
     most = min(max(_MOST_BYTES // max(job.cost.total_row_bytes, 1), 1), _MOST_ROWS)
     count = task.rows if job.whole else job.only_chunk or min(task.rows, most)
     picked = np.linspace(0, task.rows - 1, count).round().astype(int)
-    whole = (_processes.whole(x) if isinstance(x, jax.Array) else x for x in operands)
-    inputs = [x[picked] if port.mapped else x for port, x in zip(job.inputs, whole, strict=True)]
+    on_host = (_processes.to_host(x) if isinstance(x, jax.Array) else x for x in operands)
+    inputs = [x[picked] if port.mapped else x for port, x in zip(job.inputs, on_host, strict=True)]
 
     reference = _Reference(job, inputs, count)
     schedule = _planner.schedule(job, task.rows, _devices.at_top_level(task, operands)[0])
@@ -103,7 +103,7 @@ class _Reference:
 
     def __init__(self, job: Job, inputs: Sequence[HostArray], rows: int) -> None:
         self._inputs = inputs
-        self._jaxpr, consts = _derive.trace_kernel(job, rows)
+        self._jaxpr, consts = _derive.trace_chunk(job, rows)
         self._fixed = [*consts, np.arange(rows, dtype=np.int32), np.ones(rows, np.float32)]
         run = jax.jit(functools.partial(jax.core.eval_jaxpr, self._jaxpr, ()))
         self.outputs = list(map(np.asarray, run(*self._fixed, *inputs)))
@@ -132,11 +132,11 @@ def _nudged(x: HostArray, random: np.random.Generator) -> HostArray:
 def _compare(
     name: str, port: Port, actual: HostArray, reference: _Reference, place: int
 ) -> Difference:
-    def by_row(x: Array) -> Array:
+    def has_rows(x: Array) -> Array:
         return x.reshape(len(x) if port.mapped else 1, -1)
 
-    expected = by_row(reference.outputs[place])
-    gap, magnitude = _distance(by_row(actual), expected), np.abs(_wide(expected))
+    expected = has_rows(reference.outputs[place])
+    gap, magnitude = _distance(has_rows(actual), expected), np.abs(_wide(expected))
     magnitude = np.where(np.isfinite(magnitude), magnitude, 0)
     size, largest = float(magnitude.sum() / max(magnitude.size, 1)), float(gap.max(initial=0))
     unit = float(jnp.finfo(port.dtype).eps) if port.is_inexact else 0.0
@@ -147,7 +147,7 @@ def _compare(
 
     noise = np.zeros(len(expected))
     for trial in reference.trials:
-        noise = np.maximum(noise, _distance(by_row(trial[place]), expected).max(1))
+        noise = np.maximum(noise, _distance(has_rows(trial[place]), expected).max(1))
     unexplained, jumps = excess > _MARGIN * noise, noise > _CHAOS * size
     if not unexplained.any():
         verdict = UNKNOWN if largest > _CHAOS * size else ROUNDING

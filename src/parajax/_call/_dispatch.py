@@ -88,7 +88,7 @@ def plan(traced: TracedCall, task: Task, call: Call) -> Plan:
     job, context = task.job, context_of(traced, task, call)
     schedule = _planner.schedule(job, task.rows, context, dry=True)
     if schedule.kernel is None:
-        job.kernel(schedule.chunk)  # from now on, the plan is for this function
+        job.function(schedule.chunk)  # from now on, the plan is for this function
     if schedule.kernel is None and (refusal := _engines.refusal(job, context.layout.platform)):
         schedule = schedule._replace(reason=f"{refusal}\n{schedule.reason.splitlines()[-1]}")
     elif schedule.kernel is not None and context.place == "call":
@@ -139,12 +139,12 @@ def run_directly(calls: TracedCalls, call: Call, offer: Offer) -> PyTree:
         (x.item() if leaf.is_number else jnp.asarray(x))
         if leaf.axis is None
         else rows_first(jnp.asarray(x), leaf.axis)
-        for leaf, x in zip(call.form.operands, call.operands, strict=True)
+        for leaf, x in zip(call.structure.operands, call.operands, strict=True)
     ]
     if rows != call.rows:
         operands = [
             x if leaf.axis is None else x[:rows]
-            for leaf, x in zip(call.form.operands, operands, strict=True)
+            for leaf, x in zip(call.structure.operands, operands, strict=True)
         ]
     values, result = Flat(calls.func, call, options)(jnp.arange(rows), operands)
     axes = [

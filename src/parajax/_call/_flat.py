@@ -20,11 +20,11 @@ class Flat:
 
     def __init__(self, func: Callable[..., PyTree], call: Call, options: Options) -> None:
         self._func, self._out_axes, self.one_row = func, options.out_axes, options.one_row
-        self.form, self._statics = call.form, call.statics
+        self.structure, self._statics = call.structure, call.statics
         if self.one_row is not None:  # under `jit`, a flag is an array, on which `~` means "not"
             self._statics = [
                 np.bool_(x) if isinstance(x, bool) and not leaf.named_static else x
-                for leaf, x in zip(call.form.statics, call.statics, strict=True)
+                for leaf, x in zip(call.structure.statics, call.statics, strict=True)
             ]
 
     def __call__(self, index: Array, operands: Sequence[Array]) -> tuple[list[Array], Result]:
@@ -32,15 +32,15 @@ class Flat:
             return take_apart(self._vmapped(index, operands), self._out_axes)
         moved = [
             jnp.moveaxis(x, 0, leaf.axis) if leaf.axis else x
-            for leaf, x in zip(self.form.operands, operands, strict=True)
+            for leaf, x in zip(self.structure.operands, operands, strict=True)
         ]
         return take_apart(
-            self._apply(self.form.rebuild(moved, self._statics, index)), self._out_axes
+            self._apply(self.structure.rebuild(moved, self._statics, index)), self._out_axes
         )
 
     def of_one_row(self, _: Array, operands: Sequence[Array]) -> tuple[list[Array], Result]:
         """For a function of one row: the same with no `vmap` around it."""
-        arguments = self.form.rebuild(operands, self._statics, None)
+        arguments = self.structure.rebuild(operands, self._statics, None)
         result = self._apply(arguments)
         if any(map(is_sparse, _nodes((arguments, result))[0])):
             raise TypeError("a batch of sparse arrays is more than their leaves with rows")
@@ -62,9 +62,11 @@ class Flat:
     def _vmapped(self, index: Array, operands: Sequence[Array]) -> PyTree:
         """`jax.vmap` of the function. Static leaves, which `vmap` would refuse, go around it."""
         assert self.one_row is not None
-        axes = [None if leaf.axis is None else 0 for leaf in self.form.operands]
-        nodes, tree = _nodes(self.form.rebuild(operands, self._statics, None))
-        in_axes = tree.flatten_up_to(self.form.rebuild(axes, [None] * len(self._statics), None))
+        axes = [None if leaf.axis is None else 0 for leaf in self.structure.operands]
+        nodes, tree = _nodes(self.structure.rebuild(operands, self._statics, None))
+        in_axes = tree.flatten_up_to(
+            self.structure.rebuild(axes, [None] * len(self._statics), None)
+        )
         in_axes = [next(iter(jax.tree.leaves(axis)), None) for axis in in_axes]
         mapped = {i: x for i, (x, axis) in enumerate(zip(nodes, in_axes, strict=True)) if axis == 0}
         seen = []
@@ -82,9 +84,9 @@ class Flat:
                 i: x for i, x in data.items() if fixed[i]
             }
 
-        by_row, same = jax.vmap(row, 0, (0, None), self.one_row.axis_name)(index, mapped)
+        has_rows, same = jax.vmap(row, 0, (0, None), self.one_row.axis_name)(index, mapped)
         values, structure = seen[0]
-        return structure.unflatten([{**by_row, **same}.get(i, x) for i, x in enumerate(values)])
+        return structure.unflatten([{**has_rows, **same}.get(i, x) for i, x in enumerate(values)])
 
 
 def _nodes(tree: PyTree) -> tuple[list[PyTree], PyTree]:

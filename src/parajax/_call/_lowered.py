@@ -25,9 +25,9 @@ class Lowered(_Stage):
     """The program that the devices run, with the interface of `jax.stages.Lowered`."""
 
     def __init__(
-        self, traced: TracedCall, task: Task, call: Call, sort: Callable[..., Call]
+        self, traced: TracedCall, task: Task, call: Call, flatten: Callable[..., Call]
     ) -> None:
-        self._traced, self._sort, self._key = traced, sort, call.key()
+        self._traced, self._flatten, self._key = traced, flatten, call.key()
         context, self._destination = _devices.at_top_level(task, traced.operands(call, task.rows))
         self._schedule = _planner.schedule(task.job, task.rows, context._replace(place="lowering"))
         self._inner = _shard.lower(task.job, self._schedule)
@@ -38,7 +38,7 @@ class Lowered(_Stage):
     def _execute(
         self, compiled: _shard.Function, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
     ) -> PyTree:
-        call, traced, rows = self._sort(args, kwargs), self._traced, self._schedule.capacity
+        call, traced, rows = self._flatten(args, kwargs), self._traced, self._schedule.capacity
         if call.key() != self._key:
             raise TypeError(
                 "the arguments differ in structure, shape, dtype or static value from those that "

@@ -17,11 +17,11 @@ from .._core._chunk_size import lapack_can_hang
 from .._core._chunks import regrouped
 from .._core._devices import Offer, kept_rows
 from .._core._engines import requested
-from .._core._job import COMPILED, Job, Kernel, Port, Task
+from .._core._job import COMPILED, ChunkFunction, Job, Port, Task
 from .._jaxprs import _context, _walk
 from .._jaxprs._cost import has_costly_branches, read_cost
 from .._jaxprs._derivatives import read_rules
-from ._arguments import Call, Sorter
+from ._arguments import Call, Flattener
 from ._flat import Flat
 from ._options import Options
 from ._results import Generator, Output, key_port
@@ -45,8 +45,8 @@ class TracedCall:
             Output.of(leaf, var.aval, axis) for leaf, var, axis in arrays if axis is not None
         ]
         self._unmapped: RecentCache[Callable[..., list[Array]]] = RecentCache(4)
-        self._by_row = [axis is not None for axis in traces.row_axes]
-        self._axes = [leaf.axis for leaf in call.form.operands] + [None] * len(traces.captured)
+        self._is_mapped = [axis is not None for axis in traces.row_axes]
+        self._axes = [leaf.axis for leaf in call.structure.operands] + [None] * len(traces.captured)
         captured = [(x.shape, x.dtype, jax.typeof(x).weak_type) for x in self.captured()]
         ports = list(map(_input_port, call.types() + captured, self._axes))
         self.generators = [generator for _, generator in ports]
@@ -71,7 +71,7 @@ class TracedCall:
             chunk_size=options.chunk_size,
             max_memory=options.max_memory,
             engine=options.engine,
-            make_kernel=functools.partial(self._kernel, self.outputs),
+            make_function=functools.partial(self._function, self.outputs),
             read_cost=lambda: cost,
             read_rules=functools.cache(functools.partial(read_rules, traces.analysis)),
             effects=effects - {"local"},
@@ -120,30 +120,30 @@ class TracedCall:
         return self.fill(arrays, self.unmapped_outputs(operands, rows), rows)
 
     def result_types(self, rows: int) -> PyTree:
-        self.job.kernel(
+        self.job.function(
             self.job.only_chunk or (rows if self.job.mixing else 2)
         )  # checks the result
-        by_row = jax.eval_shape(
+        has_rows = jax.eval_shape(
             lambda ys: [x.finish(y, rows) for x, y in zip(self.outputs, ys, strict=True)],
             [port.type(rows) for port in self.job.outputs],
         )
         inputs = [port.type(rows) for port in self.job.inputs]
         return self.fill(
-            by_row, jax.eval_shape(lambda xs: self.unmapped_outputs(xs, rows), inputs), rows
+            has_rows, jax.eval_shape(lambda xs: self.unmapped_outputs(xs, rows), inputs), rows
         )
 
-    def fill(self, by_row: Sequence[Array], unmapped: Sequence[Array], rows: int) -> PyTree:
-        sources = iter(unmapped), iter(by_row)
-        return self.traces.result(rows).fill([next(sources[x]) for x in self._by_row])
+    def fill(self, has_rows: Sequence[Array], unmapped: Sequence[Array], rows: int) -> PyTree:
+        sources = iter(unmapped), iter(has_rows)
+        return self.traces.result(rows).fill([next(sources[x]) for x in self._is_mapped])
 
     @property
     def unmapped_need_all_rows(self) -> bool:
-        pairs = zip(self.traces.states, self._by_row, strict=True)
-        return any(state is not None for state, by_row in pairs if not by_row)
+        pairs = zip(self.traces.states, self._is_mapped, strict=True)
+        return any(state is not None for state, has_rows in pairs if not has_rows)
 
     def unmapped_outputs(self, operands: Sequence[Array], rows: int) -> list[Array]:
         """The arrays with None in `out_axes`. Unless they come from the rows, any two will do."""
-        if all(self._by_row):
+        if all(self._is_mapped):
             return []
         real = self.unmapped_need_all_rows
         size = self.traces.for_chunk(2).rows if self.traces.any_size and not real else rows
@@ -156,7 +156,7 @@ class TracedCall:
     def _unmapped_function(self, rows: int) -> Callable[..., list[Array]]:
         trace = self.traces.for_chunk(rows) if self.traces.any_size else self.traces.at(rows)
         trace = trace if trace.rows == rows else self.traces.at(rows)
-        jaxpr = _walk.pruned(trace.jaxpr, [not x for x in self._by_row])
+        jaxpr = _walk.pruned(trace.jaxpr, [not x for x in self._is_mapped])
         evaluate, generators = self.traces.evaluator(trace._replace(jaxpr=jaxpr)), self.generators
         return jax.jit(
             lambda *xs: evaluate(jnp.arange(rows, dtype=jnp.int32), with_keys(xs, generators))
@@ -170,38 +170,38 @@ class TracedCall:
         return dataclasses.replace(
             self.job,
             outputs=tuple(output.port for output in outputs),
-            make_kernel=functools.partial(self._kernel, outputs),
+            make_function=functools.partial(self._function, outputs),
             # Small chunks would only add to the ways in which a mixed result can vary.
             chunk_size=None if self.job.whole and auto else self.job.chunk_size,
             whole=False,
         )
 
-    def _kernel(self, outputs: Sequence[Output], chunk: int) -> Kernel:
+    def _function(self, outputs: Sequence[Output], chunk: int) -> ChunkFunction:
         row = self.traces.single_row if chunk == 1 else None
         trace, single = row or self.traces.for_chunk(chunk), row is not None
-        # The kernel must not refer to `self`, which may hold tracers.
+        # The function must not refer to `self`, which may hold tracers.
         evaluate, mapped = self.traces.evaluator(trace), [port.mapped for port in self.job.inputs]
-        generators, by_row = self.generators, self._by_row
+        generators, has_rows = self.generators, self._is_mapped
 
-        def kernel(index: Array, weight: Array, *operands: Array) -> list[Array]:
+        def function(index: Array, weight: Array, *operands: Array) -> list[Array]:
             if single:
                 operands = tuple(x[0] if m else x for m, x in zip(mapped, operands, strict=True))
             values = evaluate(index[0] if single else index, with_keys(operands, generators))
-            kept = (jnp.asarray(y) for y, keep in zip(values, by_row, strict=True) if keep)
+            kept = (jnp.asarray(y) for y, keep in zip(values, has_rows, strict=True) if keep)
             return [
                 output.from_chunk(output.rows_first(y[None] if single else y), weight)
                 for output, y in zip(outputs, kept, strict=True)
             ]
 
         if trace.rows == chunk:
-            return kernel
-        return regrouped(kernel, trace.rows, self.job.inputs, [x.port for x in outputs])
+            return function
+        return regrouped(function, trace.rows, self.job.inputs, [x.port for x in outputs])
 
     def traced_anew(self, index: Array, weight: Array, *operands: Array) -> list[Array]:
         """A chunk in the user's `shard_map`, where types say which values vary."""
-        own = len(self.flat.form.operands)
+        own = len(self.flat.structure.operands)
         values, _ = self.flat(index, with_keys(operands, self.generators)[:own])
-        kept = (y for y, keep in zip(values, self._by_row, strict=True) if keep)
+        kept = (y for y, keep in zip(values, self._is_mapped, strict=True) if keep)
         pairs = zip(self.outputs, kept, strict=True)
         return [output.from_chunk(output.rows_first(y), weight) for output, y in pairs]
 
@@ -247,11 +247,11 @@ class TracedCalls:
 
     def __init__(self, func: Callable[..., PyTree], options: Options) -> None:
         self.func, self.options = func, options
-        self.sorter = Sorter(func, options)
+        self.flattener = Flattener(func, options)
         self._any_size: RecentCache[TracedCall] = RecentCache()
         self._one_size: RecentCache[TracedCall] = RecentCache(32)
 
-    def sort(
+    def flatten(
         self,
         bound: tuple[object, ...],
         args: tuple[PyTree, ...],
@@ -260,7 +260,7 @@ class TracedCalls:
         lazy: bool = False,
     ) -> Call:
         """`bound` holds a method's `self`. With `lazy`, the rows are left unread."""
-        call = self.sorter.sort(bound + args, kwargs, method=bool(bound), lazy=lazy)
+        call = self.flattener.flatten(bound + args, kwargs, method=bool(bound), lazy=lazy)
         return call.counted(self.options.one_row.axis_size if self.options.one_row else None)
 
     def get(self, call: Call, offer: Offer) -> tuple[TracedCall, Task]:

@@ -15,7 +15,7 @@ from .._jaxprs import _context, _sizes, _walk
 from .._jaxprs._fingerprint import content_digest
 from .._jaxprs._formulas import Formulas
 from .._jaxprs._freeze import frozen
-from .._jaxprs._independence import Analysis, Mixed, Rows, State
+from .._jaxprs._independence import Analysis, Dependence, Mixed, Rows
 from .._jaxprs._walk import Jaxpr
 from ._arguments import Call
 from ._flat import Flat
@@ -65,7 +65,7 @@ class Traces:
         sizes = _sizes.symbolic() if self.any_size else other and self._compared(other)
         self.sizes = sizes or _sizes.guessed(self.first.rows)
         self.analysis = Analysis(self.sizes)
-        self.states: list[State] = [Rows()] * len(self.row_axes)
+        self.states: list[Dependence] = [Rows()] * len(self.row_axes)
         if sizes is not None:
             self._follow_rows(self.first, self.analysis)
         self._trusted = self._row is not None and self._row.keeps_rows_apart
@@ -157,7 +157,7 @@ class Traces:
         )
 
     def _mapped(self, trace: Trace) -> list[bool]:
-        own = (leaf.axis is not None for leaf in self._flat.form.operands)
+        own = (leaf.axis is not None for leaf in self._flat.structure.operands)
         return [*[False] * len(trace.consts), True, *own]
 
     def _follow_rows(self, trace: Trace, analysis: Analysis) -> None:
@@ -227,7 +227,7 @@ class Traces:
 
     def _does_the_same(self, trace: Trace) -> bool:
         if (sizes := self._compared(trace)) is not None:
-            given: list[State] = [Rows() if x else None for x in self._mapped(self.first)]
+            given: list[Dependence] = [Rows() if x else None for x in self._mapped(self.first)]
             states = zip(
                 Analysis(sizes).outputs(self.first.jaxpr, given), self.row_axes, strict=True
             )
@@ -279,7 +279,9 @@ class Traces:
         """With None for `rows`, on one row that has no axis for them."""
         lead, results = () if rows is None else (rows,), []
         types = [jax.ShapeDtypeStruct(lead, jnp.int32)]
-        for leaf, (shape, dtype, weak) in zip(self._flat.form.operands, self._types, strict=True):
+        for leaf, (shape, dtype, weak) in zip(
+            self._flat.structure.operands, self._types, strict=True
+        ):
             shape = shape if leaf.axis is None else (*lead, *without_axis(shape, leaf.axis))
             types.append(jax.ShapeDtypeStruct(shape, dtype, weak_type=weak))
 
@@ -298,7 +300,7 @@ class Traces:
         return Trace(1 if rows is None else rows, jaxpr, consts, results[0])
 
     def _add_advice(self, error: Exception) -> None:
-        operands, text = self._flat.form.operands, str(error)
+        operands, text = self._flat.structure.operands, str(error)
         numbers = [leaf for leaf in operands if leaf.is_number]
         tables = [leaf.name for leaf in operands if leaf.is_table]
         if "IO effects not supported in while_loop" in text:

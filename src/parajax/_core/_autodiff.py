@@ -175,7 +175,7 @@ def _abstract_eval(*_: object, task: Task, **__: object) -> tuple[list[Array], s
         for port in task.job.outputs
     ]
     size = task.rows if task.job.whole else task.job.only_chunk or _derive.PROBE
-    effects = task.job.effects and _derive.trace_kernel(task.job, size)[0].effects
+    effects = task.job.effects and _derive.trace_chunk(task.job, size)[0].effects
     return avals, set(effects)
 
 

@@ -8,7 +8,7 @@ import jax
 from .._base import _compat, _cpu
 from .._base._arrays import ceil_div
 from .._base._messages import format_bytes
-from .._jaxprs._cost import MATRIX_WORK_LIMIT, Cost, Loop
+from .._jaxprs._cost import MATRIX_WORK_LIMIT, Cost, MainLoop
 from ._job import Job, row_bytes
 
 # A few values of this size fit a level-1 cache.
@@ -140,7 +140,7 @@ def _for_cpu(cost: Cost, shard: int) -> Choice:
     return Choice(size if chunks >= 32 else ceil_div(shard, chunks), reason)
 
 
-def _rows_for_uneven_loop(loop: Loop) -> tuple[int, str]:
+def _rows_for_uneven_loop(loop: MainLoop) -> tuple[int, str]:
     """A chunk runs as long as its slowest row, so take no more rows than make it efficient."""
     cheap = loop.work_per_operation < 16
     if not loop.matrix_bytes:

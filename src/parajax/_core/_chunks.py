@@ -9,7 +9,7 @@ from jax import lax
 
 from .._base._arrays import Array, HostArray, aligned_empty, ceil_div
 from . import _sums
-from ._job import Job, Kernel, Port
+from ._job import ChunkFunction, Job, Port
 
 # The places in a program's `control`. Its two flags are read in turn, so XLA cannot read them once.
 ROWS, OFFSET, FLAGS = 0, 1, slice(2, 4)
@@ -36,10 +36,10 @@ class Chunks(NamedTuple):
     control: Array = None  # if the loop can be stopped
 
 
-def trace_kernels(job: Job, chunk: int, end: int) -> None:
+def trace_chunks(job: Job, chunk: int, end: int) -> None:
     """Trace what `run_chunks` will need, before a mesh is entered."""
     for size in {chunk, chunk if job.pads else end % chunk} - {0}:
-        job.kernel(size)
+        job.function(size)
 
 
 def run_chunks(job: Job, chunks: Chunks, operands: Sequence[Array]) -> list[Array]:
@@ -106,19 +106,21 @@ def _store(rows: Array, start: Array, chunk: Array, padded: bool) -> Array:
     return rows.at[index].set(chunk, mode="drop", unique_indices=True, indices_are_sorted=True)
 
 
-def regrouped(kernel: Kernel, size: int, inputs: Sequence[Port], outputs: Sequence[Port]) -> Kernel:
+def regrouped(
+    function: ChunkFunction, size: int, inputs: Sequence[Port], outputs: Sequence[Port]
+) -> ChunkFunction:
     """A function of any number of rows from one of `size`. JAX can differentiate this loop."""
 
     def in_groups(index: Array, weight: Array, *operands: Array) -> list[Array]:
         rows = len(index)
         if rows == size:
-            return kernel(index, weight, *operands)
+            return function(index, weight, *operands)
 
         def group(places: Array) -> list[Array]:
             at = jnp.minimum(places, rows - 1)
             pairs = zip(inputs, operands, strict=True)
             own = [jnp.asarray(x)[at] if port.mapped else x for port, x in pairs]
-            return kernel(
+            return function(
                 index[at], jnp.where(places < rows, weight[at], _sums.PADDING_WEIGHT), *own
             )
 

@@ -1,6 +1,6 @@
 """Jobs made from other jobs: tangent, transpose and batch.
 
-Each transforms the kernel, outside the mesh, and is then mapped like any other job. A derivative
+Each transforms the function, outside the mesh, and is then mapped like any other job. A derivative
 therefore recomputes its chunk's forward pass and keeps nothing from one chunk to the next.
 """
 
@@ -17,7 +17,7 @@ from .._base._arrays import Array
 from .._jaxprs import _context, _sizes
 from .._jaxprs._cost import Cost, read_cost
 from .._jaxprs._walk import Jaxpr
-from ._job import Job, Kernel, Port, kept_with_job
+from ._job import ChunkFunction, Job, Port, kept_with_job
 from ._sums import weigh
 
 T = TypeVar("T")
@@ -47,11 +47,11 @@ def tangent(job: Job, perturbed: Mask) -> Job:
     inexact = [port.is_inexact for port in job.outputs]
     count = len(job.inputs)
 
-    def body(kernel: Kernel, index: Array, weight: Array, *operands: Array) -> list[Array]:
+    def body(function: ChunkFunction, index: Array, weight: Array, *operands: Array) -> list[Array]:
         fixed = select(opposite(perturbed), operands[:count])
 
         def func(*moving: Array) -> list[Array]:
-            return select(inexact, kernel(index, weight, *merge(perturbed, moving, fixed)))
+            return select(inexact, function(index, weight, *merge(perturbed, moving, fixed)))
 
         if "check" in job.effects:
             # The forward pass reports failed checks; `checkify` cannot reach them in here.
@@ -74,10 +74,10 @@ def transpose(job: Job, linear: Mask, nonzero: Mask) -> Job:
     known = select(opposite(linear), job.inputs)
     seeds, results = select(nonzero, job.outputs), select(linear, job.inputs)
 
-    def body(kernel: Kernel, index: Array, weight: Array, *operands: Array) -> list[Array]:
+    def body(function: ChunkFunction, index: Array, weight: Array, *operands: Array) -> list[Array]:
         def func(*moving: Array) -> list[Array]:
             inputs = merge(linear, moving, operands[: len(known)])
-            return select(nonzero, kernel(index, weight, *inputs))
+            return select(nonzero, function(index, weight, *inputs))
 
         pairs = zip(seeds, operands[len(known) :], strict=True)
         cotangents = [weigh(x, weight) if port.mapped else x for port, x in pairs]
@@ -99,10 +99,10 @@ def batch(job: Job, batched: Mask, size: int) -> Job:
     def grow(port: Port) -> Port:
         return port._replace(shape=(size, *port.shape))
 
-    def body(kernel: Kernel, index: Array, weight: Array, *operands: Array) -> list[Array]:
+    def body(function: ChunkFunction, index: Array, weight: Array, *operands: Array) -> list[Array]:
         in_axes = [int(p.mapped) if b else None for p, b in zip(job.inputs, batched, strict=True)]
         out_axes = [int(port.mapped) for port in job.outputs]
-        func = functools.partial(kernel, index, weight)
+        func = functools.partial(function, index, weight)
         return jax.vmap(func, in_axes, out_axes, axis_size=size)(*operands)
 
     inputs = [grow(port) if b else port for port, b in zip(job.inputs, batched, strict=True)]
@@ -110,10 +110,12 @@ def batch(job: Job, batched: Mask, size: int) -> Job:
     return _derive(job, "vmap", inputs, outputs, body, size)
 
 
-def trace_kernel(job: Job, rows: int, kernel: Kernel | None = None) -> tuple[Jaxpr, list[Array]]:
+def trace_chunk(
+    job: Job, rows: int, function: ChunkFunction | None = None
+) -> tuple[Jaxpr, list[Array]]:
     types = [jax.ShapeDtypeStruct((rows,), dtype) for dtype in (jnp.int32, jnp.float32)]
     types += [port.type(rows) for port in job.inputs]
-    return _context.trace_apart(kernel or job.kernel(rows), types)
+    return _context.trace_apart(function or job.function(rows), types)
 
 
 def _derive(
@@ -129,9 +131,9 @@ def _derive(
 ) -> Job:
     @functools.lru_cache(maxsize=4)
     def trace(rows: int) -> tuple[Jaxpr, list[Array]]:
-        return trace_kernel(job, rows, functools.partial(body, parent.kernel(rows)))
+        return trace_chunk(job, rows, functools.partial(body, parent.function(rows)))
 
-    def make_kernel(rows: int) -> Kernel:
+    def make_function(rows: int) -> ChunkFunction:
         jaxpr, consts = trace(rows)
         return functools.partial(jax.core.eval_jaxpr, jaxpr, (), *consts)
 
@@ -145,7 +147,7 @@ def _derive(
         name=f"{kind}_{parent.name}",
         inputs=tuple(inputs),
         outputs=tuple(outputs),
-        make_kernel=make_kernel,
+        make_function=make_function,
         read_cost=cost,
         whole=parent.whole or whole,
         pads=parent.pads and pads,

@@ -194,7 +194,7 @@ def _read(job: Job, forced: bool) -> _simd.Compiler | str:
     if job.effects - {"callback", "ordered"}:
         return "the SIMD engine cannot compile checks, or other effects"
     try:
-        compute = job.kernel(1)
+        compute = job.function(1)
     except Exception as error:  # which is the function's, so it is no fault of the engine's
         return f"the SIMD engine cannot trace the function for one row: {summarize(error)}"
 
@@ -202,9 +202,9 @@ def _read(job: Job, forced: bool) -> _simd.Compiler | str:
         return compute(index, jnp.ones(1, jnp.float32), *inputs)
 
     types = [jax.ShapeDtypeStruct((1,), jnp.int32), *(port.type(1) for port in job.inputs)]
-    mapped, by_row = ([port.mapped for port in ports] for ports in (job.inputs, job.outputs))
+    mapped, has_rows = ([port.mapped for port in ports] for ports in (job.inputs, job.outputs))
     with _guard(job, forced=forced), _context.detached():
-        return _simd.Compiler(one_row, types, mapped, by_row)
+        return _simd.Compiler(one_row, types, mapped, has_rows)
 
 
 @contextlib.contextmanager

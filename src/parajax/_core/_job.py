@@ -22,9 +22,9 @@ ChunkSize: TypeAlias = int | Literal["auto"] | None
 Engine: TypeAlias = Literal["auto", "xla", "simd", "row"]
 COMPILED = ("simd", "row")  # the engines of parajax's own compiler
 ENGINES = ("auto", "xla", *COMPILED)
-# Computes one chunk: `kernel(index, weight, *inputs) -> outputs`. `index` holds each row's
+# Computes one chunk: `function(index, weight, *inputs) -> outputs`. `index` holds each row's
 # position in the batch. `weight` is 1 for real rows, and next to nothing for padding.
-Kernel: TypeAlias = Callable[..., list[Array]]
+ChunkFunction: TypeAlias = Callable[..., list[Array]]
 
 # Traces and compiled programs that a job keeps of each kind.
 _KEPT = 64
@@ -69,13 +69,13 @@ class Job:
     chunk_size: ChunkSize
     max_memory: int | None
     engine: Engine
-    make_kernel: Callable[[int], Kernel]
+    make_function: Callable[[int], ChunkFunction]
     read_cost: Callable[[], Cost]
     read_rules: Callable[[], CustomRules]
     effects: frozenset[EffectKind]
     mixing: str | None = None  # what keeps its rows from being shown independent
     whole: bool = False  # it must run as one chunk, on one device, if memory allows
-    pads: bool = True  # or else its last chunk is shorter, and has a kernel of its own
+    pads: bool = True  # or else its last chunk is shorter, and has a trace of its own
     only_chunk: int | None = None  # if the function cannot be traced for another
     uses_refs: bool = False  # mutable arrays, which JAX refuses inside a `custom_jvp`
     nested: bool = False  # within another job
@@ -88,10 +88,10 @@ class Job:
 
     def __call__(self, index: Array, weight: Array, *inputs: Array) -> list[Array]:
         """Compute one chunk."""
-        return self.kernel(len(index))(index, weight, *inputs)
+        return self.function(len(index))(index, weight, *inputs)
 
-    def kernel(self, chunk: int) -> Kernel:
-        return _kernel(self, chunk)
+    def function(self, chunk: int) -> ChunkFunction:
+        return _function(self, chunk)
 
     @functools.cached_property
     def cost(self) -> Cost:
@@ -115,18 +115,18 @@ class Job:
         return self.root.cost.row_work < _LEAST_WORK_PER_ELEMENT * self.root._elements
 
     def traced_for(self, chunk: int, others: Sequence[int]) -> "Job":
-        """This job with its kernels traced now, so that it no longer needs the function."""
-        kernels = {size: self.kernel(size) for size in (chunk, *others)}
+        """This job with its functions traced now, so that it no longer needs the function."""
+        functions = {size: self.function(size) for size in (chunk, *others)}
         cost, rules = self.cost, self.read_rules()
 
-        def make_kernel(size: int) -> Kernel:
-            if size not in kernels:
+        def make_function(size: int) -> ChunkFunction:
+            if size not in functions:
                 raise UntracedError("it closes over traced values")
-            return kernels[size]
+            return functions[size]
 
         return dataclasses.replace(
             self,
-            make_kernel=make_kernel,
+            make_function=make_function,
             read_cost=lambda: cost,
             read_rules=lambda: rules,
             only_chunk=chunk,
@@ -134,7 +134,7 @@ class Job:
 
 
 class UntracedError(ValueError):
-    """A kernel is wanted for a number of rows that can no longer be traced."""
+    """A trace is wanted for a number of rows that can no longer be traced."""
 
 
 class Task(NamedTuple):
@@ -164,5 +164,5 @@ def kept_with_job(func: Callable[Concatenate[Job, P], T]) -> Callable[Concatenat
 
 
 @kept_with_job
-def _kernel(job: Job, chunk: int) -> Kernel:
-    return job.make_kernel(chunk)
+def _function(job: Job, chunk: int) -> ChunkFunction:
+    return job.make_function(chunk)

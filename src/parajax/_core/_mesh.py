@@ -118,14 +118,14 @@ def _place(port: Port, x: Array, layout: Layout) -> Array:
         x = np.asarray(x, port.dtype)
     spread = isinstance(x, jax.Array) and x.committed and len(x.sharding.device_set) > 1
     if layout.mesh is None:
-        return _processes.whole(x) if spread else x
+        return _processes.to_host(x) if spread else x
     order = _devices.row_order(x.sharding, x.shape) if spread and port.mapped else ()
     if layout.split and order == tuple(layout.mesh.devices.flat):
         return _relabel(x, layout.input_sharding(port))
     if not _devices.shares_memory(layout.platform) and not layout.mesh.is_multi_process:
         return jax.device_put(x, layout.input_sharding(port))
     # JAX copies one device's array to each of the others, but shares a NumPy view of it.
-    host = aligned(_processes.whole(x) if isinstance(x, jax.Array) else x)
+    host = aligned(_processes.to_host(x) if isinstance(x, jax.Array) else x)
     if layout.mesh.is_multi_process:
         return jax.make_array_from_callback(
             host.shape, layout.input_sharding(port), host.__getitem__
@@ -146,7 +146,7 @@ def _join(
     if port.mapped and destination.rows is not None:
         return _shard.with_type(_relabel(y, destination.rows), port)
     if layout.mesh.is_multi_process:
-        shards = np.split(_processes.whole(y), layout.mesh.size)[: layout.devices]
+        shards = np.split(_processes.to_host(y), layout.mesh.size)[: layout.devices]
     elif _devices.shares_memory(layout.platform):
         shards = [np.asarray(y.addressable_data(i)) for i in range(layout.devices)]
     elif port.mapped:

@@ -29,7 +29,7 @@ def _device_function(job: Job, schedule: Schedule) -> Function:
     layout, chunk, rows = schedule.layout, schedule.chunk, schedule.capacity
     contiguous = layout.split or (layout.mesh is None and not schedule.flexible)
     end = rows // layout.devices if contiguous else rows
-    _chunks.trace_kernels(job, chunk, end)
+    _chunks.trace_chunks(job, chunk, end)
 
     def on_device(*operands: Array) -> list[Array]:
         control: Array = operands[0] if has_control(schedule) else None

@@ -8,7 +8,7 @@ from .._base import _compat
 from ._walk import Equation, shape_of
 
 # From an equation's parameters, an operand's place and the operand's rank, to those axes.
-Rule: TypeAlias = Callable[[Mapping[str, Any], int, int], Container[int]]
+AxesRule: TypeAlias = Callable[[Mapping[str, Any], int, int], Container[int]]
 
 ELEMENTWISE = frozenset(
     """
@@ -39,7 +39,7 @@ LAPACK = frozenset(
 )
 
 
-def _listed(name: str) -> Rule:
+def _listed(name: str) -> AxesRule:
     def rule(params: Mapping[str, Any], place: int, rank: int) -> list[int]:
         axes = params.get(name, -1)
         listed = axes if isinstance(axes, tuple | list) else [axes]
@@ -61,7 +61,7 @@ def _triangular_solve(params: Mapping[str, Any], place: int, rank: int) -> Conta
     return [rank - 2, rank - 1] if place == 0 else [rank - 2 if params["left_side"] else rank - 1]
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, AxesRule] = {
     **dict.fromkeys([*ELEMENTWISE, *_SHAPES], lambda *_: ()),
     **dict.fromkeys([*_REDUCTIONS, "argmax", "argmin"], _listed("axes")),
     **dict.fromkeys([*_CUMULATIVE, "top_k"], _listed("axis")),

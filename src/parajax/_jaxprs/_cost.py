@@ -35,7 +35,7 @@ _WHILE_STEPS = 100
 _COSTLY_BRANCH = 500
 
 
-class Loop(NamedTuple):
+class MainLoop(NamedTuple):
     """The loop that matters most in a program."""
 
     uneven: bool  # its length depends on the row
@@ -54,7 +54,7 @@ class Cost:
     row_work: float = 0.0  # in additions
     bounded: bool = False  # no loop or callback can make a row take longer than `row_work` says
     calls_out: bool = False  # to Python or other foreign code
-    loop: Loop | None = None
+    loop: MainLoop | None = None
     matrix_work: int = 0  # of the largest LAPACK call
     matrix_stacks: bool = False  # one row alone makes a large batched LAPACK call
     branches: bool = False  # a single row can skip most of the work
@@ -126,7 +126,7 @@ class _Meter:
 
     def __init__(self, sizes: Sizes) -> None:
         self._sizes = sizes
-        self.loops: list[tuple[float, Loop]] = []
+        self.loops: list[tuple[float, MainLoop]] = []
         self.avoidable = 0.0  # the work in costly branches
 
     def measure(self, jaxpr: Jaxpr, repeats: float) -> tuple[float, float]:
@@ -154,7 +154,7 @@ class _Meter:
                 )
                 uneven = name == "while" and self._length_depends_on_rows(eqn)
                 matrix = max(_shared_matrix_bytes(e, self._sizes) for e in body)
-                loop = Loop(uneven, step_work / max(step_operations, 1), widest, matrix)
+                loop = MainLoop(uneven, step_work / max(step_operations, 1), widest, matrix)
                 self.loops.append((repeats * steps * step_work, loop))
         return operations, work
 

@@ -11,7 +11,7 @@ from jax.extend.core import Var
 from .._base import _compat
 from .._base._arrays import Array
 from . import _context, _sizes, _walk
-from ._independence import Analysis, Mixed, Rows, State
+from ._independence import Analysis, Dependence, Mixed, Rows
 from ._walk import Equation
 
 
@@ -42,7 +42,7 @@ def read_rules(analysis: Analysis) -> CustomRules:
     return found
 
 
-def _keeps_rows_apart(eqn: Equation, states: Sequence[State]) -> bool:
+def _keeps_rows_apart(eqn: Equation, states: Sequence[Dependence]) -> bool:
     """Trace the derivative of one call with respect to its rows, and follow them through it."""
     moving = [
         place

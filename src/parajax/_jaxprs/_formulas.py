@@ -19,7 +19,7 @@ from ._walk import Atom, Equation, Jaxpr, shape_of
 _ANY_ROW = -1
 
 
-class _Piece(NamedTuple):
+class _Part(NamedTuple):
     rows: HostArray  # a row's number at each place of the leading axes; `_ANY_ROW` if shared
     formula: int
 
@@ -41,7 +41,7 @@ class Formulas:
         every, none = np.arange(rows), np.array(_ANY_ROW)
         pairs = zip(names, mapped, strict=True)
         try:
-            outputs = self._run(jaxpr, [self._piece(every if m else none, x) for x, m in pairs])
+            outputs = self._run(jaxpr, [self._part(every if m else none, x) for x, m in pairs])
         except _NotShownError:
             return None
         in_order = all(
@@ -50,15 +50,15 @@ class Formulas:
         )
         return [x.formula for x in outputs] if in_order else None
 
-    def _piece(self, rows: HostArray, *formula: Hashable) -> _Piece:
-        return _Piece(rows, self._numbers.setdefault(formula, len(self._numbers)))
+    def _part(self, rows: HostArray, *formula: Hashable) -> _Part:
+        return _Part(rows, self._numbers.setdefault(formula, len(self._numbers)))
 
-    def _run(self, jaxpr: Jaxpr, arguments: Sequence[_Piece]) -> list[_Piece]:
+    def _run(self, jaxpr: Jaxpr, arguments: Sequence[_Part]) -> list[_Part]:
         known = dict(zip(jaxpr.invars, arguments, strict=True))
 
-        def read(atom: Atom) -> _Piece:
+        def read(atom: Atom) -> _Part:
             if isinstance(atom, Literal):
-                return self._piece(
+                return self._part(
                     np.array(_ANY_ROW), np.asarray(atom.val).tobytes(), atom.aval.str_short()
                 )
             if atom not in known:
@@ -71,13 +71,13 @@ class Formulas:
             )
         return list(map(read, jaxpr.outvars))
 
-    def _equation(self, eqn: Equation, inputs: list[_Piece]) -> list[_Piece]:
+    def _equation(self, eqn: Equation, inputs: list[_Part]) -> list[_Part]:
         if (callee := _walk.called_jaxpr(eqn)) is not None:
             return self._run(callee, inputs)
         if eqn.primitive.name == "scan" and any(x.rows.ndim for x in inputs):
             return self._map(eqn, inputs)
         if (moved := _rearrange(eqn, inputs)) is not None:
-            return [_Piece(rows, inputs[0].formula) for rows in moved]
+            return [_Part(rows, inputs[0].formula) for rows in moved]
         own = [x.rows for x in inputs if x.rows.ndim or x.rows != _ANY_ROW] or [np.array(_ANY_ROW)]
         depth, params = own[0].ndim, dict(eqn.params)
         if any(not np.array_equal(rows, own[0]) for rows in own):
@@ -100,9 +100,9 @@ class Formulas:
                 tuple(i - depth for i in params[name]) if name == "axes" else params[name] - depth
             )
         step = eqn.primitive.name, repr(sorted(params.items())), *(x.formula for x in inputs)
-        return [self._piece(own[0], step, place) for place in range(len(eqn.outvars))]
+        return [self._part(own[0], step, place) for place in range(len(eqn.outvars))]
 
-    def _map(self, eqn: Equation, inputs: list[_Piece]) -> list[_Piece]:
+    def _map(self, eqn: Equation, inputs: list[_Part]) -> list[_Part]:
         (body,) = _walk.inner_jaxprs(eqn)
         pairs = zip([*eqn.invars, *eqn.outvars], [*body.invars, *body.outvars], strict=True)
         sliced = [len(shape_of(a)) > len(shape_of(b)) for a, b in pairs]
@@ -112,14 +112,14 @@ class Formulas:
             not np.array_equal(x.rows, rows if is_sliced else _ANY_ROW) for x, is_sliced in given
         ):
             raise _NotShownError
-        first = [_Piece(rows[0, ...], x.formula) if x.rows.ndim else x for x in inputs]
+        first = [_Part(rows[0, ...], x.formula) if x.rows.ndim else x for x in inputs]
         results = self._run(body, first)
         if any(not np.array_equal(x.rows, rows[0]) for x in results):
             raise _NotShownError
-        return [_Piece(rows, x.formula) for x in results]
+        return [_Part(rows, x.formula) for x in results]
 
 
-def _rearrange(eqn: Equation, inputs: list[_Piece]) -> list[HostArray] | None:
+def _rearrange(eqn: Equation, inputs: list[_Part]) -> list[HostArray] | None:
     """The rows of each output, if `eqn` only takes rows apart or puts them together."""
     name, params = eqn.primitive.name, eqn.params
     if not inputs or len({(x.formula, x.rows.ndim) for x in inputs}) > 1:

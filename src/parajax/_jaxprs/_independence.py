@@ -23,7 +23,7 @@ class Rows(NamedTuple):
 
     before: int | None = 1  # the size of what is merged in ahead of them; None if any would do
     flat: bool = False  # a reshape has cut through the rows; `before` is then of the whole array
-    # The places along the last axis that hold each row's own number, or `_WHOLE`.
+    # The places along the last axis that hold each row's own number, or `_ALL_PLACES`.
     numbers: frozenset[int] = frozenset()
     never: bool = False  # all are false
 
@@ -36,8 +36,8 @@ class Mixed(NamedTuple):
         return self.operation + (f" at {_walk.quote(self.eqn)}" if self.eqn else "")
 
 
-State: TypeAlias = Rows | Mixed | None
-_WHOLE = frozenset([-1])
+Dependence: TypeAlias = Rows | Mixed | None
+_ALL_PLACES = frozenset([-1])
 _COUNT = "the number of rows"
 
 
@@ -47,21 +47,21 @@ class Analysis:
         self._numbered: Mixed | None = None  # the latest source of row numbers
         self.escaped: Mixed | None = None  # into a mutable array
         # Each call of a custom derivative, with its operands' states and whether it is vmapped.
-        self.custom: dict[int, tuple[Equation, list[State], bool]] = {}
+        self.custom: dict[int, tuple[Equation, list[Dependence], bool]] = {}
 
-    def outputs(self, jaxpr: Jaxpr, states: Sequence[State]) -> list[State]:
+    def outputs(self, jaxpr: Jaxpr, states: Sequence[Dependence]) -> list[Dependence]:
         return [self.escaped or self._as_data(x) for x in self._run(jaxpr, states, False)]
 
-    def _as_data(self, state: State) -> State:
+    def _as_data(self, state: Dependence) -> Dependence:
         """A row's number may pick that row from an array, and must be used for nothing else."""
         if isinstance(state, Rows):
             return self._numbered if state.numbers else state._replace(never=False)
         return state
 
-    def _run(self, jaxpr: Jaxpr, states: Sequence[State], vmapped: bool) -> list[State]:
-        known: dict[Atom, State] = dict(zip(jaxpr.invars, states, strict=True))
+    def _run(self, jaxpr: Jaxpr, states: Sequence[Dependence], vmapped: bool) -> list[Dependence]:
+        known: dict[Atom, Dependence] = dict(zip(jaxpr.invars, states, strict=True))
 
-        def read(atom: Atom, eqn: Equation) -> State:
+        def read(atom: Atom, eqn: Equation) -> Dependence:
             if id(atom) in self._sizes.counts:
                 return Mixed(_COUNT, eqn)
             if isinstance(atom, Literal) or atom not in known:
@@ -74,13 +74,13 @@ class Analysis:
             known.update(zip(eqn.outvars, results, strict=True))
         return [read(x, jaxpr.eqns[-1] if jaxpr.eqns else None) for x in jaxpr.outvars]
 
-    def _equation(self, eqn: Equation, inputs: list[State], vmapped: bool) -> list[State]:
+    def _equation(self, eqn: Equation, inputs: list[Dependence], vmapped: bool) -> list[Dependence]:
         name = eqn.primitive.name
         if name == "dim_as_value" or id(eqn) in self._sizes.counts:
             return [Mixed(_COUNT, eqn)] * len(eqn.outvars)
         if name in ("custom_jvp_call", "custom_vjp_call"):
             self.custom[id(eqn)] = eqn, inputs, vmapped
-        control: dict[str, Callable[[Equation, list[State], bool], list[State]]] = {
+        control: dict[str, Callable[[Equation, list[Dependence], bool], list[Dependence]]] = {
             "cond": self._cond,
             "custom_linear_solve": self._linear_solve,
             "scan": self._scan,
@@ -107,20 +107,20 @@ class Analysis:
             return [None]  # which steers a loop whose finished rows are left as they are
         return self._plain(eqn, inputs, vmapped)
 
-    def _writes_own_rows(self, eqn: Equation, inputs: list[State]) -> bool:
+    def _writes_own_rows(self, eqn: Equation, inputs: list[Dependence]) -> bool:
         array, value, *indices = inputs
         axis = self._axis(eqn.invars[0], array)
         plain = all(x in (None, Rows(), Rows(None)) for x in (array, value)) and not any(indices)
         return plain and axis is not None and axis not in _compat.indexed_axes(eqn)
 
-    def _steers(self, eqn: Equation, control: State) -> None:
+    def _steers(self, eqn: Equation, control: Dependence) -> None:
         """What decides whether or how often a body runs, also decides what that writes."""
         if isinstance(control, Mixed) and "write" in map(_compat.effect_kind, eqn.effects):
             self.escaped = control
 
     def _call(
-        self, eqn: Equation, callee: Jaxpr, inputs: list[State], vmapped: bool
-    ) -> list[State]:
+        self, eqn: Equation, callee: Jaxpr, inputs: list[Dependence], vmapped: bool
+    ) -> list[Dependence]:
         numbered, results = self._numbered, self._run(callee, inputs, vmapped)
         if not _compat.is_from_a_library(callee):
             return results
@@ -134,15 +134,15 @@ class Analysis:
             self._numbered = blame(self._numbered)
         return [blame(x) if isinstance(x, Mixed) and not _among(x, inputs) else x for x in results]
 
-    def _axis(self, atom: Atom, state: State = None) -> int | None:
+    def _axis(self, atom: Atom, state: Dependence = None) -> int | None:
         """The one axis that holds whole rows."""
         factors = self._sizes.of(atom)
-        whole = len(factors) == 1 and None not in factors.values()
+        exact = len(factors) == 1 and None not in factors.values()
         return (
-            next(iter(factors)) if whole and not (isinstance(state, Rows) and state.flat) else None
+            next(iter(factors)) if exact and not (isinstance(state, Rows) and state.flat) else None
         )
 
-    def _plain(self, eqn: Equation, inputs: list[State], vmapped: bool) -> list[State]:
+    def _plain(self, eqn: Equation, inputs: list[Dependence], vmapped: bool) -> list[Dependence]:
         name, sizes = eqn.primitive.name, self._sizes
         mixed = Mixed(f"`{name}`", eqn)
         rows = {place: x for place, x in enumerate(inputs) if isinstance(x, Rows)}
@@ -173,7 +173,7 @@ class Analysis:
             trusted = (vmapped or "callback" in name) and befores <= {1}
             return [Rows() if trusted and self._axis(x) is not None else mixed for x in eqn.outvars]
 
-        def result(atom: Atom) -> State:
+        def result(atom: Atom) -> Dependence:
             kept = self._axis(atom) is not None and factors <= set(sizes.of(atom).values())
             return Rows(next(iter(befores), None)) if apart and kept else mixed
 
@@ -186,7 +186,7 @@ class Analysis:
         return eqn.primitive.name in ("broadcast_in_dim", "empty", "empty2")
 
     def _keeps_apart(
-        self, eqn: Equation, axes: dict[int, int | None], inputs: list[State]
+        self, eqn: Equation, axes: dict[int, int | None], inputs: list[Dependence]
     ) -> bool | None:
         """Whether the operands' rows, on these axes, pass straight through. None if unknown."""
         name = eqn.primitive.name
@@ -217,14 +217,14 @@ class Analysis:
                 return Rows(max(inside, 1))
         return Rows(before, True)
 
-    def _follow_numbers(self, eqn: Equation, inputs: list[State]) -> Rows | None:
+    def _follow_numbers(self, eqn: Equation, inputs: list[Dependence]) -> Rows | None:
         """Follow `arange(len(x))` on its way to being an index, as in `x[arange(len(x)), i]`."""
         if not eqn.outvars:
             return None
         name, result = eqn.primitive.name, eqn.outvars[0]
         if name == "iota" and self._sizes.of(result) == {eqn.params["dimension"]: 1}:
             self._numbered = Mixed("a row's position", eqn)
-            return Rows(numbers=_WHOLE)
+            return Rows(numbers=_ALL_PLACES)
         marked = [x for x in inputs if isinstance(x, Rows) and (x.numbers or x.never)]
         if not marked or self._axis(result) is None:
             return None
@@ -235,7 +235,7 @@ class Analysis:
             if columns and all(shape_of(x)[-1] == 1 for x in eqn.invars):
                 places = (i for i, x in enumerate(inputs) if isinstance(x, Rows) and x.numbers)
                 return Rows(numbers=frozenset(places))
-        if marked[0].numbers != _WHOLE or list(self._sizes.of(result).values()) != [1]:
+        if marked[0].numbers != _ALL_PLACES or list(self._sizes.of(result).values()) != [1]:
             return None
         literals = [
             x.val for x in eqn.invars if isinstance(x, Literal) and id(x) not in self._sizes.counts
@@ -252,12 +252,14 @@ class Analysis:
         """Whether the row numbers among the indices are just those for the operand's rows."""
         numbers, axis = eqn.params["dimension_numbers"], self._axis(eqn.invars[0])
         indexed = numbers.start_index_map if eqn.primitive.name == "gather" else numbers[2]
-        columns = range(len(indexed)) if indices.numbers == _WHOLE else indices.numbers
+        columns = range(len(indexed)) if indices.numbers == _ALL_PLACES else indices.numbers
         return [indexed[i] for i in columns] == [axis] and self._sizes.of(eqn.invars[0]) == {
             axis: 1
         }
 
-    def _indexes_apart(self, eqn: Equation, axes: dict[int, int | None], indices: State) -> bool:
+    def _indexes_apart(
+        self, eqn: Equation, axes: dict[int, int | None], indices: Dependence
+    ) -> bool:
         numbers, axis = eqn.params["dimension_numbers"], axes.get(0)
         windows, dropped, _, batching, _ = numbers  # the same order for gathers and scatters
         gathers, shape = eqn.primitive.name == "gather", shape_of(eqn.invars[0])
@@ -274,13 +276,13 @@ class Analysis:
         kept = [i for i in range(len(shape)) if i not in (*dropped, *batching)]
         return 1 not in axes and axes.get(2) == windows[kept.index(axis)]
 
-    def _cond(self, eqn: Equation, inputs: list[State], vmapped: bool) -> list[State]:
+    def _cond(self, eqn: Equation, inputs: list[Dependence], vmapped: bool) -> list[Dependence]:
         index, *operands = inputs
         self._steers(eqn, index)
         branches = [self._run(x, operands, vmapped) for x in _walk.inner_jaxprs(eqn)]
         return [self._join(eqn, index, *states) for states in zip(*branches, strict=True)]
 
-    def _join(self, eqn: Equation, *states: State) -> State:
+    def _join(self, eqn: Equation, *states: Dependence) -> Dependence:
         known = [x for x in map(self._as_data, states) if x is not None]
         rows = [x for x in known if isinstance(x, Rows)]
         if len(rows) < len(known):
@@ -291,8 +293,11 @@ class Analysis:
         return next(iter(layouts), rows[0]) if rows else None
 
     def _settle(
-        self, eqn: Equation, state: list[State], step: Callable[[list[State]], list[State]]
-    ) -> tuple[list[State], list[State]]:
+        self,
+        eqn: Equation,
+        state: list[Dependence],
+        step: Callable[[list[Dependence]], list[Dependence]],
+    ) -> tuple[list[Dependence], list[Dependence]]:
         """Repeat a loop's step until its state stands still. Returns that, and the last results."""
         while True:
             results = step(state)
@@ -304,15 +309,15 @@ class Analysis:
                 return state, results
             state = joined
 
-    def _scan(self, eqn: Equation, inputs: list[State], vmapped: bool) -> list[State]:
+    def _scan(self, eqn: Equation, inputs: list[Dependence], vmapped: bool) -> list[Dependence]:
         (body,) = _walk.inner_jaxprs(eqn)
 
-        def whole(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
+        def unsliced(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
             return sum(
                 len(shape_of(a)) == len(shape_of(b)) for a, b in zip(outer, inner, strict=True)
             )
 
-        carried, given = whole(eqn.outvars, body.outvars), whole(eqn.invars, body.invars)
+        carried, given = unsliced(eqn.outvars, body.outvars), unsliced(eqn.invars, body.invars)
         consts, state, sliced = (
             inputs[: given - carried],
             inputs[given - carried : given],
@@ -333,7 +338,7 @@ class Analysis:
         stacked = [layout if x is None else x if isinstance(x, Mixed) else mixed for x in results]
         return [*[mixed] * carried, *stacked[carried:]]
 
-    def _while(self, eqn: Equation, inputs: list[State], vmapped: bool) -> list[State]:
+    def _while(self, eqn: Equation, inputs: list[Dependence], vmapped: bool) -> list[Dependence]:
         cond, body = (eqn.params[name].jaxpr for name in ("cond_jaxpr", "body_jaxpr"))
         first, second = (
             eqn.params["cond_nconsts"],
@@ -354,14 +359,16 @@ class Analysis:
                 return [x if i in kept and x is not None else goes_on for i, x in enumerate(state)]
         return [goes_on] * len(state)
 
-    def _linear_solve(self, eqn: Equation, inputs: list[State], vmapped: bool) -> list[State]:
+    def _linear_solve(
+        self, eqn: Equation, inputs: list[Dependence], vmapped: bool
+    ) -> list[Dependence]:
         lengths = eqn.params["const_lengths"]
         start = lengths.matvec + lengths.vecmat
         operands = [*inputs[start : start + lengths.solve], *inputs[sum(lengths) :]]
         return self._run(eqn.params["jaxprs"].solve.jaxpr, operands, vmapped)
 
 
-def _among(state: Mixed, states: Sequence[State]) -> bool:
+def _among(state: Mixed, states: Sequence[Dependence]) -> bool:
     return any(state is x for x in states)
 
 

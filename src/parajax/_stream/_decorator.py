@@ -15,7 +15,7 @@ from .._call._wrapper import Wrapper
 from .._core._job import ChunkSize, Engine
 from .._jaxprs import _context
 from .._parallelize import Parallelized, Recipe
-from ._computer import Computer
+from ._evaluator import Evaluator
 from ._run import Run, RunOptions
 
 P = ParamSpec("P")
@@ -43,8 +43,8 @@ class Streamed(Wrapper, Generic[P, R]):
                 "stream runs from Python, so it cannot be called under jit, grad, vmap or another "
                 "JAX transformation. Use parallelize there."
             )
-        call = self._calls.sort(self._bound or self._own_bound, args, kwargs, lazy=True)
-        return Run(Computer(self._calls, call, self._run_options.block_size), self._run_options)
+        call = self._calls.flatten(self._bound or self._own_bound, args, kwargs, lazy=True)
+        return Run(Evaluator(self._calls, call, self._run_options.block_size), self._run_options)
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Mapping
 
 from .._base._describe import describe_static
 from . import _structure
-from ._computer import Computer
+from ._evaluator import Evaluator
 from ._format import Manifest
 
 
-def describe_job(computer: Computer, rows: int) -> tuple[Manifest, Manifest]:
+def describe_job(evaluator: Evaluator, rows: int) -> tuple[Manifest, Manifest]:
     """What two runs must share, for all rows and for the first `rows`. Reads all inputs."""
-    entries = {x.name: x.describe(rows) for x in computer.inputs}
-    pairs = zip(computer.call.form.statics, computer.call.statics, strict=True)
+    entries = {x.name: x.describe(rows) for x in evaluator.inputs}
+    pairs = zip(evaluator.call.structure.statics, evaluator.call.statics, strict=True)
     statics = {leaf.name: {"static": describe_static(value)} for leaf, value in pairs}
     outputs = [
         {
@@ -21,19 +21,19 @@ def describe_job(computer: Computer, rows: int) -> tuple[Manifest, Manifest]:
             "key": None if output.generator is None else str(output.generator),
             "reduction": output.wanted if output.is_reduced else None,
         }
-        for output in computer.outputs
+        for output in evaluator.outputs
     ]
-    whole, beginning = (
+    entire, beginning = (
         {
             "rows": count,
             "inputs": {**{k: x[i] for k, x in entries.items()}, **statics},
             "outputs": outputs,
         }
-        for i, count in enumerate((computer.rows, min(rows, computer.rows)))
+        for i, count in enumerate((evaluator.rows, min(rows, evaluator.rows)))
     )
     return {
-        **whole,
-        "result": _structure.describe(computer.traced.traces.first.result, computer.outputs),
+        **entire,
+        "result": _structure.describe(evaluator.traced.traces.first.result, evaluator.outputs),
     }, beginning
 
 

@@ -34,7 +34,7 @@ class Input:
             self.dtype: DType = value.dtype
             self.weak: bool = jax.typeof(value).weak_type
             value = jax.random.key_data(value) if _leaves.is_key(value.dtype) else value
-            value = _processes.whole(value)  # slicing a JAX array compiles for each size
+            value = _processes.to_host(value)  # slicing a JAX array compiles for each size
         else:
             self.dtype, self.weak = _leaves.jax_dtype(np.dtype(value.dtype), leaf.name), False
             small = isinstance(value, np.ndarray) and value.nbytes <= _MOST_COPIED_BYTES
@@ -93,17 +93,17 @@ class Input:
 
     def describe(self, rows: int) -> tuple[dict[str, Any], dict[str, Any]]:
         """Its entry in a manifest, and the entry that its first `rows` rows would have."""
-        whole, beginning = hashlib.sha256(), hashlib.sha256()
+        entire, beginning = hashlib.sha256(), hashlib.sha256()
         if self.axis is None:
-            whole = beginning = hashlib.sha256(_bytes(self.value))
+            entire = beginning = hashlib.sha256(_bytes(self.value))
         for start, piece in self._segments():
             cut = max(rows - start, 0)
-            whole.update(_bytes(piece[:cut]))
-            beginning = whole.copy() if cut else beginning
-            whole.update(_bytes(piece[cut:]))
+            entire.update(_bytes(piece[:cut]))
+            beginning = entire.copy() if cut else beginning
+            entire.update(_bytes(piece[cut:]))
         entry = {"axis": self.axis, "shape": list(self.shape), "dtype": str(self.dtype)}
         shape = [rows if axis == self.axis else size for axis, size in enumerate(self.shape)]
-        return {**entry, "sha256": whole.hexdigest()}, {
+        return {**entry, "sha256": entire.hexdigest()}, {
             **entry,
             "shape": shape,
             "sha256": beginning.hexdigest(),
@@ -118,7 +118,7 @@ def open_inputs(call: Call) -> tuple[list[Input], Call]:
     """The call's inputs, and the same call with their types in their place."""
     lock = threading.Lock()
     inputs = [
-        Input(leaf, x, lock) for leaf, x in zip(call.form.operands, call.operands, strict=True)
+        Input(leaf, x, lock) for leaf, x in zip(call.structure.operands, call.operands, strict=True)
     ]
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak) for x in inputs]
     return inputs, call._replace(operands=types)

@@ -65,26 +65,26 @@ def load(folder: str | os.PathLike[str]) -> Saved:
         )
     outputs, rows = _outputs(manifest), manifest["rows"]
     try:
-        whole, done = Block.empty(0, rows, outputs), np.zeros(rows, bool)
+        joined, done = Block.empty(0, rows, outputs), np.zeros(rows, bool)
     except (MemoryError, ValueError):
         raise ValueError(
             f"checkpoint {str(path)!r} has {rows:,} rows by its {_format.MANIFEST}, which do not "
             "fit in memory. Read its blocks one by one with NumPy, or restore the manifest."
         ) from None
-    for output, values in zip(outputs, whole.values, strict=True):
+    for output, values in zip(outputs, joined.values, strict=True):
         if not output.is_reduced:
             values[...] = missing(values.dtype)
     for (start, stop), block in _format.sound_blocks(path, manifest, outputs):
         if block is not None and stop <= rows:  # the run may have been extended meanwhile
-            whole.add_block(block, outputs)
+            joined.add_block(block, outputs)
             done[start:stop] = True
     arrays, names = (
-        whole.finished(outputs, int(done.sum()) - len(whole.failures)),
+        joined.finished(outputs, int(done.sum()) - len(joined.failures)),
         [x.name for x in outputs],
     )
     tree = manifest["result"]["tree"] if manifest["result"] else _structure.from_names(names)
     try:
-        return Saved(_structure.rebuild(tree, names, arrays), done, whole.failures)
+        return Saved(_structure.rebuild(tree, names, arrays), done, joined.failures)
     except (AttributeError, LookupError, TypeError, ValueError):
         problem = f"has a {_format.MANIFEST} whose field `result.tree` has a bad value"
         raise _format.refusal(path, problem, "Restore it, or choose") from None

@@ -25,9 +25,9 @@ class Pacer:
     def __bool__(self) -> bool:
         return bool(self._pending)
 
-    def add(self, spans: Iterable[Span], *, whole: bool = False) -> None:
-        """Add rows to compute. A `whole` span replaces a stored block, so it is not cut."""
-        merged = sorted([*self._pending, *((span, whole) for span in spans)])
+    def add(self, spans: Iterable[Span], *, uncut: bool = False) -> None:
+        """Add rows to compute. An `uncut` span replaces a stored block."""
+        merged = sorted([*self._pending, *((span, uncut) for span in spans)])
         self._pending = collections.deque(merged)
         self._rows_left = sum(stop - start for (start, stop), _ in merged)
 
@@ -35,8 +35,8 @@ class Pacer:
         return self._pending[0][0][0]
 
     def take(self) -> Span:
-        (start, stop), whole = self._pending.popleft()
-        end = stop if whole else min(stop, start + (self._fixed or self._automatic_size()))
+        (start, stop), uncut = self._pending.popleft()
+        end = stop if uncut else min(stop, start + (self._fixed or self._automatic_size()))
         if end < stop:
             self._pending.appendleft(((end, stop), False))
         self._rows_left -= end - start

@@ -14,7 +14,7 @@ from .._base._messages import summarize
 from .._call._results import Output
 from .._core import _sums
 from ._block import Block
-from ._computer import CHUNKS_OF, Computer
+from ._evaluator import CHUNKS_OF, Evaluator
 from ._format import Span
 
 # For a function that is not known to be the same: so many rows, or as many as fit in this time.
@@ -30,8 +30,8 @@ class DifferenceError(Exception):
 class Recheck:
     """Each method raises `DifferenceError` at the first stored value that it cannot repeat."""
 
-    def __init__(self, computer: Computer, load: Load) -> None:
-        self._computer, self._load = computer, load
+    def __init__(self, evaluator: Evaluator, load: Load) -> None:
+        self._evaluator, self._load = evaluator, load
         self.rows = 0  # that have been computed again
 
     def lightly(self, spans: Sequence[Span]) -> None:
@@ -49,7 +49,7 @@ class Recheck:
         """Rows from all over the blocks, in an order that covers them evenly at any point."""
         if not spans:
             return
-        outputs, deadline = self._computer.outputs, time.monotonic() + _SECONDS
+        outputs, deadline = self._evaluator.outputs, time.monotonic() + _SECONDS
         ends = np.cumsum([stop - start for start, stop in spans])
         places = np.unique(np.linspace(0, ends[-1] - 1, _ROWS).round().astype(int))
         summed, block = set(), None
@@ -70,54 +70,54 @@ class Recheck:
                 summed.add(span)
                 self._compare_totals(block)
 
-    def _like(self, block: Block) -> Computer:
+    def _like(self, block: Block) -> Evaluator:
         """With the same rounding, even chaos repeats itself."""
-        computer = self._computer
+        evaluator = self._evaluator
         build, _, chunk = block.setting.rpartition(CHUNKS_OF)
         if (
-            build == computer.build
+            build == evaluator.build
             and chunk.isdecimal()
-            and computer.job.only_chunk is None
-            and block.setting != computer.setting
+            and evaluator.job.only_chunk is None
+            and block.setting != evaluator.setting
         ):
-            computer = copy.copy(computer)
-            computer.use_xla(int(chunk))
-        return computer
+            evaluator = copy.copy(evaluator)
+            evaluator.use_xla(int(chunk))
+        return evaluator
 
-    def _compute(self, computer: Computer, start: int, stop: int) -> list[HostArray]:
-        pieces = computer.read(start, stop)
+    def _compute(self, evaluator: Evaluator, start: int, stop: int) -> list[HostArray]:
+        pieces = evaluator.read(start, stop)
         self.rows += stop - start
         try:
-            return computer.compute(0, pieces, start, stop - start)
+            return evaluator.compute(0, pieces, start, stop - start)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             raise DifferenceError(
                 f"the function now fails from row {start} on: {summarize(error)}"
             ) from error
 
     def _compare_row(self, block: Block, row: int, stored: Sequence[HostArray | None]) -> None:
-        computer = self._like(block)
-        new = self._compute(computer, row, row + 1)
-        for i, (output, old) in enumerate(zip(computer.outputs, stored, strict=True)):
+        evaluator = self._like(block)
+        new = self._compute(evaluator, row, row + 1)
+        for i, (output, old) in enumerate(zip(evaluator.outputs, stored, strict=True)):
             if old is not None:
                 others = (
                     np.stack([x[i] for x in block.samples.values()])
                     if output.is_reduced
                     else block.values[i]
                 )
-                _compare(f"row {row}", output, block, computer, old, new[i][0], others[:_ROWS])
+                _compare(f"row {row}", output, block, evaluator, old, new[i][0], others[:_ROWS])
 
     def _compare_totals(self, block: Block) -> None:
         """A sum keeps no rows, so it takes the whole block to check it."""
-        computer, again = (
+        evaluator, again = (
             self._like(block),
-            Block.empty(block.start, block.stop, self._computer.outputs),
+            Block.empty(block.start, block.stop, self._evaluator.outputs),
         )
         edges = [block.start - 1, *sorted(block.failures), block.stop]
         for before, stop in itertools.pairwise(edges):
-            for start in range(before + 1, stop, computer.capacity):
-                values = self._compute(computer, start, min(start + computer.capacity, stop))
-                again.add_rows(start, values, computer.outputs)
-        for i, output in enumerate(computer.outputs):
+            for start in range(before + 1, stop, evaluator.capacity):
+                values = self._compute(evaluator, start, min(start + evaluator.capacity, stop))
+                again.add_rows(start, values, evaluator.outputs)
+        for i, output in enumerate(evaluator.outputs):
             if output.is_reduced:
                 old, new = (_sums.finish(x.values[i], x.values[i].dtype) for x in (block, again))
                 others = (
@@ -125,7 +125,7 @@ class Recheck:
                     * block.good_rows**0.5
                 )
                 where = f"the sum of rows {block.start} to {block.stop - 1}"
-                _compare(where, output, block, computer, old, new, others)
+                _compare(where, output, block, evaluator, old, new, others)
 
 
 def _spread(count: int) -> Iterator[int]:
@@ -137,13 +137,13 @@ def _compare(
     where: str,
     output: Output,
     block: Block,
-    computer: Computer,
+    evaluator: Evaluator,
     old: HostArray,
     new: HostArray,
     others: HostArray,
 ) -> None:
     """Element by element. `others` are more rows, which tell each element's usual size."""
-    same_rounding, inexact = block.setting == computer.setting, output.row.is_inexact
+    same_rounding, inexact = block.setting == evaluator.setting, output.row.is_inexact
     if np.array_equal(old, new):
         return
     if output.generator is None and (inexact or not same_rounding):

@@ -12,9 +12,9 @@ import numpy as np
 from .._base._messages import counted, warn_at_caller
 from .._base._progress import progress_bar
 from ._block import Block
-from ._computer import Computer
+from ._evaluator import Evaluator
 from ._scheduler import Scheduler
-from ._store import Folder, Memory, Store
+from ._store import Folder, MemoryStore, Store
 from ._worker import quiet_callbacks
 
 R = TypeVar("R")
@@ -41,13 +41,13 @@ class Run(Generic[R]):
         failures: The message for each row that `on_error="skip"` has left out so far, by index.
     """
 
-    def __init__(self, computer: Computer, options: RunOptions) -> None:
+    def __init__(self, evaluator: Evaluator, options: RunOptions) -> None:
         self.failures: dict[int, str] = {}
-        self._computer, self._options = computer, options
-        self._outputs = computer.outputs
+        self._evaluator, self._options = evaluator, options
+        self._outputs = evaluator.outputs
         # The working folder may change before the run starts.
         self._path = options.checkpoint and options.checkpoint.absolute()
-        self._memory = Memory()
+        self._memory = MemoryStore()
         self._active, self._finished = False, 0
         self._loops: weakref.WeakSet[Generator[tuple[slice, R], None, None]] = weakref.WeakSet()
 
@@ -69,12 +69,12 @@ class Run(Generic[R]):
 
     def __repr__(self) -> str:
         rows, failed = (
-            self._computer.rows,
+            self._evaluator.rows,
             f", {len(self.failures):,} failed" if self.failures else "",
         )
         share = f"{self._finished * 100 // rows if rows else 100}%"
         done = f"{self._finished:,} of {counted(rows, 'row')} done"
-        return f"<Run of {self._computer.job.name}: {done} ({share}){failed}>"
+        return f"<Run of {self._evaluator.job.name}: {done} ({share}){failed}>"
 
     def __iter__(self) -> Iterator[tuple[slice, R]]:
         self._loops.add(loop := self._results())
@@ -90,11 +90,11 @@ class Run(Generic[R]):
 
         PRNG keys, which NumPy has no dtype for, come as JAX arrays.
         """
-        whole = Block.empty(0, self._computer.rows, self._outputs)
+        joined = Block.empty(0, self._evaluator.rows, self._outputs)
         with contextlib.closing(self._blocks()) as blocks:
             for block in blocks:
-                whole.add_block(block, self._outputs)
-        return self._result(whole)
+                joined.add_block(block, self._outputs)
+        return self._result(joined)
 
     def _blocks(self) -> Generator[Block, None, None]:
         if self._active:
@@ -102,23 +102,23 @@ class Run(Generic[R]):
                 "this run is in use by a loop that has not ended. Finish that loop, or call "
                 "run.close(), first."
             )
-        computer, options = self._computer, self._options
+        evaluator, options = self._evaluator, self._options
         with contextlib.ExitStack() as stack:
             self._active = True
             stack.callback(setattr, self, "_active", False)
             stack.enter_context(quiet_callbacks())
             tests = {np.isnan: jax.config.jax_debug_nans, np.isinf: jax.config.jax_debug_infs}
-            computer.forbidden = [test for test, wanted in tests.items() if wanted]
+            evaluator.forbidden = [test for test, wanted in tests.items() if wanted]
             store: Store
             if self._path is None:
                 store, contents = self._memory, self._memory.contents()
             else:
-                store = Folder(self._path, computer)
+                store = Folder(self._path, evaluator)
                 contents = stack.enter_context(store.opened())
-            scheduler = Scheduler(computer, store, contents, options.block_size, options.skip)
+            scheduler = Scheduler(evaluator, store, contents, options.block_size, options.skip)
             self._finished = scheduler.finished_rows
             bar = progress_bar(
-                options.progress, computer.job.name, " rows", computer.rows, self._finished
+                options.progress, evaluator.job.name, " rows", evaluator.rows, self._finished
             )
             show = stack.enter_context(bar)
 
@@ -132,7 +132,7 @@ class Run(Generic[R]):
         if self.failures:
             row, message = next(iter(self.failures.items()))
             warn_at_caller(
-                f"{len(self.failures):,} of {counted(computer.rows, 'row')} failed; run.failures "
+                f"{len(self.failures):,} of {counted(evaluator.rows, 'row')} failed; run.failures "
                 f"lists them. The first is row {row}: {message}"
             )
 
@@ -145,8 +145,8 @@ class Run(Generic[R]):
                 self._outputs, block.finished(self._outputs, block.good_rows), strict=True
             )
         ]
-        computer = self._computer
-        result: R = computer.traced.fill(
-            arrays, computer.unmapped_outputs, block.stop - block.start
+        evaluator = self._evaluator
+        result: R = evaluator.traced.fill(
+            arrays, evaluator.unmapped_outputs, block.stop - block.start
         )
         return result

@@ -12,7 +12,7 @@ import jax
 from .._core._job import row_bytes
 from .._core._threads import Pool
 from ._block import Block
-from ._computer import Computer
+from ._evaluator import Evaluator
 from ._format import Span
 from ._pacing import Pacer, gaps
 from ._peers import Peers
@@ -29,35 +29,35 @@ class Scheduler:
 
     def __init__(
         self,
-        computer: Computer,
+        evaluator: Evaluator,
         store: Store,
         contents: Contents,
         block_size: int | None,
         skip: bool,
     ) -> None:
-        self._computer, self._store = computer, store
-        self._worker = Worker(computer, skip=skip, any_row_worked=contents.any_row_worked)
+        self._evaluator, self._store = evaluator, store
+        self._worker = Worker(evaluator, skip=skip, any_row_worked=contents.any_row_worked)
         self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
-        for thread in range(computer.threads):
+        for thread in range(evaluator.threads):
             self._free.put(thread)
-        kept = [output.row for output in computer.outputs if not output.is_reduced]
+        kept = [output.row for output in evaluator.outputs if not output.is_reduced]
         most = _MOST_BLOCK_BYTES // row_bytes(kept)
-        self._pacer = Pacer(block_size, computer.chunk, most, computer.threads)
+        self._pacer = Pacer(block_size, evaluator.chunk, most, evaluator.threads)
         self._finished = dict(contents.finished)  # from each start to its stop
         self._running: dict[concurrent.futures.Future[float], Span] = {}
         self._unread: set[int] = set()  # the starts of the blocks computed ahead of the caller
         self._errors: dict[int, BaseException] = {}
 
-        self._peers, mine = None, [(0, computer.rows)]
+        self._peers, mine = None, [(0, evaluator.rows)]
         if isinstance(store, Folder) and jax.process_count() > 1:
-            self._peers = Peers(store, computer.rows, block_size or computer.chunk)
+            self._peers = Peers(store, evaluator.rows, block_size or evaluator.chunk)
             mine = self._peers.stripes(jax.process_index())
         self._pacer.add(gaps(mine, contents.finished))
         # Rows that an earlier run skipped get another try, in every process that needs them.
         self._retry = set() if skip else set(contents.with_failures)
         for start, _ in self._retry:
             del self._finished[start]
-        self._pacer.add(self._retry, whole=True)
+        self._pacer.add(self._retry, uncut=True)
 
     @property
     def finished_rows(self) -> int:
@@ -65,10 +65,10 @@ class Scheduler:
 
     def blocks(self, advance: Callable[[int], object]) -> Generator[Block, None, None]:
         """Yield all blocks in row order. `advance` hears of rows as soon as they are finished."""
-        pool = Pool(self._computer.threads, "parajax")
+        pool = Pool(self._evaluator.threads, "parajax")
         try:
             row = 0
-            while row < self._computer.rows:
+            while row < self._evaluator.rows:
                 if row in self._errors:
                     raise self._errors[row]
                 ready = row in self._finished
@@ -86,7 +86,7 @@ class Scheduler:
             self._wait(advance, 0)
 
     def _start_blocks(self, pool: Pool, waiting: bool) -> None:
-        limit = _BLOCKS_PER_THREAD * self._computer.threads
+        limit = _BLOCKS_PER_THREAD * self._evaluator.threads
         if not waiting:
             limit -= len(self._unread)
         while self._pacer and len(self._running) < limit:
@@ -125,7 +125,7 @@ class Scheduler:
         block = self._store.load(start, self._finished[start])
         if block is None:  # it has been damaged or removed during this run
             stop = self._finished.pop(start)
-            self._pacer.add([(start, stop)], whole=True)
+            self._pacer.add([(start, stop)], uncut=True)
             advance(start - stop)
         return block
 

@@ -17,7 +17,7 @@ from .._core._engines import RefusalError, requested
 from .._core._job import COMPILED
 from . import _format, _identity
 from ._block import Block
-from ._computer import CHUNKS_OF, ENGINE_OF_0_1, Computer
+from ._evaluator import CHUNKS_OF, ENGINE_OF_0_1, Evaluator
 from ._format import Manifest, Span
 from ._lock import Lock
 from ._recheck import DifferenceError, Recheck
@@ -39,7 +39,7 @@ class Store(Protocol):
         """The block, or None if it has been lost."""
 
 
-class Memory:
+class MemoryStore:
     def __init__(self) -> None:
         self._blocks: dict[Span, Block] = {}
 
@@ -58,8 +58,8 @@ class Memory:
 class Folder:
     """A checkpoint. Each process holds its own lock file for as long as it works on it."""
 
-    def __init__(self, path: Path, computer: Computer) -> None:
-        self.path, self._computer = path, computer
+    def __init__(self, path: Path, evaluator: Evaluator) -> None:
+        self.path, self._evaluator = path, evaluator
         self._locks = contextlib.ExitStack()
         self._id = ""
 
@@ -71,9 +71,9 @@ class Folder:
             # The others do not look yet: NFS would remember for a while that there was nothing.
             with _processes.fail_together():
                 stored = _format.read_manifest(self.path) if first else None
-            rows = int(_processes.gather(stored["rows"] if stored else self._computer.rows)[0])
+            rows = int(_processes.gather(stored["rows"] if stored else self._evaluator.rows)[0])
             with _processes.fail_together():
-                job, beginning = _identity.describe_job(self._computer, rows)
+                job, beginning = _identity.describe_job(self._evaluator, rows)
                 if first:
                     self._compare(stored, beginning)
                     self._take(job)
@@ -112,9 +112,9 @@ class Folder:
                 if not lock.acquire():
                     raise self._in_use()
         if _format.read_manifest(self.path) is None:
-            computer = self._computer
-            chunk = computer.chunk if computer.engine == "xla" else computer.xla_chunk
-            origin = {"id": uuid.uuid4().hex, "build": computer.build, "engine": computer.engine}
+            evaluator = self._evaluator
+            chunk = evaluator.chunk if evaluator.engine == "xla" else evaluator.xla_chunk
+            origin = {"id": uuid.uuid4().hex, "build": evaluator.build, "engine": evaluator.engine}
             _format.write_manifest(self.path, {**origin, "chunk_size": chunk, **job})
 
     def _compare(self, manifest: Manifest | None, job: Manifest) -> None:
@@ -129,42 +129,42 @@ class Folder:
 
     def _adopt(self, beginning: Manifest) -> Manifest:
         """Take on the folder's engine and chunk size, so that the rounding stays the same."""
-        manifest, computer = _format.read_manifest(self.path), self._computer
+        manifest, evaluator = _format.read_manifest(self.path), self._evaluator
         if manifest is None:
             raise ValueError(
                 f"process {jax.process_index()} cannot see checkpoint {str(self.path)!r}. Put it "
                 "on a file system that all processes share."
             )
         self._compare(manifest, beginning)
-        self._id, job, engine = manifest["id"], computer.job, manifest["engine"]
+        self._id, job, engine = manifest["id"], evaluator.job, manifest["engine"]
         if job.engine not in ("auto", engine):
             raise self._another_job(
                 f'it was begun with engine="{engine}", and this call has "{job.engine}"'
             )
-        if engine in COMPILED and computer.engine != engine:
+        if engine in COMPILED and evaluator.engine != engine:
             try:
                 if (request := requested(job.engine)).engine == "xla":
                     raise RefusalError(request.source, request.source)
-                computer.use_compiled(engine)
+                evaluator.use_compiled(engine)
             except RefusalError as error:
                 warn_at_caller(
                     f"checkpoint {str(self.path)!r} was begun on the {engine} engine, and goes on "
-                    f"with {computer.engine}, which rounds differently: {error.cause}."
+                    f"with {evaluator.engine}, which rounds differently: {error.cause}."
                 )
         elif engine == "xla":
             free = (
                 job.chunk_size == "auto"
                 and job.only_chunk is None
-                and manifest["build"] == computer.build
+                and manifest["build"] == evaluator.build
             )
-            suits = manifest["chunk_size"] <= min(4 * computer.xla_chunk, computer.most_rows)
-            computer.use_xla(manifest["chunk_size"] if free and suits else computer.xla_chunk)
+            suits = manifest["chunk_size"] <= min(4 * evaluator.xla_chunk, evaluator.most_rows)
+            evaluator.use_xla(manifest["chunk_size"] if free and suits else evaluator.xla_chunk)
         return manifest
 
     def _scan(self, manifest: Manifest) -> tuple[Contents, list[Span]]:
-        contents, damaged, computer = Contents([], [], False), [], self._computer
+        contents, damaged, evaluator = Contents([], [], False), [], self._evaluator
         origins = {}
-        for span, block in _format.sound_blocks(self.path, manifest, computer.outputs):
+        for span, block in _format.sound_blocks(self.path, manifest, evaluator.outputs):
             if block is None:
                 damaged.append(span)
                 continue
@@ -176,17 +176,20 @@ class Folder:
                 contents.with_failures.append(span)
             if block.good_rows:
                 contents.any_row_worked, origins[span] = True, (block.setting, block.program)
-        goes_on = sum(stop - start for start, stop in contents.finished) < computer.rows
+        goes_on = sum(stop - start for start, stop in contents.finished) < evaluator.rows
         self._recheck(origins, goes_on)
         return contents, damaged
 
     def _recheck(self, origins: dict[Span, tuple[str, str | None]], goes_on: bool) -> None:
         """Refuse stored rows that are not this function's. `origins` has how each was made."""
-        computer, name = self._computer, f"checkpoint {str(self.path)!r}"
-        recheck, digest = Recheck(computer, lambda span: self.load(*span)), computer.program_digest
+        evaluator, name = self._evaluator, f"checkpoint {str(self.path)!r}"
+        recheck, digest = (
+            Recheck(evaluator, lambda span: self.load(*span)),
+            evaluator.program_digest,
+        )
         early = [span for span, x in origins.items() if x[0].endswith(ENGINE_OF_0_1)]
         try:
-            recheck.thoroughly(early if early and computer.closes_over_flags else [])
+            recheck.thoroughly(early if early and evaluator.closes_over_flags else [])
         except DifferenceError as error:
             raise ValueError(
                 f"{name} was written by the SIMD engine of parajax 0.1, which could misread an "
@@ -197,7 +200,7 @@ class Folder:
         rounded = {
             span: setting
             for span, (setting, program) in origins.items()
-            if program == digest and setting != computer.setting and CHUNKS_OF not in setting
+            if program == digest and setting != evaluator.setting and CHUNKS_OF not in setting
         }
         try:
             recheck.lightly([span for span in origins if span not in rounded])
@@ -214,14 +217,14 @@ class Folder:
         if rounded and goes_on:
             warn_at_caller(
                 f"the rows in {name} were computed with {next(iter(rounded.values()))}, and the "
-                f"rest will be with {computer.setting}, which rounds differently. The function is "
+                f"rest will be with {evaluator.setting}, which rounds differently. The function is "
                 "the same, so the run goes on."
                 + " The manual's upgrade note says which results of 0.1 may be wrong."
                 * bool(early)
             )
 
     def save(self, block: Block) -> None:
-        block.setting, block.program = self._computer.setting, self._computer.program_digest
+        block.setting, block.program = self._evaluator.setting, self._evaluator.program_digest
         try:
             _format.write_block(self.path, self._id, block)
         except OSError as error:
@@ -232,4 +235,4 @@ class Folder:
             raise
 
     def load(self, start: int, stop: int) -> Block | None:
-        return _format.read_block(self.path, self._id, (start, stop), self._computer.outputs)
+        return _format.read_block(self.path, self._id, (start, stop), self._evaluator.outputs)

@@ -13,7 +13,7 @@ from .._base._arrays import HostArray
 from .._base._compat import callback_loggers
 from .._base._messages import summarize
 from ._block import Block
-from ._computer import Computer
+from ._evaluator import Evaluator
 
 # How many rows, from all over the batch, must fail alike for the run to count as hopeless.
 _WITNESSES = 64
@@ -27,17 +27,17 @@ class _InvalidValueError(RuntimeError, FloatingPointError):
 class Worker:
     """Computes blocks. One is shared by the threads of a run."""
 
-    def __init__(self, computer: Computer, *, skip: bool, any_row_worked: bool) -> None:
-        self._computer, self._skip = computer, skip
-        self._outputs = computer.outputs
-        self._hopeful = any_row_worked
+    def __init__(self, evaluator: Evaluator, *, skip: bool, any_row_worked: bool) -> None:
+        self._evaluator, self._skip = evaluator, skip
+        self._outputs = evaluator.outputs
+        self._some_row_can_work = any_row_worked
         self._lock = threading.Lock()
 
     def compute(self, thread: int, start: int, stop: int) -> Block:
         block = Block.empty(start, stop, self._outputs)
-        for first in range(start, stop, self._computer.capacity):
-            last = min(first + self._computer.capacity, stop)
-            self._narrow(thread, block, self._computer.read(first, last), first, last - first)
+        for first in range(start, stop, self._evaluator.capacity):
+            last = min(first + self._evaluator.capacity, stop)
+            self._narrow(thread, block, self._evaluator.read(first, last), first, last - first)
         return block
 
     def _narrow(
@@ -51,7 +51,7 @@ class Worker:
             self._narrow(thread, block, [x[:half] for x in pieces], start, half)
             self._narrow(thread, block, [x[half:] for x in pieces], start + half, count - half)
         elif self._skip:
-            self._check_hope(thread, start, outcome)
+            self._stop_if_all_rows_fail(thread, start, outcome)
             block.add_failure(start, summarize(outcome), self._outputs)
         else:
             error = _InvalidValueError if isinstance(outcome, FloatingPointError) else RuntimeError
@@ -64,27 +64,27 @@ class Worker:
         self, thread: int, pieces: Sequence[HostArray], start: int, count: int
     ) -> list[HostArray] | Exception:
         try:
-            outputs = self._computer.compute(thread, pieces, start, count)
+            outputs = self._evaluator.compute(thread, pieces, start, count)
         except (jax.errors.JaxRuntimeError, FloatingPointError, ValueError) as error:
             # A program that has run before reports a callback's error as a `ValueError`.
             if _OUT_OF_MEMORY.search(str(error)):  # which is no fault of the row's
                 error.add_note("The run is out of memory. Set a smaller chunk_size or max_devices.")
                 raise
             return error
-        self._hopeful = True
+        self._some_row_can_work = True
         return outputs
 
-    def _check_hope(self, thread: int, row: int, error: Exception) -> None:
+    def _stop_if_all_rows_fail(self, thread: int, row: int, error: Exception) -> None:
         """Raise if no row has worked yet, and rows from all over the batch fail in this way."""
         with self._lock:
-            spread = np.linspace(self._computer.rows - 1, 0, _WITNESSES).round().astype(int)
+            spread = np.linspace(self._evaluator.rows - 1, 0, _WITNESSES).round().astype(int)
             for other in dict.fromkeys(spread.tolist()):
-                if self._hopeful:
+                if self._some_row_can_work:
                     return
-                outcome = self._attempt(thread, self._computer.read(other, other + 1), other, 1)
+                outcome = self._attempt(thread, self._evaluator.read(other, other + 1), other, 1)
                 if not isinstance(outcome, Exception) or _kind(outcome) != _kind(error):
-                    self._hopeful = True
-            if not self._hopeful:
+                    self._some_row_can_work = True
+            if not self._some_row_can_work:
                 raise RuntimeError(
                     f"every row that was tried fails as row {row} does, so the fault is not in "
                     f"single rows: {summarize(error)}"

@@ -100,10 +100,10 @@ def _depth(value: Json) -> int:
     return depth
 
 
-def _whole(value: Json) -> Json:
+def _as_integers(value: Json) -> Json:
     """JSON has one kind of number, so `5.0` is 5."""
     if isinstance(value, list):
-        return list(map(_whole, value))
+        return list(map(_as_integers, value))
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -128,13 +128,14 @@ def _checks(folder: Path) -> dict[str, Callable[[str, Json], Json]]:
             raise ValueError(f"cpu_devices belongs beside {key}, not in it.")
         if isinstance(value, dict):
             value = {
-                k: _whole(v) if k in ("chunk_size", "max_devices") else v for k, v in value.items()
+                k: _as_integers(v) if k in ("chunk_size", "max_devices") else v
+                for k, v in value.items()
             }
         return check_hyperparams(frozen(value))
 
     def counts(key: str, value: Json) -> list[int]:
         listed = [] if value is None else value if isinstance(value, list) else [value]
-        return list(dict.fromkeys(check_count(key, count) for count in _whole(listed)))
+        return list(dict.fromkeys(check_count(key, count) for count in _as_integers(listed)))
 
     def strategy(key: str, value: Json) -> Json:
         check_search(value)
@@ -145,12 +146,12 @@ def _checks(folder: Path) -> dict[str, Callable[[str, Json], Json]]:
         "inputs": reference,
         "hyperparams": hyperparams,
         "cpu_devices": counts,
-        "repeats": lambda key, value: check_count(key, _whole(value)),
+        "repeats": lambda key, value: check_count(key, _as_integers(value)),
         "search": strategy,
         **dict.fromkeys(("timeout", "rtol", "atol"), check_amount),
         "results_folder": lambda key, value: folder / check_folder(key, value),
         "save_best_k": lambda key, value: (
-            None if value is None else check_count(key, _whole(value))
+            None if value is None else check_count(key, _as_integers(value))
         ),
     }
 

@@ -76,7 +76,7 @@ class Tuned(Wrapper, Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         given = {name: kwargs.pop(name) for name in self._options.lists if name in kwargs}
         arguments: Arguments = (args, kwargs)
-        call = self._subject.sort(arguments, self._bound)
+        call = self._subject.flatten(arguments, self._bound)
         shardings = (
             None if has_tracers(call.operands) else tuple(map(committed_sharding, call.operands))
         )
@@ -106,7 +106,7 @@ class Tuned(Wrapper, Generic[P, R]):
         self, arguments: Arguments, given: Values, shardings: Hashable
     ) -> tuple[Report, Values]:
         options, subject, bound = self._options, self._subject, self._bound
-        call: Call = subject.sort(arguments, bound)
+        call: Call = subject.flatten(arguments, bound)
         with jax.core.eval_context():
             inputs, note = options.stage.inputs(arguments)
             lists = {**options.lists, **{name: [value] for name, value in given.items()}}

@@ -40,9 +40,9 @@ def make_key(
     """All that a winner depends on. `context` is anything else that changes the timing."""
     arguments = {
         leaf.name: f"{dtype}{list(shape)}"
-        for leaf, (shape, dtype, _) in zip(call.form.operands, call.types(), strict=True)
+        for leaf, (shape, dtype, _) in zip(call.structure.operands, call.types(), strict=True)
     }
-    for leaf, value in zip(call.form.statics, call.statics, strict=True):
+    for leaf, value in zip(call.structure.statics, call.statics, strict=True):
         arguments[leaf.name] = describe_static(value)
     return {
         "function": _describe_function(func),

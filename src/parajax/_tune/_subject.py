@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from .._base._arrays import Array, PyTree, ceil_div
 from .._base._cache import RecentCache
 from .._base._leaves import static_key
-from .._call._arguments import Call, Form, Parameters, Sorter
+from .._call._arguments import Call, CallStructure, Flattener, Parameters
 from .._call._dispatch import context_of
 from .._call._options import Options, check_options
 from .._core._chunk_size import worth_trying
@@ -45,23 +45,23 @@ class Plain:
     ) -> None:
         Parameters(func).check_names("hyperparams", names)
         self.func, self.options = func, None
-        self._sorter = Sorter(func, Options(in_axes=None, static_argnames=static))
+        self._flattener = Flattener(func, Options(in_axes=None, static_argnames=static))
         self._jitted: RecentCache[jax.stages.Wrapped] = RecentCache(64)
 
-    def sort(self, arguments: Arguments, bound: Bound) -> Call:
-        return self._sorter.sort(bound + arguments[0], arguments[1], method=bool(bound))
+    def flatten(self, arguments: Arguments, bound: Bound) -> Call:
+        return self._flattener.flatten(bound + arguments[0], arguments[1], method=bool(bound))
 
     def space(self, lists: Lists, arguments: Arguments, bound: Bound) -> list[Values]:
         return combinations(lists)
 
     def call(self, values: Values, arguments: Arguments, bound: Bound) -> PyTree:
-        call = self.sort(arguments, bound)
+        call = self.flatten(arguments, bound)
         return self._cached(values, call)(*_weak_numbers(call))
 
     def prepare(
         self, values: Values, arguments: Arguments, bound: Bound, out_shardings: PyTree
     ) -> Prepared:
-        call = self.sort(arguments, bound)
+        call = self.flatten(arguments, bound)
         jitted = self._cached(values, call)
         if out_shardings is not None:
             jitted = jax.jit(jitted, out_shardings=out_shardings)
@@ -69,21 +69,23 @@ class Plain:
         return jitted.lower(*operands).compile, functools.partial(jitted, *operands)
 
     def _cached(self, values: Values, call: Call) -> jax.stages.Wrapped:
-        key = values_key(values), call.form, tuple(map(static_key, call.statics))
+        key = values_key(values), call.structure, tuple(map(static_key, call.statics))
         return self._jitted.get(key) or self._jitted.put(
-            key, self._jit(values, call.form, call.statics)
+            key, self._jit(values, call.structure, call.statics)
         )
 
-    def _jit(self, values: Values, form: Form, statics: list[object]) -> jax.stages.Wrapped:
+    def _jit(
+        self, values: Values, structure: CallStructure, statics: list[object]
+    ) -> jax.stages.Wrapped:
         def candidate(*operands: Array) -> PyTree:
-            args, kwargs = form.rebuild(operands, statics, None)
+            args, kwargs = structure.rebuild(operands, statics, None)
             return self.func(*args, **kwargs, **values)
 
         return jax.jit(candidate)
 
 
 def _weak_numbers(call: Call) -> list[Array]:
-    pairs = zip(call.form.operands, call.operands, strict=True)
+    pairs = zip(call.structure.operands, call.operands, strict=True)
     return [x.item() if leaf.is_number else x for leaf, x in pairs]
 
 
@@ -106,11 +108,11 @@ class Parallel:
         static_argnames = (*options.static_argnames, *static, *own)
         self.options: Options = dataclasses.replace(options, static_argnames=static_argnames)
         self._variants: RecentCache[Parallelized[..., PyTree]] = RecentCache(64)
-        self._sorter = Sorter(self.func, self.options)
+        self._flattener = Flattener(self.func, self.options)
 
-    def sort(self, arguments: Arguments, bound: Bound) -> Call:
+    def flatten(self, arguments: Arguments, bound: Bound) -> Call:
         bound = bound or self._own_bound
-        return self._sorter.sort(bound + arguments[0], arguments[1], method=bool(bound))
+        return self._flattener.flatten(bound + arguments[0], arguments[1], method=bool(bound))
 
     def space(self, lists: Lists, arguments: Arguments, bound: Bound) -> list[Values]:
         """Auto's own choice comes first, so that its output is the reference."""

@@ -14,7 +14,7 @@ from .._base._arrays import Array, PyTree, Shape
 from .._base._cache import RecentCache
 from .._base._checks import check_choice, check_count, is_integer
 from .._base._leaves import is_data
-from .._call._arguments import Call, Parameters, Sorter
+from .._call._arguments import Call, Flattener, Parameters
 from .._call._options import Options
 from .._call._results import Result, take_apart
 from .._call._wrapper import Wrapper
@@ -148,7 +148,7 @@ class Vectorized(Wrapper, Generic[P, R]):
         self._func, self._limits = func, (batch_size, max_devices, engine)
         self._parameters = Parameters(func)
         self._ranks = _ranks_by_parameter(ndim, self._parameters)
-        self._sorter = Sorter(func, Options(in_axes=None), lenient=True)
+        self._flattener = Flattener(func, Options(in_axes=None), lenient=True)
         # Only the last one, since a trace keeps the arrays that it closes over alive.
         self._traces: RecentCache[tuple[Row, list[Result]]] = RecentCache(1)
 
@@ -160,7 +160,7 @@ class Vectorized(Wrapper, Generic[P, R]):
         arguments = list(self._parameters.match(given, kwargs))
         values = [x.value if x.parameter in self._ranks else _Untouched(x.value) for x in arguments]
         keywords = dict(zip(sorted(kwargs), values[len(given) :], strict=True))
-        call = self._sorter.sort(tuple(values[: len(given)]), keywords)
+        call = self._flattener.flatten(tuple(values[: len(given)]), keywords)
         parameters = {x.name: x.parameter for x in arguments}
         leaves = jax.tree.leaves((values[: len(given)], keywords))
 
@@ -168,7 +168,7 @@ class Vectorized(Wrapper, Generic[P, R]):
         fixed: list[Array] = []
         ranks: dict[int, int] = {}
         shapes: dict[str, Shape] = {}
-        for i, (leaf, x) in enumerate(zip(call.form.operands, call.operands, strict=True)):
+        for i, (leaf, x) in enumerate(zip(call.structure.operands, call.operands, strict=True)):
             parameter = parameters.get(leaf.parameter, leaf.parameter)
             if x.ndim < (rank := self._ranks[parameter]):
                 raise ValueError(
@@ -186,14 +186,14 @@ class Vectorized(Wrapper, Generic[P, R]):
 
         def apply(rows: Sequence[Array]) -> R:
             own = dict(zip(ranks, rows, strict=True))
-            args, kwargs = call.form.rebuild(
+            args, kwargs = call.structure.rebuild(
                 [own.get(i, x) for i, x in enumerate(fixed)], statics, None
             )
             return self._func(*args, **kwargs)
 
         if not ranks:
             return apply([])
-        _check_names([leaves[call.form.operands[i].place] for i in ranks], shapes)
+        _check_names([leaves[call.structure.operands[i].place] for i in ranks], shapes)
         operands, key = [fixed[i] for i in ranks], self._key(call, ranks, leaves)
         result: R = self._map(apply, key, operands, list(ranks.values()), _grid(shapes))
         return result
@@ -202,14 +202,14 @@ class Vectorized(Wrapper, Generic[P, R]):
         """All that the trace depends on besides the types of a row, if that can be told."""
         if jax.config.jax_disable_jit or not _context.at_top_level():
             return None
-        shared = (leaves[x.place] for i, x in enumerate(call.form.operands) if i not in ranks)
+        shared = (leaves[x.place] for i, x in enumerate(call.structure.operands) if i not in ranks)
         statics = (x.value if isinstance(x, _Untouched) else x for x in call.statics)
         try:
             seen = snapshot((self._func, *shared, *statics))
-            check_plain(call.form.tree)
+            check_plain(call.structure.tree)
         except OpenError:
             return None
-        return call.form, tuple(ranks), seen, _context.settings_key()
+        return call.structure, tuple(ranks), seen, _context.settings_key()
 
     def _map(
         self,

@@ -52,9 +52,9 @@ class _Slabs:
                 for axis, size in enumerate(self.outer)
             ]
             operands = []
-            for own, whole, shape in zip(mapped, shared, self.leading, strict=True):
+            for own, full, shape in zip(mapped, shared, self.leading, strict=True):
                 at = tuple(i for i, size in zip(point, shape, strict=False) if size != 1)
-                operands.append(whole[at] if own is None else own)
+                operands.append(full[at] if own is None else own)
             return func(*operands)
 
         if not self.one_at_a_time:

@@ -30,7 +30,7 @@ class FailingRowError(ValueError):
     """The SIMD engine has met an error, and cannot tell in which of its rows."""
 
 
-class Computer:
+class Evaluator:
     """Neither the size of a block nor the search for a failing row costs a compile."""
 
     def __init__(self, calls: TracedCalls, call: Call, block_size: int | None) -> None:
@@ -54,7 +54,7 @@ class Computer:
             jax.random.key_data(x) if _leaves.is_key(x.dtype) else x for x in self.traced.captured()
         )
         self._shared = [aligned(x.value) for x in self.inputs if x.axis is None]
-        self._shared += map(_processes.whole, captured)
+        self._shared += map(_processes.to_host, captured)
         self.most_rows = max(min(self.rows, block_size or self.rows), 1)
         self._follow(_planner.streamed(self._task, self._platform, self.most_rows))
         if self._schedule.starved:

@@ -293,7 +293,7 @@ def test_the_code_compiles_for_aarch64(monkeypatch):
 
 
 def test_the_manual_lists_the_rules():
-    page = (Path(__file__).parent.parent / "docs" / "operations.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
     assert set(
         re.findall(r"`(\w+)`", page.partition("<!-- rules -->")[2].partition("<!-- end -->")[0])
     ) == {*RULES, *EXPANSIONS}

@@ -55,7 +55,7 @@ def test_a_later_size_raises_a_rows_error():
 def test_stream_compiles_once_for_many_devices(engine):
     run_child(
         f"""
-        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        sys.path.insert(0, {str(Path(__file__).parents[1])!r})
         from helpers import compiles, halvings
 
         x = np.arange(5000, dtype="f4")

@@ -1,6 +1,7 @@
 import math
 import sys
 import threading
+import time
 
 import diffrax
 import h5py
@@ -11,7 +12,10 @@ import pytest
 from helpers import Spy, assert_same, halvings, rows
 
 from parajax import stream
+from parajax._stream import _inputs
 from parajax._stream._pacing import Pacer
+
+X = np.arange(100.0, dtype="f4")
 
 
 def worker_threads():
@@ -243,3 +247,42 @@ def test_progress(capsys, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tqdm", None)
     with pytest.raises(ImportError, match="pip install tqdm"):
         stream(progress=True)
+
+
+def test_a_reused_buffer(monkeypatch):
+    buffer, runs = np.empty(50, "f4"), []
+    for value in (1, 2, 3):
+        buffer[:] = value
+        runs.append(stream(jnp.multiply, in_axes=(0, None))(buffer, buffer[:1]))
+    assert [run.collect()[0] for run in runs] == [1, 4, 9]
+    monkeypatch.setattr(_inputs, "_MOST_COPIED_BYTES", 0)
+    monkeypatch.setattr(_inputs, "_SEGMENT_BYTES", 28)
+    run = stream(jnp.negative, block_size=9)(buffer := X.copy())
+    assert_same(stream(jnp.negative, block_size=9)(buffer).collect(), -X)
+    buffer[60] = 0
+    with pytest.raises(ValueError, match="has changed since the call, in rows 56 to 62"):
+        run.collect()
+
+
+def test_the_mean_of_large_integers():
+    with jax.enable_x64():
+        assert stream(lambda x: x, out_axes="mean")(np.full(8, 2**62)).collect() == 2.0**62
+
+
+@pytest.mark.parametrize("engine", ["xla", "simd"])
+def test_debug_nans_around_collect(engine):
+    run = stream(jnp.log, engine=engine)(50 - X)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="row 51"):
+        run.collect()
+
+
+def test_one_file_is_read_by_one_thread_at_a_time():
+    class File:
+        shape, dtype, position = X.shape, X.dtype, 0
+
+        def __getitem__(self, rows):
+            self.position = rows.start
+            time.sleep(0.002)
+            return X[self.position :][: rows.stop - rows.start]
+
+    assert_same(stream(jnp.negative, block_size=3)(File()).collect(), -X)

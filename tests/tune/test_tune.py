@@ -319,7 +319,7 @@ def test_the_cache(clock, tmp_path):
 
 
 def test_opens_the_frozen_version_1_sample(tmp_path, monkeypatch):
-    folder = shutil.copytree(Path(__file__).parent / "samples" / "tuning-v1", tmp_path / "copy")
+    folder = shutil.copytree(Path(__file__).parents[1] / "samples" / "tuning-v1", tmp_path / "copy")
     # These two differ between machines and Python versions.
     monkeypatch.setattr(jax, "__version__", "0.12.1")
     monkeypatch.setattr(_describe, "_processor", lambda: "a processor")

@@ -73,7 +73,7 @@ class TracedCall:
             engine=options.engine,
             make_function=functools.partial(self._function, self.outputs),
             read_cost=lambda: cost,
-            read_rules=functools.cache(functools.partial(read_rules, traces.analysis)),
+            read_rules=functools.cache(lambda: read_rules(traces.analysis())),
             effects=effects - {"local"},
             mixing=traces.mixing,
             whole=traces.mixing is not None and must_run_whole,

@@ -64,11 +64,11 @@ class Traces:
         self.captured = [x for x in self.first.consts if _is_passed_in(x)]
         sizes = _sizes.symbolic() if self.any_size else other and self._compared(other)
         self.sizes = sizes or _sizes.guessed(self.first.rows)
-        self.analysis = Analysis(self.sizes)
+        self._analysis, self._knows_sizes = Analysis(self.sizes), sizes is not None
         self.states: list[Dependence] = [Rows()] * len(self.row_axes)
-        if sizes is not None:
-            self._follow_rows(self.first, self.analysis)
         self._trusted = self._row is not None and self._row.keeps_rows_apart
+        if self._knows_sizes and not self._trusted:
+            self._follow_rows()
         if self._trusted:
             self.mixing, self.states = None, [x if x is None else Rows() for x in self.row_axes]
         elif self.only is None and (sizes is None or self.mixing) and not self.any_size:
@@ -160,10 +160,19 @@ class Traces:
         own = (leaf.axis is not None for leaf in self._flat.structure.operands)
         return [*[False] * len(trace.consts), True, *own]
 
-    def _follow_rows(self, trace: Trace, analysis: Analysis) -> None:
-        self.states = analysis.outputs(
-            trace.jaxpr, [Rows() if x else None for x in self._mapped(trace)]
-        )
+    def analysis(self) -> Analysis:
+        """Rows that are known to be apart are followed only now, since that can take a second."""
+        if not (self._trusted and self._knows_sizes):
+            return self._analysis
+        self._outputs(analysis := Analysis(self.sizes))
+        return analysis
+
+    def _outputs(self, analysis: Analysis) -> list[Dependence]:
+        first = self.first
+        return analysis.outputs(first.jaxpr, [Rows() if x else None for x in self._mapped(first)])
+
+    def _follow_rows(self) -> None:
+        self.states = self._outputs(self._analysis)
         for state, axis in zip(self.states, self.row_axes, strict=True):
             if axis is not None and isinstance(state, Mixed):
                 self.mixing = self.mixing or str(state)

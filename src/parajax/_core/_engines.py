@@ -18,6 +18,7 @@ from ._job import ENGINES, Job, kept_with_job
 
 # In additions. XLA does this much in about the time that a call takes anyway.
 _LEAST_WORK: float = 200_000
+_WORK_PER_ARRAY = 40_000  # the same, for each array that passes through Python
 # A call in a user's program costs next to nothing, and is likely to be repeated many times.
 _LEAST_WORK_IN_TRACE = 20_000
 # Where the speed of memory is the limit, an engine gains less.
@@ -149,7 +150,8 @@ def _preference_for_xla(job: Job, rows: int, in_trace: bool) -> str | None:
     cost, least = job.root.cost, _LEAST_WORK_IN_TRACE if in_trace else _LEAST_WORK
     if job.is_copy:  # in a user's program, XLA fuses it with its neighbours
         least = math.inf if in_trace else _LEAST_WORK_OF_A_COPY
-    if rows * cost.row_work < least:
+    arrays = 0 if in_trace else len(job.inputs) + len(job.outputs)
+    if rows * cost.row_work < max(least, arrays * _WORK_PER_ARRAY):
         return "the function is so cheap that compiling it for the SIMD engine would not pay"
     return None
 

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import warnings
 from pathlib import Path
 
 import jax
@@ -107,3 +108,22 @@ def test_rows_of_0_1_are_checked_only_for_a_mask(row, tmp_path):
         result = streamed(STARTS).collect()
     np.testing.assert_array_equal(result[:100], nudged[:100])
     np.testing.assert_array_equal(result[100:], parajax.vmap(row, engine="simd")(STARTS)[100:])
+
+
+def diffused(conductivity):
+    def step(_, u):
+        return u + conductivity * (jnp.roll(u, 1) + jnp.roll(u, -1) - 2 * u)
+
+    return jax.lax.fori_loop(0, 100, step, jnp.sin(jnp.arange(50.0))).std()
+
+
+def test_a_run_that_began_on_the_row_engine(tmp_path):
+    folder = shutil.copytree(SAMPLES / "checkpoint-v2-row", tmp_path / "copy")
+    saved, x = parajax.load(folder), STARTS / 2
+    assert 0 < saved.done.sum() < 400
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of another processor or JAX, if this is one
+        result = parajax.stream(parajax.vmap(diffused), checkpoint=folder)(x).collect()
+    on_row = parajax.vmap(diffused, engine="row")(x)
+    np.testing.assert_array_equal(result, np.where(saved.done, saved.results, on_row))
+    assert_same(jnp.asarray(result), jax.vmap(diffused)(x), 1e-4)

@@ -165,8 +165,9 @@ def parallelize(
         chunk_size: The most rows that a device computes at once. `None` is its whole shard, and
             `"auto"` chooses from the traced program.
         max_memory: The most scratch memory for each device, in bytes or as text such as `"2GB"`.
-        engine: `"xla"`, or `"simd"` for parajax's own compiler for CPUs, which raises `ValueError`
-            if it cannot compile `func`. `"auto"` takes the one that it expects to be faster.
+        engine: `"xla"`, or one of parajax's own for CPUs: `"simd"` with a row in each vector lane,
+            or `"row"` with the lanes along a row's arrays. These raise `ValueError` if they cannot
+            compile `func`. `"auto"` takes the one that it expects to be fastest.
 
     Returns:
         The compiled function. Its `plan` method says how a call would run, and `check` compares

@@ -370,7 +370,7 @@ def test_a_checkpoint_resumes_on_its_engine(tmp_path):
     def func(x):
         return jax.lax.fori_loop(0, 50, lambda _, v: 3.9 * jnp.sin(v) * jnp.cos(v), x)
 
-    for engine, other in [("simd", "xla"), ("xla", "simd")]:
+    for engine, other in [("simd", "xla"), ("xla", "simd"), ("row", "simd")]:
         begin(func, tmp_path / engine, engine=engine)
         with pytest.raises(ValueError, match=f'begun with engine="{engine}"'):
             stream(func, checkpoint=tmp_path / engine, engine=other)(X).collect()

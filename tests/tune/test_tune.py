@@ -11,6 +11,7 @@ import pytest
 from helpers import assert_same, halvings, rows
 from jax.experimental import pallas as pl
 
+import parajax
 from parajax import parallelize, tune
 from parajax._base import _describe
 from parajax._tune import _bench, _saved
@@ -222,7 +223,7 @@ def test_a_search_keeps_to_max_memory():
     fast = tune(parallelize(row, max_memory="50kB", max_devices=2), repeats=1)
     fast(rows(128))
     working = [row.values["chunk_size"] for row in fast.report.rows if row.median]
-    assert 1 < max(working) <= 12
+    assert 1 < max(size for size in working if size != "auto") <= 12
 
 
 def test_methods_and_static_arguments():
@@ -337,3 +338,31 @@ def test_opens_the_frozen_version_1_sample(tmp_path, monkeypatch):
     assert {str(row.values["block"]): (row.status, row.times) for row in fast.report.rows} == {
         row["values"]["block"]: (row["status"], row["times"]) for row in stored
     }
+
+
+def smoothed(u):
+    return jax.lax.fori_loop(0, 200, lambda _, u: (u + jnp.roll(u, 1)) / 2, u)
+
+
+def test_both_compiled_engines_are_tried_where_they_are_close():
+    fast, x = tune(parajax.vmap(smoothed, max_devices=1), repeats=1), rows(16, 300)
+    assert_same(fast(x), jax.vmap(smoothed)(x), 1e-4)
+    named = {
+        row.values["engine"] for row in fast.report.rows if "engine" in row.values and row.times
+    }
+    assert named | {parajax.vmap(smoothed, max_devices=1).plan(x).engine} == {"simd", "row"}
+    assert "engine" in repr(fast.report).splitlines()[0]
+
+
+def test_an_entry_outlives_a_change_in_the_chunks_that_are_tried(tmp_path, monkeypatch):
+    def report(hyperparams=None):
+        fast = tune(parajax.vmap(smoothed, engine="xla"), hyperparams, cache=tmp_path, repeats=1)
+        fast(rows(16, 300))
+        return fast.report
+
+    monkeypatch.setattr("parajax._tune._subject.worth_trying", lambda *_: [1])
+    first = report()
+    monkeypatch.setattr("parajax._tune._subject.worth_trying", lambda *_: [2, 3])
+    assert (later := report()).note.startswith("Read from the cache")
+    assert [(x.values, x.times) for x in later.rows] == [(x.values, x.times) for x in first.rows]
+    assert not report({"chunk_size": [1]}).note.startswith("Read from the cache")

@@ -1,12 +1,13 @@
-"""What a printed plan says beyond the choice itself."""
+"""What the estimates say beyond the choice itself, for a printed plan and for `tune`."""
 
 from .. import _simd
 from .._base._messages import counted, format_bytes
 from . import _derive, _engines, _planner
 from ._devices import Context
-from ._job import Job
+from ._job import COMPILED, Job
 from ._plan import Details, Schedule
 
+_CLOSE = 2.5  # times as long, by the estimates
 _MOST_ROWS = 1 << 24  # up to which another choice is looked for
 
 
@@ -40,6 +41,15 @@ def details(job: Job, rows: int, context: Context, schedule: Schedule) -> Detail
             changes.append(f"with {counted(other[0], 'row')}, {other[1]} would be ahead")
     lines.append(("other sizes", "; ".join(changes) or f"{now} is ahead for any number of rows"))
     return tuple(lines)
+
+
+def close_rivals(job: Job, rows: int, context: Context, chosen: str) -> list[str]:
+    """The compiled engines that auto has passed over, though a measurement might favour them."""
+    compiler = _engines.compiler_if_any(job, context.layout.platform)
+    if compiler is None or job.engine != "auto" or compiler.has_other_signs():
+        return []
+    times = compiler.seconds(rows, _planner.threads_for(job, rows, context), False)
+    return [x for x in COMPILED if x != chosen and times[x] < _CLOSE * times[chosen]]
 
 
 def of_gradient(job: Job, rows: int, context: Context, perturbed: tuple[bool, ...]) -> Details:

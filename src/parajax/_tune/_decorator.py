@@ -120,14 +120,15 @@ class Tuned(Wrapper, Generic[P, R]):
                 rules.atol,
             )
             key = _saved.make_key(subject.func, call, candidates, context) if options.cache else {}
-            loaded = options.cache and _saved.load(options.cache, key, candidates)
+            open_names = subject.open_names(lists)
+            loaded = options.cache and _saved.load(options.cache, key, candidates, open_names)
             if _all_agree(loaded and loaded[0]) and loaded:
                 report = Report(loaded[0], f"Read from the cache. {loaded[1]}")
             else:
                 self._search(candidates, inputs)
                 report = Report(candidates, note)
                 if options.cache:
-                    _saved.save(options.cache, key, candidates, note)
+                    _saved.save(options.cache, key, candidates, open_names, note)
         logger.info("%s: the best is %s", self._name, report.best)
         return report, dict(report.best)
 

@@ -34,6 +34,10 @@ class Candidate:
     predicted: float | None = None
     error: str = ""
 
+    def listed(self, names: Sequence[str]) -> list[object]:
+        """Only a candidate that names an engine has a value for that option."""
+        return [self.values.get(name, "auto") for name in names]
+
     @property
     def median(self) -> float | None:
         return statistics.median(self.times) if self.times else self.predicted
@@ -60,6 +64,10 @@ def ranked(candidates: Sequence[Candidate]) -> list[Candidate]:
     return sorted(candidates, key=rank)
 
 
+def names_of(candidates: Sequence[Candidate]) -> list[str]:
+    return list(dict.fromkeys(name for x in candidates for name in x.values))
+
+
 class Report:
     """What `tune` found. It prints as a table, fastest first.
 
@@ -77,9 +85,10 @@ class Report:
 
     def _cells(self) -> list[list[str]]:
         shown = self.rows[:_MOST_ROWS_SHOWN]
-        return [[*self.rows[0].values, "median", "mean", "std", "status"]] + [
+        names = names_of(self.rows)
+        return [[*names, "median", "mean", "std", "status"]] + [
             [
-                *map(str, row.values.values()),
+                *map(str, row.listed(names)),
                 *map(format_seconds, (row.median, row.mean, row.std)),
                 row.status + (f": {row.error[:100]}" if row.error else ""),
             ]
@@ -105,10 +114,11 @@ class Report:
         """Write all rows, with times in seconds."""
         text = io.StringIO()
         writer = csv.writer(text)
-        header = [*self.rows[0].values, "median", "mean", "std", "status", "error"]
+        names = names_of(self.rows)
+        header = [*names, "median", "mean", "std", "status", "error"]
         writer.writerow(map(_as_text, header))
         for row in self.rows:
-            cells = [*row.values.values(), row.median, row.mean, row.std, row.status, row.error]
+            cells = [*row.listed(names), row.median, row.mean, row.std, row.status, row.error]
             writer.writerow(map(_as_text, cells))
         write_atomically(Path(path), lambda file: file.write(text.getvalue().encode()))
 

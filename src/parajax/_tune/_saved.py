@@ -1,5 +1,6 @@
 """Tuning results on disk. docs/tuning.md describes the format."""
 
+import ast
 import contextlib
 import functools
 import hashlib
@@ -17,7 +18,7 @@ from .._base._files import write_atomically
 from .._base._messages import warn_at_caller
 from .._call._arguments import Call
 from .._call._options import Options
-from ._report import Candidate
+from ._report import Candidate, Values
 
 FORMAT = "parajax tuning"
 VERSION = 1
@@ -68,23 +69,6 @@ class _Text(str):
     __repr__ = str.__str__
 
 
-def _earlier_keys(key: Key, candidates: Sequence[Candidate]) -> list[tuple[Key, list[Candidate]]]:
-    """The key, then those of the same search in the first release, each with its candidates."""
-    chunked = [x for x in candidates if x.values.get("chunk_size") != "auto"]
-    return [
-        (
-            {
-                **key,
-                "build": build,
-                "candidates": _digest(describe_static([x.values for x in listed])),
-            },
-            listed,
-        )
-        for listed in ([*candidates], chunked)
-        for build in dict.fromkeys([key["build"], earlier_build(key["build"])])
-    ]
-
-
 def _describe_function(func: Any) -> str:
     """Its name, and a digest of its code and of the plain values that it closes over."""
     func = inspect.unwrap(func)
@@ -110,12 +94,15 @@ def _path(folder: Path, key: Key) -> Path:
     return folder / f"v{VERSION}-{_digest(json.dumps(key, sort_keys=True))}.json"
 
 
-def save(folder: Path, key: Key, candidates: Sequence[Candidate], note: str) -> None:
+def save(
+    folder: Path, key: Key, candidates: Sequence[Candidate], open_names: list[str], note: str
+) -> None:
     rows = [
         {**vars(x), "values": {name: describe_static(value) for name, value in x.values.items()}}
         for x in candidates
     ]
     entry = {"format": FORMAT, "version": VERSION, "key": key, "note": note, "rows": rows}
+    entry["open"] = open_names
     try:
         folder.mkdir(parents=True, exist_ok=True)
         content = json.dumps(entry, indent=1).encode() + b"\n"
@@ -125,27 +112,66 @@ def save(folder: Path, key: Key, candidates: Sequence[Candidate], note: str) -> 
 
 
 def load(
-    folder: Path, key: Key, candidates: Sequence[Candidate]
+    folder: Path, key: Key, candidates: Sequence[Candidate], open_names: list[str]
 ) -> tuple[list[Candidate], str] | None:
-    """The stored candidates and note, or None if the entry is missing or damaged."""
-    return next(filter(None, (_load(folder, *x) for x in _earlier_keys(key, candidates))), None)
+    """The stored candidates and note, or None if the entry is missing or damaged.
+
+    Another release may have made up other values for the options in `open_names`. Its entry is
+    for the same search all the same.
+    """
+    keys = [{**key, "build": x} for x in dict.fromkeys([key["build"], earlier_build(key["build"])])]
+    paths = [_path(folder, x) for x in keys]
+    with contextlib.suppress(OSError):
+        paths += sorted(folder.glob(f"v{VERSION}-*.json")) if open_names else []
+    return next(filter(None, (_load(x, keys, candidates, open_names) for x in paths)), None)
 
 
 def _load(
-    folder: Path, key: Key, candidates: Sequence[Candidate]
+    path: Path, keys: list[Key], candidates: Sequence[Candidate], open_names: list[str]
 ) -> tuple[list[Candidate], str] | None:
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        entry = json.loads(_path(folder, key).read_bytes())
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError, SyntaxError):
+        entry = json.loads(path.read_bytes())
+        if entry["key"] in keys:
+            values = [x.values for x in candidates]
+        elif {**entry["key"], "candidates": keys[0]["candidates"]} in keys:
+            same_search = entry.get("open", open_names) == open_names
+            values = _stored_values(entry["rows"], candidates, open_names) if same_search else []
+        else:
+            return None
         loaded = [
             Candidate(
-                x.values,
+                own,
                 str(row["status"]),
                 list(map(float, row["times"])),
                 None if row["predicted"] is None else float(row["predicted"]),
                 str(row["error"]),
             )
-            for x, row in zip(candidates, entry["rows"], strict=True)
+            for own, row in zip(values, entry["rows"], strict=True)
         ]
-        if entry["key"] == key and any(x.works and x.times for x in loaded):
+        if any(x.works and x.times for x in loaded):
             return loaded, str(entry["note"])
     return None
+
+
+def _stored_values(
+    rows: list[dict[str, Any]], candidates: Sequence[Candidate], open_names: list[str]
+) -> list[Values]:
+    """The rows' values, if they have just the user's own combinations. Options are literals."""
+
+    def given(texts: dict[str, str]) -> frozenset[tuple[str, str]]:
+        return frozenset(x for x in texts.items() if x[0] not in open_names)
+
+    wanted = {
+        given({k: describe_static(v) for k, v in x.values.items()}): x.values for x in candidates
+    }
+    if {given(row["values"]) for row in rows} != wanted.keys():
+        return []
+    return [
+        {
+            name: ast.literal_eval(text)
+            if name in open_names
+            else wanted[given(row["values"])][name]
+            for name, text in row["values"].items()
+        }
+        for row in rows
+    ]

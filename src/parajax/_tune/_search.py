@@ -15,7 +15,7 @@ from .._base import _processes
 from .._base._checks import check_choice
 from .._base._leaves import is_hashable, static_key
 from .._base._progress import progress_bar
-from ._report import NOT_TRIED, PREDICTED, Candidate, Values, format_seconds
+from ._report import NOT_TRIED, PREDICTED, Candidate, Values, format_seconds, names_of
 
 logger = logging.getLogger("parajax")
 
@@ -103,7 +103,10 @@ class _Model:
 
     def __init__(self, candidates: Sequence[Candidate], seed: int) -> None:
         self._candidates, self._seed = candidates, seed
-        columns = [_column([x.values[name] for x in candidates]) for name in candidates[0].values]
+        names = names_of(candidates)
+        columns = [
+            _column(list(x)) for x in zip(*(x.listed(names) for x in candidates), strict=True)
+        ]
         self._features = np.array(columns, float).T
 
     def groups(self, order: list[Candidate], total: int) -> Iterator[list[Candidate]]:

@@ -17,6 +17,7 @@ from .._call._options import Options, check_options
 from .._core._chunk_size import worth_trying
 from .._core._devices import Context
 from .._core._engines import requested
+from .._core._explain import close_rivals
 from .._core._job import COMPILED, Task
 from .._core._launch import compiler
 from .._core._plan import Plan
@@ -50,6 +51,9 @@ class Plain:
 
     def flatten(self, arguments: Arguments, bound: Bound) -> Call:
         return self._flattener.flatten(bound + arguments[0], arguments[1], method=bool(bound))
+
+    def open_names(self, lists: Lists) -> list[str]:
+        return []
 
     def space(self, lists: Lists, arguments: Arguments, bound: Bound) -> list[Values]:
         return combinations(lists)
@@ -142,15 +146,26 @@ class Parallel:
         if self.options.max_devices is None and self.options.remainder_strategy == "pad":
             counts += sorted({most // 2, most // 4, 1} - {0, most}, reverse=True)
         chunks, counts = lists.get("chunk_size", chunks), lists.get("max_devices", counts)
-        # A chunk size means XLA, so the SIMD engine is the candidate that leaves it to auto.
+        # A chunk size means XLA, so auto's engine is the candidate that leaves it to auto.
         compiled = ["auto"] if plan.engine in COMPILED and "chunk_size" not in lists else []
-        return [
+        space = [
             {"chunk_size": chunk, "max_devices": count, **engine, **other}
             for i, count in enumerate(counts)
             # Fewer devices win only where overhead rules, and the chunk matters little there.
             for chunk in [*compiled, *(chunks if i == 0 or "max_devices" in lists else chunks[:1])]
             for other in others
         ]
+        if not free or engine or "chunk_size" in lists or "engine" not in self._settable:
+            return space
+        return space + [
+            {"chunk_size": "auto", "max_devices": counts[0], "engine": rival, **other}
+            for rival in close_rivals(job, task.rows, context, plan.engine)
+            for other in others
+        ]
+
+    def open_names(self, lists: Lists) -> list[str]:
+        """The options whose candidates parajax makes up."""
+        return [name for name in self._settable if name not in lists]
 
     def call(self, values: Values, arguments: Arguments, bound: Bound) -> PyTree:
         args, kwargs = self._with(values, arguments)

@@ -151,7 +151,7 @@ def parallelize(
 
     Args:
         func: Takes and returns pytrees of arrays with an axis of rows.
-        max_devices: The most devices to use. By default, all.
+        max_devices: The most devices to use, or threads for parajax's own engines. By default, all.
         remainder_strategy: What to do when the rows do not divide evenly over the devices.
             `"pad"` repeats the last row and trims the result, `"drop"` leaves out the last
             `rows % devices` rows, and `"strict"` raises `ValueError`.

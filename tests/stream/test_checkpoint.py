@@ -358,9 +358,9 @@ def test_a_version_1_folder_goes_on_with_xla_and_can_be_extended(tmp_path):
         lambda x: (jax.vmap(halvings)(1.0 * x), x), out_axes=(0, "mean"), checkpoint=folder
     )
     assert 0 < parajax.load(folder).done.sum() < 6000
-    for rows in (6000, 9000):
+    for count in (6000, 9000):
         assert_same(
-            func(x[:rows]).collect(), (jax.vmap(halvings)(1.0 * x[:rows]), jnp.mean(x[:rows]))
+            func(x[:count]).collect(), (jax.vmap(halvings)(1.0 * x[:count]), jnp.mean(x[:count]))
         )
     assert json.loads((folder / "manifest.json").read_text())["engine"] == "xla"
     assert all(snapshot(folder)[name] == before[name] for name in before if name.startswith("rows"))
@@ -575,8 +575,8 @@ def test_kills_at_random_moments(kill_seed, tmp_path):
     for _ in range(300):
         expected = expected * np.uint32(1664525) + np.uint32(1013904223)
     blocks = {}
-    for rows in (20_000, 20_000, 40_000):
-        command = [*child_command(SWEEP, 2), str(tmp_path), str(rows), engine]
+    for count in (20_000, 20_000, 40_000):
+        command = [*child_command(SWEEP, 2), str(tmp_path), str(count), engine]
         with subprocess.Popen(command, env=child_environment(), stdout=subprocess.PIPE) as child:
             child.stdout.readline()
             time.sleep(draw.uniform(0, 0.35))

@@ -1,9 +1,9 @@
 """A bounded cache that threads can share."""
 
-import collections
+import itertools
 import threading
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 V = TypeVar("V")
 
@@ -17,21 +17,23 @@ class RecentCache(Generic[V]):
 
     def __init__(self, size: int = 256) -> None:
         self._size = size
-        self._values: collections.OrderedDict[Hashable, V] = collections.OrderedDict()
+        self._entries: dict[Hashable, list[Any]] = {}  # each value, and when it was last used
+        self._clock = itertools.count()
         self._lock = threading.RLock()
 
     def get(self, key: Hashable) -> V | None:
-        with self._lock:
-            value = self._values.get(key)
-            if value is not None:
-                self._values.move_to_end(key)
-            return value
+        entry = self._entries.get(key)  # with no lock and one lookup, since every call comes here
+        if entry is None:
+            return None
+        entry[1] = next(self._clock)
+        value: V = entry[0]
+        return value
 
     def put(self, key: Hashable, value: V) -> V:
         with self._lock:
-            self._values[key] = value
-            if len(self._values) > self._size:
-                self._values.popitem(last=False)
+            self._entries[key] = [value, next(self._clock)]
+            if len(self._entries) > self._size:
+                del self._entries[min(self._entries.items(), key=lambda item: item[1][1])[0]]
         return value
 
     def fetch(self, key: Hashable, make: Callable[[], V]) -> V:
@@ -40,4 +42,4 @@ class RecentCache(Generic[V]):
 
     def clear(self) -> None:
         with self._lock:
-            self._values.clear()
+            self._entries.clear()

@@ -83,9 +83,10 @@ def _direct_put(device: Any) -> Callable[[Any, bool, bool], jax.Array] | None:
 
         sharding = jax.device_put(probe, device).sharding
         batched: Any = xla_client.batched_device_put
+        aval_of = functools.lru_cache(maxsize=256)(jax.core.ShapedArray)
 
         def put(x: Any, weak: bool, committed: bool) -> jax.Array:
-            aval = jax.core.ShapedArray(x.shape, x.dtype, weak_type=weak)
+            aval = aval_of(x.shape, x.dtype, weak_type=weak)
             array: jax.Array = batched(aval, sharding, [x], [device], committed)
             return array
 

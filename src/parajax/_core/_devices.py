@@ -67,14 +67,10 @@ class Offer(NamedTuple):
 
 def offer(max_devices: int | None, *, local: bool = False) -> Offer:
     """Threads need no devices, unless the user has chosen a number of those, or has processes."""
-    platform = _platform()
-    devices = most = (jax.local_device_count if local else jax.device_count)(platform)
-    threads = 1
-    if platform == "cpu":
-        cores = _cpu.usable_cores()
-        if devices == 1 and not _cpu.has_chosen_device_count():
-            most = cores
-        threads = min(cores, most)
+    devices, is_cpu, is_free = _machine(jax.config.jax_default_device, local)
+    cores = _cpu.usable_cores() if is_cpu else 1
+    most = cores if is_free else devices
+    threads = min(cores, most)
     if max_devices is None:
         return Offer(devices, threads)
     if max_devices > most:
@@ -85,6 +81,17 @@ def offer(max_devices: int | None, *, local: bool = False) -> Offer:
             "first JAX computation."
         )
     return Offer(min(devices, max_devices), min(threads, max_devices))
+
+
+@functools.cache
+def _machine(default: Device, local: bool) -> tuple[int, bool, bool]:
+    """The number of devices, whether they are CPUs, and whether that number is JAX's default."""
+    platform = _platform(default)
+    devices, is_cpu = (
+        (jax.local_device_count if local else jax.device_count)(platform),
+        platform == "cpu",
+    )
+    return devices, is_cpu, is_cpu and devices == 1 and not _cpu.has_chosen_device_count()
 
 
 def warn_of_idle_cores(cores: int) -> None:

@@ -158,7 +158,8 @@ def kept_with_job(func: Callable[Concatenate[Job, P], T]) -> Callable[Concatenat
         cache: RecentCache[tuple[T]] = job._kept.get(func) or job._kept.setdefault(
             func, RecentCache(_KEPT)
         )
-        return cache.fetch((*args, *kwargs.items()), lambda: (func(job, *args, **kwargs),))[0]
+        key = (*args, *kwargs.items())
+        return (cache.get(key) or cache.put(key, (func(job, *args, **kwargs),)))[0]
 
     return kept
 

@@ -1,7 +1,6 @@
 """A top-level call: its schedule goes to one of the two executors."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 
 import jax
@@ -21,7 +20,7 @@ def launch(task: Task, operands: Sequence[Array]) -> list[Array]:
     config = jax.config
     settings = config.jax_default_device, config.jax_debug_nans, config.jax_debug_infs
     where = _devices.ambient_mesh(), *map(_devices.committed_sharding, operands)
-    key = task[1:], settings, os.environ.get("PARAJAX_ENGINE"), where
+    key = task[1:], settings, where
     return _runners(task.job).fetch(key, lambda: _prepare(task, operands))(operands)
 
 

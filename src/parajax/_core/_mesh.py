@@ -34,6 +34,9 @@ class Executor:
         self._job, self._schedule, self._rows, self._destination = job, schedule, rows, destination
         self._jitted = _shard.top_level_program(job, schedule)
         self._program = program
+        self._control: Array = _chunks.make_control(rows)
+        if schedule.layout.mesh is None and schedule.flexible and not destination.committed:
+            self._control = destination.put(Port((4,), np.int32, False, False), self._control)
 
     def __call__(self, operands: Sequence[Array]) -> list[Array]:
         layout = self._schedule.layout
@@ -58,7 +61,9 @@ class Executor:
 
     def _arguments(self, operands: Sequence[Array]) -> list[Array]:
         schedule = self._schedule
-        arguments = [_chunks.make_control(self._rows)] if _shard.has_control(schedule) else []
+        # Each call that can be stopped needs flags of its own.
+        control = _chunks.make_control(self._rows) if schedule.stoppable else self._control
+        arguments = [control] if _shard.has_control(schedule) else []
         for port, x in zip(self._job.inputs, operands, strict=True):
             if schedule.flexible and port.mapped:
                 x = _arrays.with_capacity(np.asarray(x, port.dtype), schedule.capacity)

@@ -7,8 +7,6 @@ from matplotlib.figure import Figure
 
 import parajax
 
-parajax.use_cpu_devices()
-
 
 def decay(parameters, times):
     height, rate = parameters

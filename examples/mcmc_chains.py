@@ -1,14 +1,11 @@
 """Sample a banana-shaped density with seven NUTS chains."""
 
+import blackjax
 import jax
 import jax.numpy as jnp
 from matplotlib.figure import Figure
 
 import parajax
-
-parajax.use_cpu_devices()
-
-import blackjax  # noqa: E402 (importing it starts JAX, so the devices are set up first)
 
 
 def log_density(point):

@@ -6,8 +6,6 @@ from matplotlib.figure import Figure
 
 import parajax
 
-parajax.use_cpu_devices()
-
 
 @parajax.vectorize(max_devices=None)
 def swing(a, b):

@@ -20,7 +20,7 @@ from ._job import ENGINES, Job, kept_with_job
 _LEAST_WORK: float = 200_000
 _WORK_PER_ARRAY = 40_000  # the same, for each array that passes through Python
 # A call in a user's program costs next to nothing, and is likely to be repeated many times.
-_LEAST_WORK_IN_TRACE = 20_000
+_LEAST_WORK_IN_TRACE = 5_000
 # Where the speed of memory is the limit, an engine gains less.
 _LEAST_WORK_OF_A_COPY = 4_000_000
 

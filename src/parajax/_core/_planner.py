@@ -20,6 +20,7 @@ from ._plan import Schedule
 
 # All of these are in additions, of which XLA does some 5,000 in a microsecond on one core.
 _WORK_PER_THREAD = 300_000  # for a kernel; with less, waking the thread takes longer
+_WORK_PER_THREAD_IN_TRACE = 100_000  # in a user's loop, it is still awake from the last step
 _WORK_FOR_DEVICES = 500_000  # with less, starting several devices and joining takes longer
 _WORK_FOR_COLLECTIVES = 4_000_000  # the same in a user's program, where they must also meet
 _MOST_UNWATCHED_WORK = 50_000_000  # under a second, even for a scalar loop
@@ -32,7 +33,8 @@ def threads_for(job: Job, rows: int, context: Context) -> int:
     """The most threads that a kernel gets."""
     if context.keeps_mesh:
         return context.layout.devices
-    worth = int(job.work(rows) / _WORK_PER_THREAD) if job.root.cost.bounded else rows
+    each = _WORK_PER_THREAD_IN_TRACE if context.place == "trace" else _WORK_PER_THREAD
+    worth = int(job.work(rows) / each) if job.root.cost.bounded else rows
     return max(min(context.threads, worth), 1)
 
 

@@ -56,6 +56,21 @@ def test_complex_roots_and_logarithms_everywhere(function):
     close_as_complex(np.asarray(on_simd(function, GRID)), np.asarray(jax.jit(function)(GRID)))
 
 
+@pytest.mark.parametrize("function", [jnp.exp, jnp.tanh, jnp.tan, lambda z: 1 / z])
+def test_finite_results_at_complex_infinities(function):
+    z = GRID[np.isinf(GRID) & (abs(np.nan_to_num(GRID, posinf=0, neginf=0)) < 1e3)]
+    expected = np.asarray(jax.jit(function)(z))
+    finite = np.isfinite(expected)
+    assert finite.sum() > 5
+    np.testing.assert_allclose(
+        np.asarray(on_simd(function, z))[finite], expected[finite], atol=1e-6
+    )
+
+
+def test_digamma_at_its_poles():
+    check_simd(lax.digamma, np.array([0.0, -0.0, -1, -2, np.inf, 2], np.float32))
+
+
 def test_complex_overflow_and_zero():
     z = np.array([-100 - 100j, -100 + 100j, 100 + 100j, 1 + 1j], np.complex64)
     check_simd(jax.nn.sigmoid, z)

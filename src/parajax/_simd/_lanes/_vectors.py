@@ -19,6 +19,7 @@ from ._index import Index, Position
 Strides: TypeAlias = tuple[int, ...]
 
 _MOST_PARTS = 8
+_MOST_CODE = 400  # instructions in one step, of which more only take longer to compile
 _MOST_STRAIGHT = 200  # instructions, for which a loop is not worth having
 _MOST_CUT = 600  # instructions in a body that is written once more for each seam
 
@@ -113,6 +114,9 @@ def plan(
     parts = parts or (4 if cost <= 6 else 2 if cost <= 120 else 1)
     straight = int(min(max(_MOST_STRAIGHT // (cost + 2), parts), _MOST_PARTS))
 
+    most = max(min(_MOST_CODE // (cost + 2 * len(reads) + 1), _MOST_PARTS), parts, 1)
+    straight = int(min(straight, most))
+
     def candidates() -> Iterator[Plan]:
         groups = [range(i, i + 1) for i in reversed(range(rank))]
         for axes in [*groups, *(range(i, rank) for i in range(rank - 1))]:
@@ -120,7 +124,7 @@ def plan(
                 continue
             own = slice(axes.start, axes.stop)
             found = strips(shape[own], lanes, parts, straight)
-            if any(x.lanes.parts > _MOST_PARTS for x in found):
+            if any(x.lanes.parts > most for x in found):
                 continue
             each = cost + sum(_access(found[0], x[own]) for x in reads)
             each += sum(1 if _access(found[0], x[own]) == 1 else 2 * lanes for x in writes)

@@ -91,8 +91,15 @@ def _multiply(a: Term, b: Term, c: Term, d: Term) -> Pair:
     return a * c - b * d, a * d + b * c
 
 
+def _unless_swamped(x: Term, infinite: Term) -> Term:
+    """Beside an infinite part, the other has no say in the result, even if it is not finite."""
+    return infinite("select", x("abs").compare("LT", np.inf)("select", x, x.like(0)), x)
+
+
 def _divide(a: Term, b: Term, c: Term, d: Term) -> Pair:
     """Smith's method, which squares nothing."""
+    c = _unless_swamped(c, d("abs").compare("EQ", np.inf))
+    d = _unless_swamped(d, c("abs").compare("EQ", np.inf))
     steep = c("abs").compare("LT", d("abs"))
     large, small = steep("select", d, c), steep("select", c, d)
     ratio = c("abs").compare("EQ", d("abs"))("select", c("sign") * d("sign"), small / large)
@@ -102,6 +109,7 @@ def _divide(a: Term, b: Term, c: Term, d: Term) -> Pair:
 
 
 def _exp(a: Term, b: Term) -> Pair:
+    b = _unless_swamped(b, a.compare("EQ", -np.inf))
     root = (a * 0.5)("exponential")  # which is finite where the product is
     return root * b("cosine") * root, b.compare("EQ", 0)("select", b, root * b("sine") * root)
 
@@ -156,7 +164,7 @@ def _cos(a: Term, b: Term) -> Pair:
 
 
 def _tanh(a: Term, b: Term) -> Pair:
-    real, imaginary = a("tanh"), b("tan")
+    real, imaginary = a("tanh"), _unless_swamped(b, a("abs").compare("EQ", np.inf))("tan")
     flat = _hyperbolic(a)[0]
     size = real * real * imaginary * imaginary + 1
     return real * (imaginary * imaginary + 1) / size, imaginary / flat / flat / size

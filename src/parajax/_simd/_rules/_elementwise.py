@@ -142,6 +142,12 @@ def _reduce_precision(op: Op, x: Scalar) -> Scalar:
     return _math.is_nan(x).select(x, result)
 
 
+def _digamma(op: Op, x: Scalar) -> Scalar:
+    """At zero, the routine that newer versions of JAX call is infinite, and XLA's own is NaN."""
+    is_routine = op.attributes.get("call_target_name") == "cpu_digamma_ffi"
+    return x.eq(0).select(-1 / x, _math.digamma(x)) if is_routine else _math.digamma(x)
+
+
 def _intrinsic(name: str, more: str = "") -> Callable[..., Scalar]:
     return lambda x, *others: x.call(name, *others, more=more)
 
@@ -159,7 +165,6 @@ PLAIN: dict[str, Callable[..., Scalar]] = {
     "clamp": lambda low, x, high: _minimum(_maximum(low, x), high),
     "cosine": _math.cos,
     "count_leading_zeros": _intrinsic("ctlz", ", i1 false"),
-    "digamma": _math.digamma,
     "divide": _divide,
     "erf": _math.erf,
     "exp2": _math.exp2,
@@ -203,6 +208,7 @@ PLAIN: dict[str, Callable[..., Scalar]] = {
 _WITH_OP: dict[str, Callable[..., Scalar]] = {
     "compare": _compare,
     "convert": lambda op, x: convert(x, op.outputs[0].dtype),
+    "digamma": _digamma,
     "fixed_power": lambda op, x: _math.fixed_power(x, op["exponent"]),
     "multiply_add": _multiply_add,
     "narrow": lambda op, x: _halves.narrow(x, op["format"]),

@@ -77,7 +77,7 @@ def butterflies(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
             for output, part in zip(outputs, value.parts, strict=True):
                 output.set((i, q, k, j), part)
 
-    builder, shape, cost = emitter.builder, (before, done, after), 4 * radix
+    builder, shape, cost = emitter.builder, (before, done, after), 12 * radix
     reads = _arrays.moved(real.strides, [(0, 1), (1, 1), (3, 1)])
     writes = _arrays.moved(outputs[0].strides, [(0, 1), (2, 1), (3, 1)])
     plan = None

@@ -1,5 +1,8 @@
 """Each guess about JAX and Equinox, so that it shows here when one stops holding."""
 
+import gc
+import weakref
+
 import diffrax
 import equinox as eqx
 import jax
@@ -114,3 +117,17 @@ def test_the_axes_that_a_mutable_array_is_indexed_along():
 
     found = equations(func, ("get", "swap"))
     assert list(map(_compat.indexed_axes, found)) == [[1], [0], [], [0]]
+
+
+def test_a_lowering_keeps_its_arguments_and_is_freed():
+    x = jax.ShapeDtypeStruct((3,), jnp.float32)
+    lowered = _compat.lower_with_constants_inside(
+        jax.jit(lambda _, y: [y * np.arange(3)], keep_unused=True).trace(x, x)
+    )
+    module = lowered.compiler_ir("stablehlo")
+    assert len(module.body.operations[0].arguments) == 2
+    alive = weakref.ref(module)
+    del lowered, module
+    gc.collect()
+    gc.collect()
+    assert alive() is None

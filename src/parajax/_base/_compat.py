@@ -47,8 +47,23 @@ def open_jaxpr(value: Any) -> Any:
     return value if isinstance(value, jax.extend.core.Jaxpr) else None
 
 
+# Calls a function. JAX cannot see into it, so it drops none of its arguments.
+_opaque: Any = jax.extend.core.Primitive("parajax_opaque")
+_opaque.multiple_results = True
+_opaque.def_abstract_eval(lambda *_, closed: closed.out_avals)
+mlir.register_lowering(
+    _opaque, mlir.lower_fun(lambda *xs, closed: jax.extend.core.jaxpr_as_fun(closed)(*xs))
+)
+
+
 def lower_with_constants_inside(traced: jax.stages.Traced) -> Any:
-    """Lower for the CPU. From 0.12, closed-over arrays would otherwise become extra arguments."""
+    """Lower for the CPU. From 0.12, closed-over arrays would otherwise become extra arguments.
+
+    From then on, JAX's caches also never free a program that is lowered with `keep_unused`.
+    """
+    closed = traced.jaxpr
+    if JAX_VERSION >= (0, 12) and closed.out_avals and not closed.effects:
+        traced = jax.jit(functools.partial(_opaque.bind, closed=closed)).trace(*closed.in_avals)
     parameters = mlir.LoweringParameters(hoist_constants_as_args=False)
     return traced.lower(lowering_platforms=("cpu",), _private_parameters=parameters)
 

@@ -8,6 +8,7 @@ from helpers import halvings, normal, rows
 from jax import lax
 
 import parajax
+from parajax._simd import _reuse
 from parajax._simd._front import _stablehlo
 
 MASK, T = np.arange(100) % 3 == 0, np.linspace(0, 1, 100, dtype="f4")
@@ -36,6 +37,7 @@ def test_it_catches_a_mask_that_is_read_wrongly(monkeypatch):
         return data.astype(np.int64).ravel().view(bool)[: data.size].reshape(data.shape)
 
     monkeypatch.setattr(_stablehlo, "_data", as_release_0_1_did)
+    _reuse.recent.cache_clear()  # which has the right code
     check = parajax.vmap(masked).check(rows(5000))
     assert isinstance(check, parajax.Check)
     assert (check.ok, bool(check), verdicts(check)) == (False, False, ["rounding", "DIFFERS"])

@@ -5,10 +5,9 @@ import statistics
 import tempfile
 
 import jax
+import numpy as np
 from isolation import in_new_process
-from solvers import SOLVERS
 from timing import print_table, seconds
-from workloads import normal
 
 import parajax
 
@@ -16,6 +15,8 @@ CHAINS = 4
 
 
 def _first_call(name: str, ours: bool, folder: str) -> float:
+    from solvers import SOLVERS
+
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     workload = SOLVERS[name]()
@@ -24,10 +25,12 @@ def _first_call(name: str, ours: bool, folder: str) -> float:
         return seconds(lambda: func(workload.batch))
 
 
-def second_process(names=tuple(x for x in SOLVERS if x != "training step")):
+def second_process():
     """A first call, with JAX's compilation cache empty and then filled."""
+    from solvers import SOLVERS  # whose libraries start JAX, before chains could get their devices
+
     table = []
-    for name in names:
+    for name in (x for x in SOLVERS if x != "training step"):
         with tempfile.TemporaryDirectory() as folder:
             times = [in_new_process(_first_call, name, x, folder) for x in (True, False) * 2]
         table.append([name, *times, times[2] / times[3]])
@@ -46,9 +49,10 @@ def _two_runs(method: str) -> list[float]:
         numpyro.sample("y", distributions.Bernoulli(logits=x @ weights), obs=y)
 
     if method == "parallel":
-        numpyro.set_host_device_count(CHAINS)
-    x = normal(42, 200, 5)
-    y = (x @ normal(43, 5) + normal(44, 200) > 0).astype(float)
+        jax.config.update("jax_num_cpu_devices", CHAINS)  # which raises if it comes too late
+    draw = np.random.default_rng(42).standard_normal
+    x = draw((200, 5), np.float32)
+    y = (x @ draw(5) + draw(200) > 0).astype(np.float32)
     mcmc = infer.MCMC(
         infer.NUTS(model),
         num_warmup=500,

@@ -91,10 +91,11 @@ def symbolic() -> Sizes:
 def is_irregular(jaxpr: Jaxpr) -> bool:
     """Whether a symbolic trace has a size that is no multiple of the rows where that matters.
 
-    A loop over groups of rows only guesses its remainder, and such an output has no one shape.
+    A loop over groups of rows only guesses its remainder, and the rows of such an output have no
+    one shape.
     """
     sizes = [eqn.params["length"] for eqn in all_equations(jaxpr) if eqn.primitive.name == "scan"]
-    sizes += [size for x in jaxpr.outvars for size in shape_of(x)]
+    sizes += [size for x in jaxpr.outvars if symbol() in shape_of(x) for size in shape_of(x)]
     return any(is_symbolic([size]) and _factor(size) is None for size in sizes)
 
 

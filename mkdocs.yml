@@ -11,8 +11,8 @@ nav:
   - Getting started: index.md
   - Arguments and results: arguments.md
   - Grids: vectorize.md
-  - The SIMD engine: simd.md
-  - What it compiles: operations.md
+  - Engines: engines.md
+  - What the compiler takes: operations.md
   - Checking a result: checking.md
   - Chunks and memory: chunks.md
   - Performance: performance.md
@@ -20,13 +20,14 @@ nav:
   - Tuning: tuning.md
   - Several machines: several-machines.md
   - Examples: examples.md
-  - Other libraries: recipes.md
+  - Recipes: recipes.md
   - Coming from other maps: migrating.md
   - Limits and common errors: limits.md
   - Upgrading from 0.1: upgrading.md
   - API reference: api.md
   - Checkpoint format: checkpoint-format.md
   - Architecture: architecture.md
+  - The compiler: compiler.md
 
 validation:
   anchors: warn

@@ -20,6 +20,7 @@ CHART = Path(__file__).parent.parent / "docs" / "images" / "speed.png"
 PARTS = {
     "quick": "quick.main",
     "auto": "auto.main",
+    "readme": "readme.main",
     "speed": "speed.main",
     "unseen": "speed.unseen",
     "native": "native.main",
@@ -42,7 +43,17 @@ PARTS = {
     "model": "tuning.model",
 }
 # No rival in these needs devices, so they run as a script with no set-up does.
-WITHOUT_DEVICES = {"auto", "native", "few", "more", "one-core", "few-c", "matrix", "lengths"}
+WITHOUT_DEVICES = {
+    "auto",
+    "readme",
+    "native",
+    "few",
+    "more",
+    "one-core",
+    "few-c",
+    "matrix",
+    "lengths",
+}
 CAN_BE_BRIEF = {"speed", "unseen", "float64"}
 
 

@@ -129,8 +129,20 @@ def factors_agree(group, actual, expected):
     return group in _FACTORIZATIONS and _FACTORIZATIONS[group](actual, expected)
 
 
-def ties_explain(group, operands, actual, expected):
-    """Whether both choose the same values, from places that hold them. XLA's choice is unstable."""
+def _same_unstable_sort(params, actual, expected):
+    def in_full_order(arrays):
+        order = np.lexsort(arrays[::-1], params["dimension"])
+        return [np.take_along_axis(x, order, params["dimension"]) for x in arrays]
+
+    keys = slice(params["num_keys"])
+    same_keys = not params["is_stable"] and are_equal(actual[keys], expected[keys])
+    return same_keys and are_equal(in_full_order(actual), in_full_order(expected))
+
+
+def ties_explain(harness, operands, actual, expected):
+    """Whether they differ only in the order of ties, where JAX promises none."""
+    if (group := harness.group_name) == "sort":
+        return _same_unstable_sort(harness.params, actual, expected)
     if group != "approx_top_k" or not np.array_equal(actual[0], expected[0]):
         return False
     values, places = actual

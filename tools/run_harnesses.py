@@ -141,8 +141,8 @@ class Case:
                 outcome = "loose", "rounding"
             elif verdicts.factors_agree(group, ours, theirs):
                 outcome = "loose", "other factors of the same matrix"
-            elif verdicts.ties_explain(group, _take(self.operands, source), ours, theirs):
-                outcome = "loose", "other places of equal values"
+            elif verdicts.ties_explain(self.harness, _take(self.operands, source), ours, theirs):
+                outcome = "loose", "another order of ties"
             elif verdicts.is_more_exact(group, _take(self.operands, source), ours, theirs):
                 outcome = "loose", "nearer to the exact value than XLA"
             else:

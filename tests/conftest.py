@@ -7,6 +7,7 @@ from parajax._simd import _llvm, _reuse
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 
+ENGINES = ("simd", "row")
 NARROWER = {
     "sse4.2": ("nehalem", "+sse4.2"),
     "avx2": ("haswell", "+avx2,+fma"),
@@ -15,6 +16,7 @@ NARROWER = {
 
 def pytest_addoption(parser):
     parser.addoption("--processor", choices=NARROWER, help="make SIMD code for this x86 processor")
+    parser.addoption("--engine", choices=ENGINES, help="run the compiler's tests on this one alone")
     parser.addoption("--programs", type=int, default=120, help="random programs for each engine")
     parser.addoption("--kills", type=int, default=2, help="sweeps to kill three times at random")
 
@@ -26,6 +28,9 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
+    if "each_engine" in metafunc.fixturenames:
+        chosen = metafunc.config.getoption("--engine")
+        metafunc.parametrize("each_engine", [chosen] if chosen else ENGINES, indirect=True)
     for argument, option in (("program_seed", "--programs"), ("kill_seed", "--kills")):
         if argument in metafunc.fixturenames:
             metafunc.parametrize(argument, range(metafunc.config.getoption(option)))
@@ -37,7 +42,7 @@ def _no_code_from_other_tests():
     _reuse.recent.cache_clear()
 
 
-@pytest.fixture(params=["simd", "row"])
+@pytest.fixture
 def each_engine(request, monkeypatch):
     """Runs a test that uses `on_simd` or `check_simd` once on each of the compiler's engines."""
     monkeypatch.setattr(helpers, "ENGINE", request.param)

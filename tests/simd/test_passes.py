@@ -67,7 +67,7 @@ CLAIMS = {
     "split_complex": (
         lambda x: jnp.exp(1j * x).real,
         (),
-        lambda g: names(g)["cosine"] == 1 and all(op.outputs[0].dtype == F32 for op in g.ops),
+        lambda g: names(g)["cosine"] == 1 and all(op.outputs[0].dtype.kind != "c" for op in g.ops),
     ),
     "use_constants": (
         lambda x: (x / 3) ** -1.5,

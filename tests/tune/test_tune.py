@@ -341,7 +341,7 @@ def test_opens_the_frozen_version_1_sample(tmp_path, monkeypatch):
 
 
 def smoothed(u):
-    return jax.lax.fori_loop(0, 200, lambda _, u: (u + jnp.roll(u, 1)) / 2, u)
+    return jax.lax.fori_loop(0, 4000, lambda _, u: (u + jnp.roll(u, 1)) / 2, u)
 
 
 def test_both_compiled_engines_are_tried_where_they_are_close():

@@ -18,6 +18,7 @@ from ._job import ENGINES, Job, kept_with_job
 
 # In additions. XLA does this much in about the time that a call takes anyway.
 _LEAST_WORK: float = 200_000
+_LARGE_MATRIX_WORK = 32**3
 _WORK_PER_ARRAY = 40_000  # the same, for each array that passes through Python
 # A call in a user's program costs next to nothing, and is likely to be repeated many times.
 _LEAST_WORK_IN_TRACE = 5_000
@@ -119,6 +120,8 @@ def _auto(job: Job, rows: int, threads: int, in_trace: bool, dry: bool) -> Engin
             reason = "the engines' vectors from `eigh` or `svd` could differ from XLA's in sign"
             return EngineChoice("xla", None, reason)
         engine = _simd.fastest(compiler.seconds(rows, threads, in_trace))
+    if engine == "xla" and job.root.cost.matrix_work >= _LARGE_MATRIX_WORK:
+        return EngineChoice("xla", None, "LAPACK is faster, or as fast, on matrices of this size")
     if engine == "xla":
         return EngineChoice("xla", None, "no other engine is expected to be clearly faster")
     why = "it is expected to be the fastest"

@@ -7,6 +7,7 @@ from ._devices import Context
 from ._job import COMPILED, Job
 from ._plan import Details, Schedule
 
+_WORTH_A_RIVAL = 1e-3  # seconds; below it, the cost of a call makes all engines look close
 _CLOSE = 2.5  # times as long, by the estimates
 _MOST_ROWS = 1 << 24  # up to which another choice is looked for
 
@@ -49,6 +50,8 @@ def close_rivals(job: Job, rows: int, context: Context, chosen: str) -> list[str
     if compiler is None or job.engine != "auto" or compiler.has_other_signs():
         return []
     times = compiler.seconds(rows, _planner.threads_for(job, rows, context), False)
+    if times[chosen] < _WORTH_A_RIVAL:
+        return []
     return [x for x in COMPILED if x != chosen and times[x] < _CLOSE * times[chosen]]
 
 

@@ -382,6 +382,8 @@ def sees_the_batch(eqn: Equation) -> bool:
 
 def _uses_one_key(eqn: Equation) -> bool:
     """Under `vmap`, the `rbg` generators draw for the whole batch from its first key."""
+    if eqn.primitive.name == "rng_bit_generator":
+        return True
     if not eqn.primitive.name.startswith("random_") or not eqn.invars:
         return False
     generator, draws = str(eqn.invars[0].aval.dtype), ("random_bits", "random_gamma")

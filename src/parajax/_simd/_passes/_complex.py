@@ -109,7 +109,6 @@ def _divide(a: Term, b: Term, c: Term, d: Term) -> Pair:
 
 
 def _exp(a: Term, b: Term) -> Pair:
-    b = _unless_swamped(b, a.compare("EQ", -np.inf))
     root = (a * 0.5)("exponential")  # which is finite where the product is
     return root * b("cosine") * root, b.compare("EQ", 0)("select", b, root * b("sine") * root)
 
@@ -197,7 +196,7 @@ FORMULAS: dict[str, Callable[..., tuple[Term, ...]]] = {
     "cosine": _cos,
     "divide": _divide,
     "exp2": lambda a, b: _exp(a * math.log(2), b * math.log(2)),
-    "exponential": _exp,
+    "exponential": lambda a, b: _exp(a, _unless_swamped(b, a.compare("EQ", -np.inf))),
     "exponential_minus_one": _expm1,
     "imag": lambda a, b=None: (b or a.like(0),),
     "log": _log,

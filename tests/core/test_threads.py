@@ -168,6 +168,8 @@ def test_a_serialized_program_runs_in_another_process(tmp_path):
 ENDLESS = """
     import signal, threading
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+
     row = lambda x, n: jax.lax.fori_loop(0, n, lambda _, v: jnp.cos(v), x)
     func, x = parajax.vmap(row, (0, None), **{options}), jnp.ones({size})
     func(x, 1)

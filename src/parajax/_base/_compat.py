@@ -62,7 +62,8 @@ def lower_with_constants_inside(traced: jax.stages.Traced) -> Any:
     From then on, JAX's caches also never free a program that is lowered with `keep_unused`.
     """
     closed = traced.jaxpr
-    if JAX_VERSION >= (0, 12) and closed.out_avals and not closed.effects:
+    # JAX must see into a program with functions that it has yet to expand, such as `searchsorted`.
+    if JAX_VERSION >= (0, 12) and closed.out_avals and not (closed.effects or closed.is_high):
         traced = jax.jit(functools.partial(_opaque.bind, closed=closed)).trace(*closed.in_avals)
     parameters = mlir.LoweringParameters(hoist_constants_as_args=False)
     return traced.lower(lowering_platforms=("cpu",), _private_parameters=parameters)

@@ -1,17 +1,14 @@
 import helpers
 import jax
 import pytest
+from processors import NARROWER, imitate
 
-from parajax._simd import _llvm, _reuse
+from parajax._simd import _reuse
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
 
 ENGINES = ("simd", "row")
-NARROWER = {
-    "sse4.2": ("nehalem", "+sse4.2"),
-    "avx2": ("haswell", "+avx2,+fma"),
-}
 
 
 def pytest_addoption(parser):
@@ -22,9 +19,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if name := config.getoption("--processor"):
-        processor = _llvm.Processor(_llvm.host().triple, *NARROWER[name])
-        _llvm.host = lambda: processor
+    imitate(config.getoption("--processor"))
 
 
 def pytest_generate_tests(metafunc):

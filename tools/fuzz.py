@@ -5,6 +5,7 @@ The exit status is 1 if any program fails.
 
 import argparse
 import collections
+import functools
 import gc
 import os
 import re
@@ -15,7 +16,9 @@ from pathlib import Path
 import jax
 from worker import CrashError, Worker
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "simd"))
+from processors import NARROWER, imitate
 from programs import Failure, check, random_program, script, shrink
 
 # JAX keeps what it has traced. That makes later programs cheaper, but takes memory.
@@ -66,6 +69,7 @@ def _seeds(text):
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", default="simd")
+    parser.add_argument("--processor", choices=NARROWER, help="make code for this x86 processor")
     parser.add_argument("--seeds", type=_seeds, default="0:1000", metavar="A:B", help="without B")
     parser.add_argument("--out", type=Path, default="build/fuzz", help="the scripts' folder")
     parser.add_argument("--shrink", type=int, default=20, help="the most failures to shrink")
@@ -85,7 +89,7 @@ def _save(options, seed, program, failure):
 def main():
     options, kinds, start = parse_options(), collections.Counter(), time.monotonic()
     os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
-    with Worker(options.timeout) as worker:
+    with Worker(options.timeout, functools.partial(imitate, options.processor)) as worker:
         checker = Checker(worker, options.engine)
         for done, seed in enumerate(options.seeds, 1):
             program = random_program(seed)

@@ -23,8 +23,10 @@ from worker import CrashError, Worker
 
 import parajax
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "simd"))
 from on_engine import RefusedError, call_on_engine
+from processors import NARROWER, imitate
 
 WAYS = ("mapped", "shared", "constant")
 OUTCOMES = ("equal", "loose", "refused", "no reference", "wrong", "crashed")
@@ -213,6 +215,7 @@ def report(outcomes):
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", default="simd")
+    parser.add_argument("--processor", choices=NARROWER, help="make code for this x86 processor")
     parser.add_argument("--filter", default="", help="a regular expression for the names")
     parser.add_argument("--sample", type=int, help="this many harnesses, spread over the groups")
     parser.add_argument("--seed", type=int, default=0, help="of the sample")
@@ -230,7 +233,7 @@ def parse_options():
 def main():
     options, outcomes, start = parse_options(), {}, time.monotonic()
     os.environ.update(JAX_PLATFORMS="cpu", JAX_ENABLE_X64=str(int(options.x64)))
-    with Worker(options.timeout) as worker:
+    with Worker(options.timeout, functools.partial(imitate, options.processor)) as worker:
         groups = worker.call(names_by_group, options.filter)
         names = spread_sample(groups, options.sample, options.seed)[options.shard]
         if not names:

@@ -59,6 +59,12 @@ def test_products(sides, engine):
     agrees(row, *args, in_axes=(0, 0, None), engine=engine, tolerance=3e-4)
 
 
+@pytest.mark.parametrize("columns", [6, 11, 12, 14])
+def test_a_complex_product_that_fills_part_of_a_register(columns):
+    a, b = normal(2, 2, 100), normal(2, 2, 100, columns, seed=1)
+    agrees(jnp.matmul, jax.lax.complex(*a), jax.lax.complex(*b), tolerance=3e-4)
+
+
 @pytest.mark.parametrize("size", [9, 17, 33, 41])
 def test_factorizations(size):
     def row(a):

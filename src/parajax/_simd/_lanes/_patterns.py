@@ -32,6 +32,12 @@ def spans(offsets: Sequence[int], width: int, grid: _Span | None = None) -> list
     return found
 
 
+def _pieces(first: int, length: int) -> list[_Span]:
+    """A run in lengths that are powers of two. LLVM can abort on a vector of another length."""
+    sizes = [1 << bit for bit in reversed(range(length.bit_length())) if length >> bit & 1]
+    return [(first + sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+
+
 def _live(builder: Builder, offsets: Sequence[int], part: int) -> Sequence[int]:
     width = builder.lanes.per_part
     return offsets[part * width : min((part + 1) * width, builder.live)]
@@ -66,7 +72,9 @@ def load(
     runs, value = spans(own, width, grid), "zeroinitializer"
     if len(set(own)) <= len(runs) or 2 * len(runs) > width:
         runs = [(offset, 1) for offset in sorted(set(own))]
-    for first, length in runs:
+    for first, length in (piece for run in runs for piece in _pieces(*run)):
+        if not any(0 <= x - first < length for x in own):
+            continue
         run = read(first, type_ := f"<{length} x {element}>")
         if length < width:
             run = add(
@@ -87,11 +95,12 @@ def store(
     for part, content in enumerate(value.parts):
         own = _live(builder, offsets, part)
         starts = [i for i, x in enumerate(own) if not i or x != own[i - 1] + 1]
-        for start, stop in zip(starts, [*starts[1:], len(own)], strict=True):
-            name = builder.name()
+        runs = zip(starts, [*starts[1:], len(own)], strict=True)
+        for start, length in (piece for a, b in runs for piece in _pieces(a, b - a)):
+            name, picks = builder.name(), range(start, start + length)
             builder.do(
-                f"{name} = {_shuffle(whole, content, 'poison', range(start, stop))}\n"
+                f"{name} = {_shuffle(whole, content, 'poison', picks)}\n"
                 f"{name}.p = getelementptr {element}, ptr {pointer.parts[0]}, i64 {own[start]}\n"
-                f"{instruction} <{stop - start} x {element}> {name}, ptr {name}.p, "
+                f"{instruction} <{length} x {element}> {name}, ptr {name}.p, "
                 f"align {value.dtype.itemsize}"
             )

@@ -16,6 +16,7 @@ _ALWAYS_AFFORDABLE_BYTES = 64 << 20
 _FLOAT_LATENCY = 3.5  # cycles; that of an integer instruction is 1
 _PER_CYCLE = 3.3  # vector instructions that a core can start
 _MOST_UNROLLED = 64  # elements
+_LARGE_MATRIX = 4096  # elements
 
 
 def scratch_budget(batch_bytes: int) -> int:
@@ -37,7 +38,7 @@ class Widths:
         wide = sum(cost for op, cost in varying if op.outputs[0].dtype.itemsize == F64.itemsize)
         self.native = processor.vector_bytes // (8 if 3 * wide > work else 4)  # lanes in a register
         # A row keeps some copies of its largest array that is read again or out of order.
-        streamed = (*ELEMENTWISE, "reduce", "sum_of_products", "broadcast_in_dim")
+        streamed = (*ELEMENTWISE, "reduce", "sum_of_products", "broadcast_in_dim", "transpose")
         stored = [x for op, _ in varying if op.name not in streamed for x in op.inputs]
         stored += (x for op in program.graph.walk() if op.name == "while" for x in op.uses)
         self.row_bytes = 2 * max(
@@ -84,6 +85,9 @@ class Widths:
         parts = min(max(math.ceil(wanted), 2), 4)
         if registers < 32 and any(op.name in ("dot_general", "sort") for op, _, _ in self._runs):
             parts = min(parts, 3)
+        shared = (x for op, _, _ in self._runs if op.name == "dot_general" for x in op.inputs)
+        if registers < 32 and any(not x.varying and x.size > _LARGE_MATRIX for x in shared):
+            parts = 2  # which leaves room for the widest tile
         for op in loops:  # a short step has no work behind which to hide a spill
             live = _in_registers([*op.outputs, *op.captures]) + is_uneven(op)
             if sum(map(_cost.region_cost, op.regions)) <= 24 and parts * live > registers - 4:

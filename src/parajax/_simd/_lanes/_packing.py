@@ -4,9 +4,11 @@ import math
 
 from . import _arrays, _index
 from ._arrays import Lazy, Stored, Tensor
-from ._index import Position
+from ._index import Index, Position
 from ._memory import Memory
 from ._scalar import Scalar, Scope
+
+_BAND = 8  # lines
 
 
 def home(x: Tensor) -> Scope:
@@ -59,16 +61,27 @@ def _fill(target: Stored, x: Tensor, axis: int) -> None:
     _, *others, panel = target.shape
     whole, rest = divmod(x.shape[axis], panel)
     axes = [(axis, panel), *((i, 1) for i in range(len(x.shape)) if i != axis), (axis, 1)]
-    for first, count, length in ((0, whole, panel), (whole, 1, rest)):
+    # A panel takes a short piece of each line, so a few lines go to all panels before the next.
+    bands = 1
+    if whole > 1 and axis > 0:
+        lines = max(n for n in range(1, _BAND + 1) if others[0] % n == 0)
+        bands, others[0] = others[0] // lines, lines
 
-        def element(at: Position, first: int = first) -> Scalar:
-            own = at[1:-1]
-            return x.at((*own[:axis], (at[0] + first) * panel + at[-1], *own[axis:]))
+    def fill(band: Index, first: int, count: int, length: int) -> None:
+        def place(at: Position) -> Position:
+            own = [at[1] + band * others[0], *at[2:]] if bands > 1 else at[1:]
+            return at[0] + first, *own
+
+        def element(at: Position) -> Scalar:
+            number, *own, index = place(at)
+            return x.at((*own[:axis], number * panel + index, *own[axis:]))
 
         part = Lazy(x.builder, (count, *others, length), x.dtype, False, element, [x], 0)
         part.moves(x, axes)
+        _arrays.for_each([part], [target], lambda at: target.set(place(at), part.at(at)))
 
-        def copy(at: Position, first: int = first, part: Lazy = part) -> None:
-            target.set((at[0] + first, *at[1:]), part.at(at))
+    def fill_band(band: Index) -> None:
+        fill(band, 0, whole, panel)
+        fill(band, whole, 1, rest)
 
-        _arrays.for_each([part], [target], copy)
+    _index.repeat(x.builder, 0, bands, fill_band)

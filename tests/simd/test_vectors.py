@@ -38,6 +38,24 @@ def test_maps_and_folds(length):
     agrees(along_one_axis, normal(3, length))
 
 
+@pytest.mark.parametrize("length", [9, 33, 97, 300])
+def test_the_first_of_several_extremes_is_found(length):
+    x = np.round(np.array(normal(6, 5, length)))
+    x[1, :, [length // 2, length // 2 + 1, -1]], x[2], x[3] = np.nan, -np.inf, 0 * x[3]
+
+    def row(x):
+        arrays = x, x[0], x.T, x > 0, jnp.nan_to_num(x).astype(jnp.int8)
+        return [(y.argmax(0), y.argmin(-1), y.argmax()) for y in arrays]
+
+    agrees(row, x, tolerance=0)
+
+
+def test_argmax_has_lanes_along_its_array():
+    types = [jax.ShapeDtypeStruct(*x) for x in (((), np.int32), ((1024,), np.float32))]
+    source = Compiler(lambda _, x: [x.argmax()], types, [True], [True]).kernel("row", 1).source
+    assert "fcmp ogt <" in source
+
+
 @pytest.mark.parametrize("length", LENGTHS[::2])
 def test_points_with_three_coordinates(length):
     def row(x):

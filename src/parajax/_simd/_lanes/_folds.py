@@ -23,11 +23,18 @@ class Merge(NamedTuple):
     """For a fold whose steps may be grouped in any way."""
 
     neutral: State
-    combine: Callable[[Scalar, Scalar], Scalar]
+    combine: Callable[[State, Sequence[Scalar]], State]
     rounds: bool  # whether long runs lose accuracy
 
+    @classmethod
+    def each(
+        cls, neutral: State, operation: Callable[[Scalar, Scalar], Scalar], rounds: bool
+    ) -> "Merge":
+        """For a state whose parts have nothing to do with each other."""
+        return cls(neutral, lambda a, b: list(map(operation, a, b)), rounds)
+
     def __call__(self, a: State, b: Sequence[Scalar]) -> State:
-        return list(map(self.combine, a, b))
+        return self.combine(a, b)
 
 
 def carry(

@@ -29,7 +29,9 @@ class Product(NamedTuple):
 
     def merge(self, count: int) -> Merge:
         add = Scalar.__or__ if self.dtype.kind == "b" else Scalar.__add__
-        return Merge([self.builder.constant(0, self.dtype)] * count, add, self.dtype.kind == "f")
+        return Merge.each(
+            [self.builder.constant(0, self.dtype)] * count, add, self.dtype.kind == "f"
+        )
 
     def step(self, places: Sequence[Position]) -> _folds.Step:
         def step(offset: Position, state: State) -> State:

@@ -18,6 +18,7 @@ from .._lanes._scalar import Scalar
 from .._lanes._vectors import Strides
 from .._passes._cost import region_cost, running_axis
 from ._elementwise import PLAIN
+from ._extrema import is_arg_extremum
 from ._shapes import locate_in_padded
 
 _LONG_RUN = 128  # beyond it, a running sum of floats is kept in double precision
@@ -36,15 +37,24 @@ class _Reducer(NamedTuple):
 
 def _reducer(emitter: Emitter, op: Op, start: State) -> _Reducer:
     if op.name == "sum_of_products":
-        merge = Merge([start[0].like(0)], PLAIN["add"], True)
+        merge = Merge.each([start[0].like(0)], PLAIN["add"], True)
         return _Reducer(lambda state, pair: [pair[0].mul_add(pair[1], state[0])], 2, merge)
     (region,), name = op.regions, simple_reducer(op.regions[0])
     if name is None or name == "xor":
-        cost = max(region_cost(region), 1)
-        return _Reducer(lambda state, new: emitter.apply(region, *state, *new), cost, None)
+
+        def step(state: State, new: Sequence[Scalar]) -> State:
+            return emitter.apply(region, *state, *new)
+
+        def in_order(a: State, b: Sequence[Scalar]) -> State:
+            """Of two NaNs, the one that comes first wins."""
+            choose = (a[1] <= b[1]).select
+            return step(list(map(choose, a, b)), list(map(choose, b, a)))
+
+        found = Merge(start, in_order, False) if is_arg_extremum(op) else None
+        return _Reducer(step, max(region_cost(region), 1), found)
     neutral = {"add": 0, "multiply": 1}.get(name)
     rounds = name == "add" and start[0].dtype.kind == "f"
-    merge = Merge(start if neutral is None else [start[0].like(neutral)], PLAIN[name], rounds)
+    merge = Merge.each(start if neutral is None else [start[0].like(neutral)], PLAIN[name], rounds)
     return _Reducer(merge.__call__, 1, merge)
 
 
@@ -107,7 +117,16 @@ def _folded(
         for result, value in zip(results, reduce_at(position), strict=True):
             result.set(position, value)
 
-    _index.for_each(emitter.builder, op.shape, store)
+    across = None
+    if plan is None and not op.outputs[0].varying and all(map(is_straight, op.regions)):
+        writes = [_vectors.row_major(op.shape)]
+        across = _vectors.plan(
+            builder, op.shape, _arrays.widest(results), cost * length, outer, writes, parts=2
+        )
+    if across is None:
+        _index.for_each(builder, op.shape, store)
+    else:
+        _vectors.for_each(builder, op.shape, across, store, cost * length, cut=False)
     return list(results)
 
 

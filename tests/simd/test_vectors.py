@@ -50,6 +50,25 @@ def test_the_first_of_several_extremes_is_found(length):
     agrees(row, x, tolerance=0)
 
 
+@pytest.mark.parametrize("size", [2, 8, 13, 17, 32, 33, 75, 128, 129])
+@pytest.mark.parametrize("engine", ["simd", "row"])
+def test_a_small_table_is_read_at_any_index(size, engine):
+    def row(table, places):
+        return table[places], (99 * table).astype(int)[places], jnp.interp(places / 3, grid, table)
+
+    grid, places = np.arange(size, dtype="f4"), (size * normal(70, 37)).astype(int)
+    agrees(row, normal(size, seed=1), places, in_axes=(None, 0), engine=engine)
+
+
+@pytest.mark.parametrize("length", [9, 33, 129])
+def test_a_roll_by_a_row_s_own_amount(length):
+    def row(x, shift):
+        padded = jnp.pad(x, (length, 0)) + 1
+        return jnp.roll(x, shift), jax.lax.dynamic_slice(padded, [shift], [length])
+
+    agrees(row, normal(5, length), np.array([-3, 0, 1, 8, 200]), tolerance=0)
+
+
 def test_argmax_has_lanes_along_its_array():
     types = [jax.ShapeDtypeStruct(*x) for x in (((), np.int32), ((1024,), np.float32))]
     source = Compiler(lambda _, x: [x.argmax()], types, [True], [True]).kernel("row", 1).source

@@ -58,6 +58,7 @@ class Tensor(abc.ABC):
         self.view: Hashable = None  # says how it rearranges one buffer, if that is all that it does
         self.depth = 0  # of the calls that `at` makes
         self.copies = 1  # of the code for its sources, which `at` reads at several positions
+        self.has_seams = False  # at which `at` passes from one source to another
 
     @property
     def cost(self) -> float:
@@ -247,6 +248,7 @@ class Lazy(Tensor):
             self.strides |= source.strides if len(source.shape) == len(shape) else frozenset()
             self.depth = max(self.depth, source.depth + 1)
             self.copies = max(self.copies, source.copies)
+            self.has_seams |= source.has_seams
         if cost:
             self.pending[element] = cost
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._graph import BOOL, I32, DType, UnsupportedError
-from . import _index, _patterns
+from . import _index, _patterns, _tables
 from ._builder import Builder
 from ._index import Affine, Index
 from ._scalar import POINTER, Scalar
@@ -60,6 +60,9 @@ class Buffer:
             return found
         pointer, offsets = self._address(index)
         pattern = self._pattern(index)
+        is_table = not self.varying and _tables.suits(builder, self.size, self.dtype)
+        if is_table and offsets is not None:
+            pointer, offsets = self.pointer, _index.scalar(builder, index)
         varying = self.varying or _index.is_varying(index)
         type_ = builder.type(self._stored, varying)
         align = f"align {self.dtype.itemsize}"
@@ -72,6 +75,9 @@ class Buffer:
                 return _patterns.load(
                     builder, pointer, self._stored, pattern.offsets, grid, name, part
                 )
+            if is_table and offsets is not None:
+                own = offsets.parts[part]
+                return _tables.look_up(builder, pointer, self.size, self.dtype, own, name)
             at = self._at(name, part, pointer, offsets)
             if offsets is None:
                 return f"{at}\nload {type_}, ptr {name}.p, {align}"

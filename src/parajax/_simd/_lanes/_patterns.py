@@ -58,8 +58,20 @@ def load(
     part: int,
 ) -> str:
     """The text for one part. Lanes that are not live get zero."""
+    return load_register(builder, pointer, dtype, _live(builder, offsets, part), grid, name)
+
+
+def load_register(
+    builder: Builder,
+    pointer: Scalar,
+    dtype: DType,
+    own: Sequence[int],
+    grid: _Span | None,
+    name: str,
+) -> str:
+    """The text for a register whose first lanes come from the offsets `own`."""
     width, element, whole = builder.lanes.per_part, builder.type(dtype), builder.type(dtype, True)
-    own, lines = _live(builder, offsets, part), list[str]()
+    lines: list[str] = []
 
     def add(instruction: str) -> str:
         lines.append(f"{name}.{len(lines)} = {instruction}")

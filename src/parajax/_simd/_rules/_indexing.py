@@ -26,6 +26,10 @@ def _shifted(position: Position, starts: Sequence[Index]) -> Position:
 def dynamic_slice(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     x, *indices = inputs
     starts = _starts(indices, x.shape, op.shape)
+    moving = not all(isinstance(start, int) for start in starts)
+    if moving and x.has_seams and not op.outputs[0].varying and x.size <= 3 * op.outputs[0].size:
+        # A loop cannot be cut at a seam that moves, and each lane would have a load of its own.
+        (x,) = emitter.computed([x])
     cost = 8 if any(map(_index.is_varying, starts)) else 0
     return [emitter.lazy(op, lambda position: x.at(_shifted(position, starts)), [x], cost)]
 

@@ -114,7 +114,7 @@ def concatenate(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
 
     result = emitter.lazy(op, element, pieces, 0.5)
     if isinstance(result, _arrays.Lazy):
-        result.copies = copies
+        result.copies, result.has_seams = copies, True
     return [result]
 
 
@@ -157,4 +157,6 @@ def pad(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         shifted = (i - low for i, low in zip(position, op["edge_padding_low"], strict=True))
         return padded(x, filler, tuple(shifted), spacing)
 
-    return [emitter.lazy(op, element, [x], 0.5)]
+    result = emitter.lazy(op, element, [x], 0.5)
+    result.has_seams = isinstance(result, Lazy)
+    return [result]

@@ -174,6 +174,9 @@ class _Meter:
             return sizes.size(eqn.outvars[0]) * sizes.size(eqn.invars[1]) / max(features, 1)
         if name in LAPACK:
             return 8 * _matrix_work(eqn, sizes)
+        if "window_dimensions" in eqn.params:
+            windows = own[0] if name.startswith("select_and_scatter") else own[-1]
+            return max(*own, windows * math.prod(eqn.params["window_dimensions"]))
         if name in ("gather", "dynamic_slice"):
             return sizes.size(eqn.outvars[0])
         return max(own) * _COSTS.get(name, 1)

@@ -10,7 +10,7 @@ Each takes `jit(vmap)` about 1 to 60 ms on two cores.
 import importlib.util
 from collections.abc import Callable
 
-from . import arrays, libraries, matrices, shortened, transformed
+from . import arrays, awkward, libraries, matrices, networks, shortened, transformed
 from .program import Program, jit_vmap
 
 __all__ = ["CORPUS", "HELD_OUT", "SLOW_TO_COMPILE", "Program", "jit_vmap"]
@@ -24,6 +24,8 @@ CORPUS: dict[str, Callable[[], Program]] = {
 }
 # Chosen before any is skipped, so that it is the same third on every machine.
 HELD_OUT = frozenset(sorted(CORPUS)[2::3])
+# The model was shaped on these, so they cannot judge it.
+CORPUS |= networks.PROGRAMS | awkward.PROGRAMS
 # XLA compiles each of these in 4 to 8 s, and any other in under 4.
 SLOW_TO_COMPILE = frozenset(
     ["MJX: falling arm", "ODE gradient", "chains x 4", "eight schools", "tau leaping"]

@@ -17,7 +17,8 @@ SCATTERED = 24
 # Operations for each element and each column.
 LAPACK = {
     **dict.fromkeys(("potrf", "trsm"), 0.5),
-    **dict.fromkeys(("getrf", "geqrf", "orgqr", "ormqr"), 3),
+    "getrf": 1.25,
+    **dict.fromkeys(("geqrf", "orgqr", "ormqr"), 3),
     **dict.fromkeys(("syevd", "gesdd"), 100),
 }
 _TRIDIAGONAL = {"gttrf": 30, "gttrs": 16}  # for each element; a step waits for the one before
@@ -31,6 +32,13 @@ def per_element(name: str) -> int:
     return ELEMENTWISE[name].cost if name in ELEMENTWISE else int(name not in _FREE)
 
 
+def is_scattered(op: Op) -> bool:
+    """Whether each lane of a slice, a gather or an update has an index of its own."""
+    if op.name == "scatter":
+        return op.inputs[len(op.outputs)].varying
+    return any(x.varying for x in op.inputs[2 if op.name == "dynamic_update_slice" else 1 :])
+
+
 def region_cost(region: Region) -> float:
     return sum(map(op_cost, region.ops))
 
@@ -42,12 +50,10 @@ def op_cost(op: Op) -> float:
     name, size = op.name, op.outputs[0].size if op.outputs else 0
     inner = max(region_cost(op.regions[0]), 1) if op.regions else 1
     if name in ("gather", "dynamic_slice", *UPDATES):
-        indices = op.inputs[2:] if name == "dynamic_update_slice" else op.inputs[1:]
         if name in UPDATES:
             size = op.inputs[-1 if name == "scatter" else 1].size
-            indices = [op.inputs[len(op.outputs)]] if name == "scatter" else indices
-        scattered = any(x.varying for x in indices)
-        return size * inner * (min(SCATTERED, op.inputs[0].size / max(size, 1)) if scattered else 1)
+        each = min(SCATTERED, op.inputs[0].size / max(size, 1)) if is_scattered(op) else 1
+        return size * inner * each
     if name in ("reduce", "sum_of_products") or (
         name == "reduce_window" and running_axis(op) is not None
     ):

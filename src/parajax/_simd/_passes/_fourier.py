@@ -76,7 +76,7 @@ def _price(radices: tuple[int, ...]) -> float:
     return sum(6 + radix + 4 * max(radix - _LARGEST_RADIX, 0) for radix in radices)
 
 
-def _forward(z: _Signal) -> _Signal:
+def _forward(z: _Signal, *, chirped: bool = False) -> _Signal:
     (before, length, after), dtype = z.real.shape, z.real.dtype
     if (radices := _radices(length)) is None:
         return _bluestein(z)
@@ -87,7 +87,8 @@ def _forward(z: _Signal) -> _Signal:
         if done > 1:
             factors = roots(np.outer(np.arange(1, radix), np.arange(done)), done * radix)
             inputs += [z.real.like(x).reshape(*x.shape) for x in (factors.real, factors.imag)]
-        z = _Signal(*add("butterflies", inputs, [Type((before, radix, done, rest), dtype)] * 2))
+        types = [Type((before, radix, done, rest), dtype)] * 2
+        z = _Signal(*add("butterflies", inputs, types, chirped=chirped))
         done *= radix
     return z.each(lambda x: x.reshape(before, length, after))
 
@@ -98,8 +99,8 @@ def _bluestein(z: _Signal) -> _Signal:
     padded = min(odd << ((2 * length - 2) // odd).bit_length() for odd in (1, 3, 5, 9, 15, 25))
     chirp = roots(np.arange(length, dtype=np.int64) ** 2 % (2 * length), 2 * length)
     taps = np.concatenate([chirp, np.zeros(padded - 2 * length + 1), chirp[:0:-1]]).conj()
-    spectrum = _forward(z.times(chirp).each(lambda x: x.pad(1, 0, padded - length)))
-    convolved = _forward(spectrum.times(np.fft.fft(taps) / padded).swapped).swapped
+    spectrum = _forward(z.times(chirp).each(lambda x: x.pad(1, 0, padded - length)), chirped=True)
+    convolved = _forward(spectrum.times(np.fft.fft(taps) / padded).swapped, chirped=True).swapped
     return convolved.each(lambda x: x.part(1, 0, length)).times(chirp)
 
 

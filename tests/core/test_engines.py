@@ -364,6 +364,30 @@ def test_auto_lays_the_lanes_where_there_are_enough_elements():
     assert parajax.vmap(jnp.linalg.inv).plan(jnp.ones((8, 400, 400))).engine == "xla"
 
 
+def test_auto_leaves_the_gradient_of_a_large_shared_matrix_on_few_rows_to_xla():
+    def loss(matrix, series):
+        def step(state, x):
+            return jnp.tanh(state @ matrix + x), None
+
+        return lax.scan(step, jnp.zeros(len(matrix)), series)[0].sum()
+
+    losses, series, plans = parajax.vmap(loss, (None, 0)), jnp.ones((64, 20)), []
+
+    def total(matrix):
+        plans.append(str(losses.plan(matrix, series)))
+        return losses(matrix, series).sum()
+
+    jax.eval_shape(jax.grad(total), jnp.eye(512))
+    assert re.search(r"gradient: +engine: xla", plans[0])
+
+
+def test_auto_counts_the_elements_of_a_window():
+    def erode(image):
+        return lax.reduce_window(image, np.uint8(255), lax.min, (5, 5), (1, 1), "SAME")
+
+    assert parajax.vmap(erode).plan(jnp.ones((27, 200, 300), np.uint8)).engine != "xla"
+
+
 def test_a_printed_plan_has_estimates_and_says_what_would_change_it():
     plan = parajax.vmap(pendulum, max_devices=1).plan(jnp.ones(1000))
     times = dict(re.findall(r"(simd|row|xla) ([\d.,]+) ms", str(plan)))

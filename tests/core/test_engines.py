@@ -381,6 +381,21 @@ def test_auto_leaves_the_gradient_of_a_large_shared_matrix_on_few_rows_to_xla():
     assert re.search(r"gradient: +engine: xla", plans[0])
 
 
+def test_auto_does_not_lay_lanes_across_a_single_row():
+    places = np.random.default_rng(0).integers(0, 32, (64, 64))
+
+    def delayed(gain):
+        def step(t, history):
+            arriving = history[(t - places) % 32, jnp.arange(64)].sum(1)
+            return history.at[t % 32].set(jnp.tanh(gain * arriving))
+
+        return lax.fori_loop(0, 1000, step, jnp.ones((32, 64)))
+
+    func = parajax.vmap(delayed, max_devices=1)
+    assert func.plan(jnp.ones(1)).engine != "simd"
+    assert func.plan(jnp.ones(16)).engine == "simd"
+
+
 def test_auto_counts_the_elements_of_a_window():
     def erode(image):
         return lax.reduce_window(image, np.uint8(255), lax.min, (5, 5), (1, 1), "SAME")

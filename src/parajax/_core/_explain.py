@@ -1,5 +1,7 @@
 """What the estimates say beyond the choice itself, for a printed plan and for `tune`."""
 
+import math
+
 from .. import _simd
 from .._base._messages import counted, format_bytes
 from . import _derive, _engines, _planner
@@ -52,7 +54,7 @@ def close_rivals(job: Job, rows: int, context: Context, chosen: str) -> list[str
     times = compiler.seconds(rows, _planner.threads_for(job, rows, context), False)
     if times[chosen] < _WORTH_A_RIVAL:
         return []
-    return [x for x in COMPILED if x != chosen and times[x] < _CLOSE * times[chosen]]
+    return [x for x in COMPILED if x != chosen and times.get(x, math.inf) < _CLOSE * times[chosen]]
 
 
 def of_gradient(job: Job, rows: int, context: Context, perturbed: tuple[bool, ...]) -> Details:

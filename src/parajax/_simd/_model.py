@@ -106,6 +106,7 @@ class Model:
             for op, times in _cost.runs(graph)
             if op.name not in (*MOVES, "constant", "iota", "fail")
         ]
+        self._indices = {step.op.inputs[1].op for step in self._steps if step.op.name == "gather"}
         self._divergent = _within(widths.waiting())
         self._uneven = _within([x for x in graph.walk() if x.name == "while" and is_uneven(x)])
         self._branched = _within(
@@ -116,6 +117,7 @@ class Model:
         return {
             engine: 1e-9 * sum(NANOSECONDS[engine][name] * count for name, count in counts.items())
             for engine, counts in self.counts(rows, threads, in_trace).items()
+            if engine != "simd" or rows > threads  # or else it has nothing to fill its lanes with
         }
 
     def counts(self, rows: int, threads: int, in_trace: bool) -> dict[str, Counts]:
@@ -182,6 +184,8 @@ class Model:
                 step.size,
             )
             width = self._width(op)
+            if op.name == "concatenate" and op in self._indices:  # the gather reads its parts
+                continue
             if step.kind in ("sort", "sequence"):
                 counts[step.kind] += times * step.cost
             elif step.kind == "index":

@@ -20,5 +20,5 @@ def is_arg_extremum(op: Op) -> bool:
         arguments = ", ".join(texts.get(x, "?") for x in inner.inputs)
         texts[inner.outputs[0]] = f"{inner['direction'] if plain else inner.name}({arguments})"
     known = ([x.format(_FIRST_WINS.format(way)) for x in _RESULTS] for way in ("GT", "LT"))
-    is_known = [texts.get(x) for x in region.results] in known
+    is_known = [texts.get(x, "?") for x in region.results] in known
     return is_known and tuple(op["dimensions"]) == (iota["iota_dimension"],)

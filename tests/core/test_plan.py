@@ -181,11 +181,12 @@ def test_with_one_device_auto_runs_what_it_leaves_to_xla_whole():
         np.testing.assert_allclose(parajax.vmap(row)(x), jax.vmap(row)(x), rtol=1e-4)
         print(parajax.vmap(row).plan(x).chunk_size)
         print(parajax.vmap(row).plan(jax.ShapeDtypeStruct((10**6, 40, 40), "float32")).chunk_size)
+        print(parajax.vmap(jnp.linalg.cholesky).plan(jnp.ones((20, 512, 512))).chunk_size)
         """,
         devices=None,
     )
-    small, large = map(int, done.stdout.split())
-    assert small == 64
+    small, large, factors = map(int, done.stdout.split())
+    assert (small, factors) == (64, 20)
     assert large * 40 * 40 * 4 <= 2**27
 
 

@@ -24,7 +24,8 @@ _WORK_PER_THREAD_IN_TRACE = 100_000  # in a user's loop, it is still awake from 
 _WORK_FOR_DEVICES = 500_000  # with less, starting several devices and joining takes longer
 _WORK_FOR_COLLECTIVES = 4_000_000  # the same in a user's program, where they must also meet
 _MOST_UNWATCHED_WORK = 50_000_000  # under a second, even for a scalar loop
-_MOST_WHOLE_WORK = 5e9
+_GAIN_WITHOUT_LOOPS = 10  # XLA then works on whole arrays
+_MOST_WHOLE_WORK = 1e11  # dividing a batch can double its time, so only one that takes seconds
 _MOST_WHOLE_BYTES = 1 << 27  # of the largest array
 _MOST_PIECE_BYTES = 1 << 21
 
@@ -153,7 +154,7 @@ def _like_vmap(job: Job, rows: int, context: Context) -> Choice | None:
     """With one device for many cores, only large operations reach XLA's own threads.
 
     So auto runs plain `jit(vmap)`, unless small chunks would let rows skip work. It still divides
-    what would take too much memory, or too long to hear Ctrl-C.
+    what would take too much memory, or would go on for long after Ctrl-C.
     """
     cost, given = job.root.cost, job.chunk_size != "auto" or job.max_memory or job.only_chunk
     if (
@@ -185,7 +186,9 @@ def _may_share(job: Job, rows: int) -> bool:
 def _may_take_long(job: Job, rows: int, context: Context) -> bool:
     """Whether the caller must be kept free to hear Ctrl-C."""
     waits = context.place == "call" and context.layout.platform == "cpu"
-    short = job.root.cost.bounded and job.work(rows) < _MOST_UNWATCHED_WORK
+    cost = job.root.cost
+    most = _MOST_UNWATCHED_WORK * (1 if cost.loop else _GAIN_WITHOUT_LOOPS)
+    short = cost.bounded and job.work(rows) < most
     return waits and not short and jax.process_count() == 1
 
 

@@ -36,7 +36,9 @@ _KINDS = {
 _MARGIN = 1.25  # about the error of a ratio between two estimates
 _LARGE_BYTES = 4 << 20  # of an array that XLA has to fetch from memory
 _MAPPED_BYTES = 32 << 20  # of one for which the system has to clear new pages in each call
-_XLA_SCALING = 0.8  # two cores are about 1.75 times as fast as one
+# Powers of the threads. Two cores make a long operation 1.75 times as fast, and a short one 1.4.
+_XLA_SCALING, _XLA_SHORT_SCALING = 0.8, 0.5
+_LONG_WORK = 5e7  # about a millisecond or more
 _XLA_VECTOR_BYTES = 32  # only its library for products has wider ones
 _SHORT_FOLD = 32  # elements
 
@@ -210,7 +212,6 @@ class Model:
     def _xla(self, rows: int, threads: int) -> Counts:
         """XLA gives its threads only operations that are large, and they meet after each one."""
         counts: Counts = collections.defaultdict(float)
-        gain = threads**_XLA_SCALING
         for step in self._steps:
             op, width = step.op, self._width(step.op)
             if step.kind != "product" and self._processor.vector_bytes > _XLA_VECTOR_BYTES:
@@ -218,6 +219,8 @@ class Model:
             count = rows if step.own and (step.kind == "product" or not step.pooled) else 1
             large = count * step.own_size * op.outputs[0].dtype.itemsize
             times = step.times * (1 + math.log2(rows) / 5 * (op in self._uneven))
+            is_long = step.kind in ("factor", "spectrum", "sort") or count * step.cost > _LONG_WORK
+            gain = threads ** (_XLA_SCALING if is_long else _XLA_SHORT_SCALING)
             work = times * count * step.cost / min(max(count * step.cost / 2e5, 1), gain)
             counts["start" if step.kind in ("plain", "math") else "kernel"] += times
             if step.kind in ("factor", "spectrum"):

@@ -48,7 +48,7 @@ def _measure(lengths):
         check_agreement(name, run(), expected, 1e-4)
     times = race(runs, budget=2)
     return {
-        "Padding": f"{1 - lengths.mean() / LONGEST:.0%}",
+        "Padding": f"{1 - np.mean(np.asarray(lengths)) / LONGEST:.0%}",
         "Engine": funcs["recipe"].plan(series, lengths).engine,
         "ms": milliseconds(times["recipe"]),
         **{name: ratio(times, name, "recipe") for name in runs if name != "recipe"},

@@ -396,6 +396,13 @@ def test_auto_does_not_lay_lanes_across_a_single_row():
     assert func.plan(jnp.ones(16)).engine == "simd"
 
 
+def test_auto_expects_a_loop_over_a_padded_series_to_be_long():
+    def total(series, length):
+        return lax.fori_loop(0, length, lambda i, x: jnp.log1p(x + series[i] ** 2), 0.0)
+
+    assert parajax.vmap(total).plan(jnp.ones((500, 4000)), jnp.ones(500, int)).engine == "simd"
+
+
 def test_auto_counts_the_elements_of_a_window():
     def erode(image):
         return lax.reduce_window(image, np.uint8(255), lax.min, (5, 5), (1, 1), "SAME")

@@ -151,7 +151,7 @@ def _preference_for_xla(job: Job, rows: int, in_trace: bool) -> str | None:
     if jax.config.jax_debug_nans or jax.config.jax_debug_infs:
         return "JAX is looking for NaNs or infinities"
     cost, least = job.root.cost, _LEAST_WORK_IN_TRACE if in_trace else _LEAST_WORK
-    if job.is_copy:  # in a user's program, XLA fuses it with its neighbours
+    if job.is_copy and cost.bounded:  # in a user's program, XLA fuses it with its neighbours
         least = math.inf if in_trace else _LEAST_WORK_OF_A_COPY
     arrays = 0 if in_trace else len(job.inputs) + len(job.outputs)
     if rows * cost.row_work < max(least, arrays * _WORK_PER_ARRAY):

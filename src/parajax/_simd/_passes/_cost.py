@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from .._graph import Op, Region, always_fails
 from .._operations import CONTROL, ELEMENTWISE, MOVES, UPDATES
-from ._bounds import counted_steps
+from ._bounds import counted_steps, counter_step
 
 # A guess at the length of a loop that does not count, to weigh it against the rest.
 UNKNOWN_STEPS = 50
@@ -84,7 +84,20 @@ def op_cost(op: Op) -> float:
 
 def steps_of(loop: Op) -> float:
     counted = counted_steps(loop)
-    return UNKNOWN_STEPS if counted is None else counted
+    return max(UNKNOWN_STEPS, _longest_walk(loop) / 2) if counted is None else counted
+
+
+def _longest_walk(loop: Op) -> int:
+    """The longest axis that a loop reads at its counter, as it does with a padded series."""
+    body, longest = loop.regions[1], 0
+    counters = {x for place, x in enumerate(body.params) if counter_step(loop, place)}
+    for op in body.ops:
+        if op.name in ("add", "subtract", "select", "convert") and counters & {*op.inputs}:
+            counters.update(op.outputs)
+        elif op.name == "dynamic_slice":
+            axes = zip(op.inputs[1:], op.shapes[0], op["slice_sizes"], strict=True)
+            longest = max([longest, *(n // max(size, 1) for i, n, size in axes if i in counters)])
+    return longest
 
 
 def may_be_long(loop: Op) -> bool:

@@ -28,9 +28,10 @@ test: $(VENV)/has-test
 
 # Needs Linux with `qemu-aarch64` (Debian's qemu-user) and `micromamba`. ARGS replaces the
 # default, which is all tests of the engine. Emulation is too slow for pytest's time limit.
+# XLA's library for matrix products, YNNPACK, crashes under QEMU 7.2, so it is turned off.
 test-arm: $(ARM)/has-packages $(ARM_EMULATED)
 	PYTHONPATH=$(CURDIR)/src:$(ARM)/packages QEMU_CPU=$(ARM_CPU) PYTHONDONTWRITEBYTECODE= \
-		PYTHONPYCACHEPREFIX=$(ARM)/bytecode \
+		PYTHONPYCACHEPREFIX=$(ARM)/bytecode XLA_FLAGS=--xla_cpu_experimental_ynn_fusion_type= \
 		$(ARM_EMULATED) -m pytest -q --timeout 0 $(or $(ARGS),tests/simd)
 
 check: $(VENV)/has-check

@@ -4,7 +4,7 @@ import random
 import helpers
 import jax
 import pytest
-from processors import NARROWER, imitate
+from processors import PROCESSORS, imitate
 
 from parajax._simd import _reuse
 
@@ -15,7 +15,7 @@ ENGINES = ("simd", "row")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--processor", choices=NARROWER, help="make SIMD code for this x86 processor")
+    parser.addoption("--processor", choices=PROCESSORS, help="make code for this processor")
     parser.addoption("--engine", choices=ENGINES, help="run the compiler's tests on this one alone")
     parser.addoption("--programs", type=int, default=120, help="random programs for each engine")
     parser.addoption("--kills", type=int, default=2, help="sweeps to kill three times at random")

@@ -5,7 +5,6 @@ The exit status is 1 if any program fails.
 
 import argparse
 import collections
-import functools
 import gc
 import os
 import re
@@ -18,27 +17,27 @@ from worker import CrashError, Worker
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "simd"))
-from processors import NARROWER, imitate
+from processors import PROCESSORS
 from programs import Failure, check, random_program, script, shrink
 
 # JAX keeps what it has traced. That makes later programs cheaper, but takes memory.
 PROGRAMS_PER_CACHE = 500
 
 
-def _check_in_worker(program, engine, confirm, jobs):
+def _check_in_worker(jobs, *job):
     if jobs % PROGRAMS_PER_CACHE == 0:
         jax.clear_caches()
         gc.collect()
         gc.set_threshold(100_000)  # at the default, collecting takes a tenth of the time
-    return check(program, engine, confirm)
+    return check(*job)
 
 
 class Checker:
-    def __init__(self, worker, engine):
-        self._worker, self._engine = worker, engine
+    def __init__(self, worker, engine, processors):
+        self._worker, self._engine, self._processors = worker, engine, processors
 
     def __call__(self, program, confirm=True):
-        job = program, self._engine, confirm, self._worker.jobs
+        job = self._worker.jobs, program, self._engine, confirm, self._processors
         try:
             return self._worker.call(_check_in_worker, *job)
         except CrashError as error:
@@ -69,7 +68,9 @@ def _seeds(text):
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", default="simd")
-    parser.add_argument("--processor", choices=NARROWER, help="make code for this x86 processor")
+    parser.add_argument(
+        "--processor", nargs="+", choices=PROCESSORS, default=(), help="make code for each of these"
+    )
     parser.add_argument("--seeds", type=_seeds, default="0:1000", metavar="A:B", help="without B")
     parser.add_argument("--out", type=Path, default="build/fuzz", help="the scripts' folder")
     parser.add_argument("--shrink", type=int, default=20, help="the most failures to shrink")
@@ -89,8 +90,8 @@ def _save(options, seed, program, failure):
 def main():
     options, kinds, start = parse_options(), collections.Counter(), time.monotonic()
     os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
-    with Worker(options.timeout, functools.partial(imitate, options.processor)) as worker:
-        checker = Checker(worker, options.engine)
+    with Worker(options.timeout) as worker:
+        checker = Checker(worker, options.engine, options.processor)
         for done, seed in enumerate(options.seeds, 1):
             program = random_program(seed)
             if failure := checker(program):

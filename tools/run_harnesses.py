@@ -26,7 +26,7 @@ import parajax
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "simd"))
 from on_engine import RefusedError, call_on_engine
-from processors import NARROWER, imitate
+from processors import PROCESSORS, imitate
 
 WAYS = ("mapped", "shared", "constant")
 OUTCOMES = ("equal", "loose", "refused", "no reference", "wrong", "crashed")
@@ -180,8 +180,9 @@ def _case(name):
 _cases_made = itertools.count()
 
 
-def run(name, way, engine):
-    """An outcome and its reason. XLA compiles once for all three ways, and not for a refusal."""
+def run(name, way, engine, processor):
+    """An outcome and its reason. XLA compiles once for a harness, and not for a refusal."""
+    imitate(processor)
     case, actual, failure = _case(name), None, None
     try:
         actual = case.on_engine(way, engine)
@@ -196,10 +197,10 @@ def run(name, way, engine):
     return ("crashed", failure) if failure else case.judge(actual, way)
 
 
-def report(outcomes):
+def report(processor, outcomes):
     """`outcomes` has an outcome and a reason for each name and way."""
     counts = collections.Counter((way, kind) for (_, way), (kind, _) in outcomes.items())
-    print(f"\n{'':14}" + "".join(f"{way:>10}" for way in WAYS))
+    print(f"\n{processor:14}" + "".join(f"{way:>10}" for way in WAYS))
     for kind in OUTCOMES:
         print(f"{kind:14}" + "".join(f"{counts[way, kind]:10}" for way in WAYS))
     print()
@@ -215,7 +216,13 @@ def report(outcomes):
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", default="simd")
-    parser.add_argument("--processor", choices=NARROWER, help="make code for this x86 processor")
+    parser.add_argument(
+        "--processor",
+        nargs="+",
+        choices=PROCESSORS,
+        default=[None],
+        help="make code for each of these",
+    )
     parser.add_argument("--filter", default="", help="a regular expression for the names")
     parser.add_argument("--sample", type=int, help="this many harnesses, spread over the groups")
     parser.add_argument("--seed", type=int, default=0, help="of the sample")
@@ -231,26 +238,27 @@ def parse_options():
 
 
 def main():
-    options, outcomes, start = parse_options(), {}, time.monotonic()
+    options, start = parse_options(), time.monotonic()
+    outcomes = {processor: {} for processor in options.processor}
     os.environ.update(JAX_PLATFORMS="cpu", JAX_ENABLE_X64=str(int(options.x64)))
-    with Worker(options.timeout, functools.partial(imitate, options.processor)) as worker:
+    with Worker(options.timeout) as worker:
         groups = worker.call(names_by_group, options.filter)
         names = spread_sample(groups, options.sample, options.seed)[options.shard]
         if not names:
             sys.exit("No harness was chosen.")
         for done, name in enumerate(names, 1):
-            for way in WAYS:
+            for way, processor in itertools.product(WAYS, outcomes):
                 try:
-                    kind, reason = worker.call(run, name, way, options.engine)
+                    kind, reason = worker.call(run, name, way, options.engine, processor)
                 except CrashError as error:
                     kind, reason = "crashed", f"the process ended: {error}"
-                outcomes[name, way] = kind, reason
+                outcomes[processor][name, way] = kind, reason
                 if kind in ("wrong", "crashed"):
-                    print(f"{kind}: {name} ({way})", file=sys.stderr)
+                    print(f"{kind}: {name} ({way}, {processor or 'native'})", file=sys.stderr)
             if done % 100 == 0 or done == len(names):
                 seconds = time.monotonic() - start
                 print(f"{done} of {len(names)} harnesses, {seconds:.0f} s", file=sys.stderr)
-    return report(outcomes)
+    return max(report(processor or "native", found) for processor, found in outcomes.items())
 
 
 if __name__ == "__main__":

@@ -12,9 +12,8 @@ class CrashError(Exception):
     """The process died or hung."""
 
 
-def _serve(connection, prepare):
+def _serve(connection):
     faulthandler.enable(all_threads=False)
-    prepare()
     while True:
         try:
             func, args = connection.recv()
@@ -24,13 +23,10 @@ def _serve(connection, prepare):
 
 
 class Worker:
-    """A context manager for one process, which is started again whenever it is needed.
+    """A context manager for one process, which is started again whenever it is needed."""
 
-    Each process first calls `prepare`.
-    """
-
-    def __init__(self, timeout, prepare):
-        self._timeout, self._prepare = timeout, prepare
+    def __init__(self, timeout):
+        self._timeout = timeout
         self._process = self._connection = None
         self.jobs = 0  # that the present process was given
 
@@ -61,7 +57,7 @@ class Worker:
     def _start(self):
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, self._prepare), daemon=True)
+        self._process = context.Process(target=_serve, args=(theirs,), daemon=True)
         self._process.start()
         theirs.close()
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from on_engine import RefusedError, StandInError, call_on_engine
+from processors import imitate
 
 import parajax
 
@@ -153,12 +154,12 @@ def _compare(program, actual, expected, spreads=None):
     return None
 
 
-def _judge(program, actual, references):
+def _judge(program, actual, references, find_spreads):
     spreads, failures = None, []
     for expected in references:
         found = _compare(program, actual, expected, spreads)
         if found and found[1] == ROUNDED and spreads is None:
-            spreads = _spreads(program)
+            spreads = find_spreads()
             found = _compare(program, actual, expected, spreads)
         if found is None:
             return None
@@ -182,8 +183,7 @@ def _compare_batches(program, actual, other, places):
     return None
 
 
-def _check(program, engine, confirm):
-    names = _load(source.definitions(program), parajax=parajax)
+def _check(program, engine, names, judge):
     row, args, in_axes = names["row"], names["args"], names["in_axes"]
     func, other = eval(source.engine_call(program, engine), names), None
     try:
@@ -196,14 +196,34 @@ def _check(program, engine, confirm):
         kinds = {RefusedError: "refused", StandInError: "ran on XLA"}
         first_line = str(error).strip().partition("\n")[0][:200]
         return Failure(kinds.get(type(error), f"raised {type(error).__name__}"), first_line)
-    references = itertools.islice(_references(row, in_axes, args), None if confirm else 1)
-    failure = _judge(program, actual, references)
+    failure = judge(actual)
     if failure is None and other is not None:
         return _compare_batches(program, actual, other, names["places"])
     return failure
 
 
-def check(program, engine, confirm=True):
-    """A `Failure`, or `None`. Without `confirm`, only the quickest reference is asked."""
+def check(program, engine, confirm=True, processors=()):
+    """A `Failure`, or `None`. Without `confirm`, only the quickest reference is asked.
+
+    If `processors` are named, it imitates each in turn, and XLA's results serve them all.
+    """
     with jax.enable_x64(program.x64), np.errstate(all="ignore"), _quiet_callbacks():
-        return _check(program, engine, confirm)
+        names = _load(source.definitions(program), parajax=parajax)
+        references = _references(names["row"], names["in_axes"], names["args"])
+        copies = list(
+            itertools.tee(
+                itertools.islice(references, None if confirm else 1), len(processors) or 1
+            )
+        )
+        spreads = functools.cache(lambda: _spreads(program))
+
+        def judge(actual):
+            return _judge(program, actual, copies.pop(), spreads)
+
+        if not processors:
+            return _check(program, engine, names, judge)
+        for processor in processors:
+            imitate(processor)
+            if failure := _check(program, engine, names, judge):
+                return failure._replace(detail=f"on {processor}, {failure.detail}")
+        return None

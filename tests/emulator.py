@@ -1,0 +1,100 @@
+"""Running AArch64 kernels within an x86-64 Linux process, with Unicorn.
+
+The emulator shares this process's memory at the same addresses. So all but the kernel runs at full
+speed, and a stray access crashes as it would on the real processor.
+"""
+
+import ctypes
+import faulthandler
+import os
+import struct
+import threading
+import traceback
+
+import numpy as np
+import unicorn
+from llvmlite import binding
+from unicorn import arm64_const as arm
+
+from parajax._simd import _llvm
+
+_PAGE, _ADDRESSES = 1 << 12, 1 << 47
+_RETURN = _PAGE  # where nothing is ever mapped
+_STACK_BYTES = 8 << 20
+_INTEGERS = [getattr(arm, f"UC_ARM64_REG_X{i}") for i in range(8)]
+_FLOATS = [getattr(arm, f"UC_ARM64_REG_D{i}") for i in range(8)]
+_Entrance = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_uint64] * 7, ctypes.c_bool)
+
+
+class _Result(ctypes.Structure):
+    """It comes back in both registers in which a function may leave its result."""
+
+    _fields_ = (("integer", ctypes.c_uint64), ("real", ctypes.c_double))
+
+
+_Native = ctypes.CFUNCTYPE(_Result, *[ctypes.c_uint64] * 8, *[ctypes.c_double] * 8)
+
+
+def _call_native(cpu, address, *_):
+    """Both processors pass integers and floats in two series, so no signature is needed."""
+    floats = struct.unpack("8d", struct.pack("8Q", *map(cpu.reg_read, _FLOATS)))
+    result = _Native(address)(*map(cpu.reg_read, _INTEGERS), *floats)
+    integer, real = struct.unpack("2Q", bytes(result))
+    cpu.reg_write(_INTEGERS[0], integer)
+    cpu.reg_write(_FLOATS[0], real)
+    cpu.reg_write(arm.UC_ARM64_REG_PC, cpu.reg_read(arm.UC_ARM64_REG_LR))
+
+
+def _native_functions(code):
+    """The addresses of this process's functions that an object file names."""
+    sections = binding.ObjectFileRef.from_data(code).sections()
+    (names,) = (x.data() for x in sections if x.name() == b".strtab")
+    # A name that ends another one is not stored again.
+    endings = {name[i:] for name in names.decode().split("\0") for i in range(len(name))}
+    return set(map(binding.address_of_symbol, endings)) - {None}
+
+
+class Library(_llvm.Library):
+    """Code for AArch64 gets an entrance that runs it in the emulator, on one thread at a time."""
+
+    def __init__(self, source, processor, code=b""):
+        super().__init__(source, processor, code)
+        self._is_emulated, self._turn = processor.is_arm, threading.Lock()
+        self._entrances = {}
+
+    def address(self, function):
+        start = super().address(function)
+        if not self._is_emulated:
+            return start
+        if start not in self._entrances:
+            self._entrances[start] = _entrance(start, _native_functions(self.code), self._turn)
+        return ctypes.cast(self._entrances[start], ctypes.c_void_p).value
+
+
+def _entrance(start, natives, turn):
+    def enter(*args):
+        try:
+            with turn:  # an instruction is atomic only within its own emulator
+                return _run(start, natives, args)
+        except Exception:  # ctypes would go on with a result that is made up
+            traceback.print_exc()
+            faulthandler.disable()
+            os.abort()
+
+    return _Entrance(enter)
+
+
+def _run(start, natives, args):
+    cpu = unicorn.Uc(unicorn.UC_ARCH_ARM64, unicorn.UC_MODE_ARM)
+    cpu.ctl_set_cpu_model(arm.UC_CPU_ARM64_MAX)
+    cpu.ctl_set_tlb_mode(unicorn.UC_TLB_VIRTUAL)
+    cpu.mem_map_ptr(_PAGE, _ADDRESSES - _PAGE, unicorn.UC_PROT_ALL, _PAGE)
+    for address in natives:
+        cpu.hook_add(unicorn.UC_HOOK_CODE, _call_native, begin=address, end=address)
+    stack = np.empty(_STACK_BYTES, np.uint8)
+    cpu.reg_write(arm.UC_ARM64_REG_SP, (stack.ctypes.data + _STACK_BYTES) // 16 * 16)
+    cpu.reg_write(arm.UC_ARM64_REG_LR, _RETURN)
+    for register, value in zip(_INTEGERS, args, strict=True):
+        cpu.reg_write(register, int(value))
+    cpu.emu_start(start, _RETURN)
+    return cpu.reg_read(arm.UC_ARM64_REG_W0)

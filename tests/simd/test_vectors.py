@@ -13,7 +13,7 @@ import pytest
 from helpers import assert_same, child_command, child_environment, normal
 
 import parajax
-from parajax._simd import Compiler, _llvm
+from parajax._simd import Compiler
 
 LENGTHS = [5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 97, 129]
 
@@ -174,11 +174,12 @@ def run_fenced(row, x, before, rows=1):
     assert_same(outputs, expected, 1e-4, 1e-4)
 
 
-def test_a_tail_touches_nothing_out_of_bounds():
+def test_a_tail_touches_nothing_out_of_bounds(pytestconfig):
     code = f"""
         sys.path[:0] = {sys.path!r}
-        from test_vectors import _llvm, along_one_axis, along_two_axes, normal, run_fenced
-        _llvm.host = lambda: _llvm.Processor(*{tuple(_llvm.host())!r})
+        from processors import imitate
+        from test_vectors import along_one_axis, along_two_axes, normal, run_fenced
+        imitate({pytestconfig.getoption("--processor")!r})
         for before in (True, False):
             for length in (5, 9, 23, 33, 70):
                 run_fenced(along_one_axis, normal(length), before)

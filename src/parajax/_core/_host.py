@@ -27,7 +27,8 @@ def run_kernel(
     # On a CPU, these are views.
     inputs = [np.asarray(x, port.dtype) for port, x in zip(job.inputs, operands, strict=True)]
     stripe, sinks = _kernel_call.stripe(kernel, rows, threads), _kernel_call.sinks(job, rows)
-    parts = kernel.run(inputs, sinks, threads, 0, stripe, stripe, rows, offset)
+    limits = 0, stripe, stripe, rows, offset
+    parts = kernel.run(inputs, sinks, threads, limits, schedule.stoppable)
     if parts is None:
         return None
     pairs = zip(job.outputs, parts, strict=True)

@@ -1,6 +1,7 @@
 """A kernel's call as a step of a traced program."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ def stripe(kernel: _simd.Kernel, rows: int, threads: int) -> int:
     """The rows that a thread takes at a time."""
     if threads == 1:
         return rows
-    share, lines = rows // (threads * _STRIPES_PER_THREAD), int(np.lcm(kernel.lanes, _LINE_ROWS))
+    share, lines = rows // (threads * _STRIPES_PER_THREAD), math.lcm(kernel.lanes, _LINE_ROWS)
     return share // lines * lines or max(share // kernel.lanes, 1) * kernel.lanes
 
 

@@ -113,11 +113,17 @@ class Kernel:
         return np.array([len(steps), threads, fixed, *steps], np.int64), types
 
     def run(
-        self, inputs: Sequence[HostArray], sinks: Sequence[Sink], threads: int, *limits: int
+        self,
+        inputs: Sequence[HostArray],
+        sinks: Sequence[Sink],
+        threads: int,
+        limits: Sequence[int],
+        stoppable: bool,
     ) -> list[HostArray] | None:
         """The `parts` of each output, or None if a row has an error.
 
         `limits` are the first row, the stride, the stripe, the end and the first row's number.
+        Ctrl-C waits for the end of a call that is not `stoppable`.
         """
         header, types = self.buffers(len(inputs), sinks, threads)
         written = [aligned_empty(shape, dtype, always=True) for shape, dtype in types]
@@ -125,7 +131,7 @@ class Kernel:
         addresses = (ctypes.c_void_p * len(arrays))(*(x.ctypes.data for x in arrays))
         runtime().start_threads(threads)
         if not runtime().run(
-            self._code, addresses, header.ctypes.data, (ctypes.c_int32 * 5)(*limits)
+            self._code, addresses, header.ctypes.data, (ctypes.c_int32 * 5)(*limits), stoppable
         ):
             return None
         return list(map(Sink.parts, sinks, written))

@@ -77,8 +77,12 @@ class Runtime:
                     serve = _Pointer(self._library.address("serve"))
                     ctypes.pythonapi.PyThread_start_new_thread(serve, None)
 
-    def run(self, kernel: int, buffers: object, header: int, limits: object) -> bool:
+    def run(
+        self, kernel: int, buffers: object, header: int, limits: object, stoppable: bool
+    ) -> bool:
         """Compute without the GIL. False means a row's error."""
+        if not stoppable:
+            return not self._run(kernel, buffers, header, limits, None) & _ERROR
         while True:
             with self._hearing_ctrl_c() as flag:
                 status = self._run(kernel, buffers, header, limits, flag)

@@ -31,7 +31,7 @@ class Parallelized(Wrapper, Generic[P, R]):
         self._calls = TracedCalls(func, options)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        result: R = _dispatch.run(self._calls, self._flatten(args, kwargs), self._offer())
+        result: R = _dispatch.run(self._calls, self._bound, args, kwargs, self._offer())
         return result
 
     def plan(self, /, *args: P.args, **kwargs: P.kwargs) -> Plan:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from .._core._job import COMPILED, Task
 from .._core._launch import launch
 from .._core._plan import Plan
 from .._jaxprs import _context, _sizes
+from . import _repeats
 from ._arguments import Call
 from ._flat import Flat
 from ._results import Output, find_row_axis
@@ -25,7 +26,21 @@ from ._traced import TracedCall, TracedCalls
 _MOST_ROWS = 2_000_000_000  # row indices, with padding, are 32-bit integers
 
 
-def run(calls: TracedCalls, call: Call, offer: Offer) -> PyTree:
+def run(
+    calls: TracedCalls,
+    bound: tuple[object, ...],
+    args: tuple[PyTree, ...],
+    kwargs: dict[str, PyTree],
+    offer: Offer,
+) -> PyTree:
+    leaves, tree = jax.tree.flatten((bound, args, kwargs))
+    key = _repeats.key(leaves, tree, offer)
+    if key is not None and (repeat := calls.repeats.get(key)) is not None:
+        return repeat(leaves)
+    return _run(calls, calls.flatten(bound, args, kwargs), offer, key)
+
+
+def _run(calls: TracedCalls, call: Call, offer: Offer, key: Hashable) -> PyTree:
     top_level = _context.at_top_level()
     if jax.config.jax_disable_jit or not (top_level or _has_known_shapes(call.operands)):
         return run_directly(calls, call, offer)
@@ -40,7 +55,10 @@ def run(calls: TracedCalls, call: Call, offer: Offer) -> PyTree:
         # Under `jax_debug_nans`, a plain run raises at the operation that is at fault.
         run_directly(calls, call, offer)
         raise
-    return traced.finish(outputs, operands, task.rows)
+    result = traced.finish(outputs, operands, task.rows)
+    if key is not None and (repeat := _repeats.repeat_of(traced, task, call)) is not None:
+        calls.repeats.put(key, repeat)
+    return result
 
 
 def _has_known_shapes(arrays: Sequence[Array]) -> bool:

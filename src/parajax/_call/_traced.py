@@ -92,15 +92,23 @@ class TracedCall:
     def captured(self) -> list[Array]:
         return [x[...] if _context.is_ref(x) else x for x in self.traces.captured]
 
+    def takes_as_given(self, call: Call, rows: int) -> bool:
+        """Whether the call's arrays are the job's inputs."""
+        abstract = any(type(x) is jax.ShapeDtypeStruct for x in call.operands)
+        return self._plain and rows == call.rows and not abstract
+
+    def plain_result(self, rows: int) -> PyTree | None:
+        """The result's structure, if the job's outputs are its leaves."""
+        result = self.traces.result(rows)
+        changed = any(x.wanted or x.generator is not None for x in self.outputs)
+        changed = changed or any(x.is_float0 for x in result.leaves)
+        return None if changed or len(self.outputs) < len(result.statics) else result.tree
+
     def operands(self, call: Call, rows: int) -> list[Array]:
         """The job's inputs."""
-        operands, drops = [], rows < call.rows
-        if (
-            self._plain
-            and not drops
-            and not any(type(x) is jax.ShapeDtypeStruct for x in call.operands)
-        ):
+        if self.takes_as_given(call, rows):
             return call.operands
+        operands, drops = [], rows < call.rows
         given = call.operands + self.captured()
         for x, axis, generator, port in zip(
             given, self._axes, self.generators, self.job.inputs, strict=True
@@ -250,6 +258,7 @@ class TracedCalls:
         self.flattener = Flattener(func, options)
         self._any_size: RecentCache[TracedCall] = RecentCache()
         self._one_size: RecentCache[TracedCall] = RecentCache(32)
+        self.repeats: RecentCache[Callable[[Sequence[Array]], PyTree]] = RecentCache(16)
 
     def flatten(
         self,
@@ -280,3 +289,4 @@ class TracedCalls:
     def clear(self) -> None:
         self._any_size.clear()
         self._one_size.clear()
+        self.repeats.clear()

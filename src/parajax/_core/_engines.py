@@ -148,7 +148,7 @@ def _preference_for_xla(job: Job, rows: int, in_trace: bool) -> str | None:
         return "a chunk size was given, which only XLA has"
     if job.nested:
         return "the call is inside another parallel function"
-    if jax.config.jax_debug_nans or jax.config.jax_debug_infs:
+    if _context.looks_for_nans():
         return "JAX is looking for NaNs or infinities"
     cost, least = job.root.cost, _LEAST_WORK_IN_TRACE if in_trace else _LEAST_WORK
     if job.is_copy and cost.bounded:  # in a user's program, XLA fuses it with its neighbours

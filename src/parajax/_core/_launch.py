@@ -1,12 +1,13 @@
 """A top-level call: its schedule goes to one of the two executors."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 
 from .._base._arrays import Array
 from .._base._cache import RecentCache
+from .._jaxprs import _context
 from . import _devices, _host, _mesh, _planner
 from ._devices import Context, Destination
 from ._job import Job, Task, kept_with_job
@@ -16,18 +17,33 @@ Runner = Callable[[Sequence[Array]], list[Array]]
 
 
 def launch(task: Task, operands: Sequence[Array]) -> list[Array]:
-    """Run a task on concrete operands. The key holds all that its context is made from."""
-    config = jax.config
-    settings = config.jax_default_device, config.jax_debug_nans, config.jax_debug_infs
-    where = _devices.ambient_mesh(), *map(_devices.committed_sharding, operands)
-    key = task[1:], settings, where
-    return _runners(task.job).fetch(key, lambda: _prepare(task, operands))(operands)
+    """Run a task on concrete operands."""
+    return runner(task, operands)(operands)
+
+
+def surroundings() -> Hashable:
+    """All that a call's context is made from, apart from where its operands are."""
+    return jax.config.jax_default_device, _context.looks_for_nans(), _devices.ambient_mesh()
+
+
+def runner(task: Task, operands: Sequence[Array]) -> Runner:
+    """It serves in the same surroundings, for any operands that lie where these do."""
+    key = task[1:], surroundings(), *map(_devices.committed_sharding, operands)
+    return _runners(task.job).fetch(key, lambda: _prepare(task, operands))
+
+
+def bare(run: Runner, operands: Sequence[Array]) -> Runner:
+    """The same for arrays of the job's own types, without the steps that would do nothing."""
+    is_placed = any(_devices.committed_sharding(x) is not None for x in operands)
+    if is_placed or not jax.sharding.get_abstract_mesh().empty:
+        return run
+    return run.compute if isinstance(run, _mesh.Executor) and run.is_bare else run
 
 
 def compiler(task: Task, operands: Sequence[Array]) -> Callable[[], object]:
     """What is left to compile for a call, as a function that any thread may run."""
-    runner = _prepare(task, operands)
-    return runner.lower(operands).compile if isinstance(runner, _mesh.Executor) else lambda: None
+    run = _prepare(task, operands)
+    return run.lower(operands).compile if isinstance(run, _mesh.Executor) else lambda: None
 
 
 @kept_with_job
@@ -58,6 +74,6 @@ def _on_host(
     if outputs is None:
         stand_in = _planner.on_xla(job, rows, context, "it raises a row's error as usual")
         return _mesh.Executor(job, stand_in, rows, destination)(operands)
-    if jax.config.jax_debug_nans or jax.config.jax_debug_infs:
+    if _context.looks_for_nans():
         jax.jit(lambda ys: [y + y.dtype.type(0) for y in ys])(outputs)  # raises, as `jit` does
     return [destination.put(port, y) for port, y in zip(job.outputs, outputs, strict=True)]

@@ -38,6 +38,11 @@ class Executor:
         if schedule.layout.mesh is None and schedule.flexible and not destination.committed:
             self._control = destination.put(Port((4,), np.int32, False, False), self._control)
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether `compute` is all that a call needs, given no ambient mesh or committed input."""
+        return self._schedule.layout.mesh is None and not _shard.has_control(self._schedule)
+
     def __call__(self, operands: Sequence[Array]) -> list[Array]:
         layout = self._schedule.layout
         with _context.detached():
@@ -47,11 +52,11 @@ class Executor:
                 sizes = [self._rows, self._schedule.chunk]
                 _processes.check_same(sizes, "the rows and the chunk size")
                 with _processes.fail_together():
-                    outputs = jax.block_until_ready(self._run(arguments))
+                    outputs = jax.block_until_ready(self.compute(arguments))
             elif self._schedule.stoppable and _hears_ctrl_c():
                 outputs = self._run_stoppably(arguments)
             else:
-                outputs = self._run(arguments)
+                outputs = self.compute(arguments)
             return list(map(self._finish, self._job.outputs, outputs))
 
     def lower(self, operands: Sequence[Array]) -> jax.stages.Lowered:
@@ -70,7 +75,7 @@ class Executor:
             arguments.append(_place(port, x, schedule.layout))
         return arguments
 
-    def _run(self, arguments: Sequence[Array]) -> list[Array]:
+    def compute(self, arguments: Sequence[Array]) -> list[Array]:
         return self._wait((self._program or self._jitted)(*arguments))
 
     def _wait(self, outputs: list[Array]) -> list[Array]:
@@ -114,8 +119,7 @@ class Executor:
 
 def _hears_ctrl_c() -> bool:
     """A search for NaNs has to stay in the thread that asked for it."""
-    debugging = jax.config.jax_debug_nans or jax.config.jax_debug_infs
-    return threading.current_thread() is threading.main_thread() and not debugging
+    return threading.current_thread() is threading.main_thread() and not _context.looks_for_nans()
 
 
 def _place(port: Port, x: Array, layout: Layout) -> Array:

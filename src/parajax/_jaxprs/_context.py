@@ -37,6 +37,11 @@ def is_nested() -> bool:
     return bool(_nested.value)
 
 
+def looks_for_nans() -> bool:
+    """Whether JAX is to raise an error at a NaN or an infinity."""
+    return bool(jax.config.jax_debug_nans or jax.config.jax_debug_infs)
+
+
 def in_manual_mesh() -> bool:
     """Whether this call is inside the user's `shard_map` or `pmap`."""
     return bool(jax.sharding.get_abstract_mesh().manual_axes)

@@ -13,7 +13,7 @@ from ._fitted import NANOSECONDS
 from ._graph import Op, Region, Value
 from ._lanes._builder import Lanes
 from ._llvm import Processor
-from ._operations import CONTROL, ELEMENTWISE, MOVES, UPDATES
+from ._operations import CONTROL, ELEMENTWISE, UPDATES
 from ._passes import _cost
 from ._passes._variance import is_uneven
 from ._program import Program
@@ -58,7 +58,7 @@ class _Step(NamedTuple):
         """How many elements it touches."""
         op, arrays = self.op, [*self.op.outputs, *self.op.inputs]
         if op.name in UPDATES:
-            arrays = [op.inputs[-1 if op.name == "scatter" else 1]]
+            arrays = [_cost.update_of(op)]
         elif op.name in ("gather", "dynamic_slice"):
             arrays = op.outputs
         return max(1, *(x.size for x in arrays))
@@ -106,7 +106,7 @@ class Model:
         self._steps = [
             _Step(op, _kind(op), times, _cost.op_cost(op), op.outputs[0].varying, op in pooled)
             for op, times in _cost.runs(graph)
-            if op.name not in (*MOVES, "constant", "iota", "fail")
+            if op.name not in _cost.FREE
         ]
         self._indices = {step.op.inputs[1].op for step in self._steps if step.op.name == "gather"}
         self._divergent = _within(widths.waiting())

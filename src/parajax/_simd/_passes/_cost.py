@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from .._graph import Op, Region, always_fails
+from .._graph import Op, Region, Value, always_fails
 from .._operations import CONTROL, ELEMENTWISE, MOVES, UPDATES
 from ._bounds import counted_steps, counter_step
 
@@ -11,7 +11,7 @@ from ._bounds import counted_steps, counter_step
 UNKNOWN_STEPS = 50
 _LONG = 1e6  # instructions
 _CALLBACK = 100  # what it takes to get to Python, where XLA spends as long as we do
-_FREE = (*MOVES, "constant", "iota", "fail")
+FREE = (*MOVES, "constant", "iota", "fail")
 # Reading or writing where each lane has an index of its own.
 SCATTERED = 24
 # Operations for each element and each column.
@@ -29,7 +29,7 @@ def _parts(op: Op) -> int:
 
 
 def per_element(name: str) -> int:
-    return ELEMENTWISE[name].cost if name in ELEMENTWISE else int(name not in _FREE)
+    return ELEMENTWISE[name].cost if name in ELEMENTWISE else int(name not in FREE)
 
 
 def is_scattered(op: Op) -> bool:
@@ -37,6 +37,11 @@ def is_scattered(op: Op) -> bool:
     if op.name == "scatter":
         return op.inputs[len(op.outputs)].varying
     return any(x.varying for x in op.inputs[2 if op.name == "dynamic_update_slice" else 1 :])
+
+
+def update_of(op: Op) -> Value:
+    """What one of the `UPDATES` writes."""
+    return op.inputs[-1 if op.name == "scatter" else 1]
 
 
 def region_cost(region: Region) -> float:
@@ -51,7 +56,7 @@ def op_cost(op: Op) -> float:
     inner = max(region_cost(op.regions[0]), 1) if op.regions else 1
     if name in ("gather", "dynamic_slice", *UPDATES):
         if name in UPDATES:
-            size = op.inputs[-1 if name == "scatter" else 1].size
+            size = update_of(op).size
         each = min(SCATTERED, op.inputs[0].size / max(size, 1)) if is_scattered(op) else 1
         return size * inner * each
     if name in ("reduce", "sum_of_products") or (

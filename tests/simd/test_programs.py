@@ -1,13 +1,17 @@
 """The engines agree with XLA on random programs. `--programs` sets how many."""
 
+import importlib
+from unittest import mock
+
 import numpy as np
 import pytest
-from helpers import run_child
+from helpers import needs, run_child
 from on_engine import RefusedError, StandInError, call_on_engine
 from programs import check, checking, random_program, script, shrink
 from programs.program import EXACT, LAW, ROUNDED, Block, Input, Program, Step, Value, input_data
 
 import parajax
+from parajax._simd import _ffi, _kernel, _llvm
 
 ENGINES = ["simd", "row"]
 
@@ -18,6 +22,29 @@ def test_random_programs(program_seed, engine):
     failure = check(program, engine)
     command = f"tools/fuzz.py --engine {engine} --seeds {program_seed}:{program_seed + 1}"
     assert failure is None, f"{failure}. `{command}` shrinks it:\n{script(program, engine)}"
+
+
+@pytest.fixture
+def emulator(monkeypatch):
+    """Undoes what `imitate` changes."""
+    needs("unicorn")
+    for owner, name in [(_llvm, "host"), (_kernel, "Library"), (_ffi, "Library")]:
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+    return importlib.import_module("emulator")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_random_programs_for_other_processors(engine, emulator):
+    for seed in range(1000, 1006):
+        with mock.patch.object(emulator, "_run", wraps=emulator._run) as emulated:
+            assert check(random_program(seed), engine, processors=["sse4.2", "aarch64"]) is None
+        assert emulated.called
+
+
+def test_a_fault_on_one_processor_is_found(emulator, spoil):
+    spoil(lambda x: x + _llvm.host().is_arm)
+    failure = check(chain("{0} * 3"), "row", processors=["sse4.2", "aarch64"])
+    assert failure.detail.startswith("on aarch64")
 
 
 def chain(*templates, kind=EXACT):

@@ -82,6 +82,14 @@ def test_numbers_flags_and_sizes():
         parajax.vmap(lambda x: x, out_axes=None)(X)
 
 
+def test_a_flag_that_is_named_static_is_python_s():
+    def row(x, flag):
+        return x * (0.5 * flag) + (flag is True)
+
+    x, func = X.astype("float16"), parajax.vmap(row, (0, None), static_argnames="flag")
+    assert_same(func(x, True), jax.vmap(row, (0, None))(x, True), rtol=1e-3)
+
+
 def test_nesting():
     expected = jax.vmap(jax.vmap(jnp.dot, (0, None)), (None, 0))(X, X)
     for inner, outer in [

@@ -1,5 +1,6 @@
 """Names for arrays and their types, and NumPy arrays that compiled code can use in place."""
 
+import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -18,14 +19,19 @@ _ALIGNMENT = 64
 WORTH_ALIGNING_BYTES = 1 << 16
 
 
-def aligned_empty(shape: Shape, dtype: DType, *, always: bool = False) -> HostArray:
-    """An array that is aligned if it is large enough for that to matter, or `always`."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < WORTH_ALIGNING_BYTES and not always:
+def aligned_empty(shape: Shape, dtype: DType) -> HostArray:
+    """An array that is aligned if it is large enough for that to matter."""
+    if math.prod(shape) * dtype.itemsize < WORTH_ALIGNING_BYTES:
         return np.empty(shape, dtype)
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
+    return aligned_with_address(shape, dtype)[0]
+
+
+def aligned_with_address(shape: Shape, dtype: DType) -> tuple[HostArray, int]:
+    """An empty array that is aligned whatever its size."""
+    raw = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))  # `raw.ctypes` is slower
+    start = -address % _ALIGNMENT
+    return np.ndarray(shape, dtype, raw, start), address + start
 
 
 def aligned(x: HostArray) -> HostArray:

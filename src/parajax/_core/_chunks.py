@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._base._arrays import Array, HostArray, aligned_empty, ceil_div
+from .._base._arrays import Array, HostArray, aligned_with_address, ceil_div
 from . import _sums
 from ._job import ChunkFunction, Job, Port
 
@@ -17,7 +17,7 @@ ROWS, OFFSET, FLAGS = 0, 1, slice(2, 4)
 
 def make_control(rows: int, offset: int = 0) -> HostArray:
     """A CPU device uses this array in place, so clearing its flags stops a running program."""
-    control = aligned_empty((4,), np.dtype(np.int32), always=True)
+    control, _ = aligned_with_address((4,), np.dtype(np.int32))
     control[:] = rows, offset % 2**31, 1, 1
     return control
 

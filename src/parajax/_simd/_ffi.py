@@ -64,7 +64,7 @@ def call(
     """Like `Kernel.run`, with a flag for a row's error. With `padded`, unused rows are zeros."""
     runtime().start_threads(threads)
     header, types = kernel.buffers(len(inputs), sinks, threads)
-    operands = [_image(kernel), header.view(np.uint32), jnp.asarray(limits, jnp.int32)]
+    operands = [_image(kernel), np.frombuffer(header, np.uint32), jnp.asarray(limits, jnp.int32)]
     operands += [*inputs, kernel.table]
     zeros = [jnp.zeros(*type_) for type_ in types[:-1] if padded]
     results = [jax.ShapeDtypeStruct(*type_) for type_ in (*types, ((), np.int32))]

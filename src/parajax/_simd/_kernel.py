@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import math
 import struct
 import threading
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._base._arrays import Array, DType, HostArray, Shape, aligned_empty, ceil_div
+from .._base._arrays import Array, DType, HostArray, Shape, aligned_with_address, ceil_div
 from ._callbacks import SYMBOL, Callbacks
 from ._lanes._builder import Lanes
 from ._llvm import Library, Processor
@@ -21,6 +22,8 @@ from ._source import SIGNATURE, write_rows
 # Threads write no nearer to each other than this, since processors fetch cache lines in pairs.
 _APART_BYTES = 128
 _FACTS = struct.Struct("=q?")
+_BYTE = np.dtype(np.uint8)
+_Limits = ctypes.c_int32 * 5
 
 
 class Sink(NamedTuple):
@@ -35,6 +38,13 @@ class Sink(NamedTuple):
         if self.mapped:
             return buffer
         return buffer[:, : math.prod(self.shape)].reshape(len(buffer), *self.shape)
+
+
+class Buffers(NamedTuple):
+    """A call's header, and the types of what it writes: the outputs and the scratch memory."""
+
+    header: bytes
+    types: tuple[tuple[Shape, DType], ...]
 
 
 class Code(NamedTuple):
@@ -80,7 +90,7 @@ class Kernel:
         self._given, self._callbacks, self._keep = code, callbacks, keep
         self.source, self.can_fail = code.source, code.can_fail
         self.processor, self.lanes, self.scratch_bytes = processor, lanes.total, code.scratch_bytes
-        self.table = aligned_empty((len(code.table),), np.dtype(np.uint8), always=True)
+        self.table, self._table_address = aligned_with_address((len(code.table),), _BYTE)
         self.table[:] = np.frombuffer(code.table, np.uint8)
         if callbacks is not None and SYMBOL in code.source:
             self.table[: len(callbacks.key)] = np.frombuffer(callbacks.key, np.uint8)
@@ -99,18 +109,8 @@ class Kernel:
     def _code(self) -> int:
         return self.compile().address("enter")
 
-    def buffers(
-        self, inputs: int, sinks: Sequence[Sink], threads: int
-    ) -> tuple[HostArray, list[tuple[Shape, DType]]]:
-        """A call's header, and the types of what it writes: the outputs and the scratch memory."""
-        types, steps = [], [0] * (inputs + 1)
-        for shape, dtype, mapped in [*sinks, ((self.scratch_bytes,), np.dtype(np.uint8), False)]:
-            step = ceil_div(max(math.prod(shape), 1) * dtype.itemsize, _APART_BYTES) * _APART_BYTES
-            types.append((shape if mapped else (threads, step // dtype.itemsize), dtype))
-            steps.append(0 if mapped else step)
-        # For the sums to come out the same each time, each thread has fixed stripes.
-        fixed = not all(sink.mapped for sink in sinks)
-        return np.array([len(steps), threads, fixed, *steps], np.int64), types
+    def buffers(self, inputs: int, sinks: Sequence[Sink], threads: int) -> Buffers:
+        return _buffers(inputs, tuple(sinks), self.scratch_bytes, threads)
 
     def run(
         self,
@@ -126,15 +126,26 @@ class Kernel:
         Ctrl-C waits for the end of a call that is not `stoppable`.
         """
         header, types = self.buffers(len(inputs), sinks, threads)
-        written = [aligned_empty(shape, dtype, always=True) for shape, dtype in types]
-        arrays = [*map(np.ascontiguousarray, inputs), self.table, *written]
-        addresses = (ctypes.c_void_p * len(arrays))(*(x.ctypes.data for x in arrays))
+        read = [np.ascontiguousarray(x) for x in inputs]
+        written, places = zip(*itertools.starmap(aligned_with_address, types), strict=True)
+        addresses = [*(x.ctypes.data for x in read), self._table_address, *places]
+        buffers = struct.pack(f"{len(addresses)}P", *addresses)
         runtime().start_threads(threads)
-        if not runtime().run(
-            self._code, addresses, header.ctypes.data, (ctypes.c_int32 * 5)(*limits), stoppable
-        ):
+        if not runtime().run(self._code, buffers, header, _Limits(*limits), stoppable):
             return None
         return list(map(Sink.parts, sinks, written))
+
+
+@functools.lru_cache(256)
+def _buffers(inputs: int, sinks: tuple[Sink, ...], scratch_bytes: int, threads: int) -> Buffers:
+    types, steps = [], [0] * (inputs + 1)
+    for shape, dtype, mapped in [*sinks, ((scratch_bytes,), _BYTE, False)]:
+        step = ceil_div(max(math.prod(shape), 1) * dtype.itemsize, _APART_BYTES) * _APART_BYTES
+        types.append((shape if mapped else (threads, step // dtype.itemsize), dtype))
+        steps.append(0 if mapped else step)
+    # For the sums to come out the same each time, each thread has fixed stripes.
+    fixed = not all(sink.mapped for sink in sinks)
+    return Buffers(np.array([len(steps), threads, fixed, *steps], np.int64).tobytes(), tuple(types))
 
 
 def _entrance(processor: Processor) -> str:

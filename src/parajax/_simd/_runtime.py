@@ -78,7 +78,7 @@ class Runtime:
                     ctypes.pythonapi.PyThread_start_new_thread(serve, None)
 
     def run(
-        self, kernel: int, buffers: object, header: int, limits: object, stoppable: bool
+        self, kernel: int, buffers: bytes, header: bytes, limits: object, stoppable: bool
     ) -> bool:
         """Compute without the GIL. False means a row's error."""
         if not stoppable:

@@ -16,6 +16,7 @@ import jax.extend.core
 import numpy as np
 from jax.interpreters import mlir
 
+from . import _signals
 from ._messages import is_library_file
 
 JAX_VERSION: tuple[int, ...] = tuple(jax.__version_info__[:3])
@@ -94,7 +95,7 @@ def from_numpy(x: Any, device: Any, *, weak: bool, committed: bool) -> jax.Array
 def _direct_put(device: Any) -> Callable[[Any, bool, bool], jax.Array] | None:
     """jaxlib's own function, if it still does what it did."""
     probe = np.arange(3, dtype=np.int32)
-    with contextlib.suppress(Exception), without_trace_or_mesh():
+    with _signals.suppress(Exception), without_trace_or_mesh():
         from jaxlib import xla_client
 
         sharding = jax.device_put(probe, device).sharding

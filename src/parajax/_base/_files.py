@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
+from . import _signals
+
 T = TypeVar("T")
 
 UNFINISHED_SUFFIX = ".parajax-tmp"
@@ -49,7 +51,7 @@ def _sync(descriptor: int) -> None:
 
 def _sync_folder(folder: Path) -> None:
     """Make a new name outlast a power cut. Windows and some file systems cannot."""
-    with contextlib.suppress(OSError):
+    with _signals.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             getattr(os, "fdatasync", os.fsync)(descriptor)

@@ -1,6 +1,5 @@
 """Tracing the function for a number of rows, and finding out whether that number matters."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from .._base import _signals
 from .._base._arrays import Array, Shape, without_axis
 from .._base._cache import RecentCache
 from .._base._messages import warn_at_caller
@@ -84,6 +84,7 @@ class Traces:
                 trace = self._run(self._flat.of_one_row, None)
                 self._row = RowTrace(*trace[1:], self._mapped(trace)[len(trace.consts) + 1 :])
             except Exception as error:  # any other comes up again under `vmap`, or does not matter
+                _signals.raise_if_from_handler(error)
                 self.has_collective = axis_name is not None and isinstance(error, NameError)
         if self.has_collective:
             self.mixing = f"a collective over the axis {axis_name!r}"
@@ -101,7 +102,7 @@ class Traces:
         return first, real
 
     def _attempt(self, rows: int) -> Trace | None:
-        with contextlib.suppress(Exception):
+        with _signals.suppress(Exception):
             return self._trace(rows)
         return None
 
@@ -109,7 +110,8 @@ class Traces:
         """A trace to examine, and another at the batch's own size."""
         try:
             real = self._traces.put(rows, self._trace(rows))
-        except Exception:
+        except Exception as error:
+            _signals.raise_if_from_handler(error)
             # A function may insist on its shard's size, say to reshape it.
             if shard == rows or (only := self._attempt(shard)) is None:
                 raise
@@ -203,7 +205,8 @@ class Traces:
             return self.at(rows)
         try:
             trace = self.at(rows)
-        except Exception:  # `squeeze` and its like drop the axis of a single row
+        except Exception as error:  # `squeeze` and its like drop the axis of a single row
+            _signals.raise_if_from_handler(error)
             if self.any_size and rows > 1:
                 raise
             return self.for_chunk(2) if rows == 1 else self.first

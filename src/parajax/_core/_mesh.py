@@ -8,16 +8,15 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from .._base import _arrays, _processes
+from .._base import _arrays, _processes, _threads
 from .._base._arrays import Array, HostArray, aligned, aligned_empty
 from .._jaxprs import _context
-from . import _chunks, _devices, _shard, _sums, _threads
+from . import _chunks, _devices, _shard, _sums
 from ._devices import Destination, Layout
 from ._job import Job, Port
 from ._plan import Schedule
 
 _WORTH_THREADS_BYTES = 1 << 23
-_GRACE_SECONDS = 0.5
 
 
 class Executor:
@@ -89,23 +88,18 @@ class Executor:
         """XLA may compute in the thread that starts it, deaf to Ctrl-C, so another starts it."""
         # Settings belong to a thread, so this one compiles.
         self._program = program = self._program or self._jitted.lower(*arguments).compile()
-        x64, ended = jax.dtypes.canonicalize_dtype(np.float64) == np.float64, threading.Event()
+        x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
 
         def start() -> list[Array]:
-            try:
-                with jax.enable_x64(x64):
-                    return program(*arguments)
-            finally:
-                ended.set()
+            with jax.enable_x64(x64):
+                return self._wait(program(*arguments))
 
-        try:
-            return self._wait(_threads.interruptibly(start))
-        except BaseException:
+        def cancel() -> None:
             arguments[0][_chunks.FLAGS] = 0
-            ended.wait(_GRACE_SECONDS)  # a thread that leaves XLA while Python ends would abort it
             # XLA's client waits for its work when it is freed, and one chunk may take hours.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._destination.device.client))
-            raise
+
+        return _threads.interruptibly(start, cancel)
 
     def _finish(self, port: Port, y: jax.Array) -> Array:
         schedule, destination = self._schedule, self._destination

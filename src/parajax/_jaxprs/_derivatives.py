@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Var
 
-from .._base import _compat
+from .._base import _compat, _signals
 from .._base._arrays import Array
 from . import _context, _sizes, _walk
 from ._independence import Analysis, Dependence, Mixed, Rows
@@ -72,7 +72,8 @@ def _keeps_rows_apart(eqn: Equation, states: Sequence[Dependence]) -> bool:
 
     try:
         jaxpr, consts = _context.trace_apart(derivative, avals)
-    except Exception:  # the rule needs a true number of rows
+    except Exception as error:  # the rule needs a true number of rows
+        _signals.raise_if_from_handler(error)
         return False
     given = [*[None] * len(consts), *(x and Rows() for x in states)]
     return not any(isinstance(x, Mixed) for x in Analysis(_sizes.symbolic()).outputs(jaxpr, given))

@@ -1,15 +1,18 @@
 """The processor, and turning LLVM IR into code for it. llvmlite is used here and nowhere else."""
 
+import atexit
 import functools
 import importlib.util
 import threading
 from typing import Any, NamedTuple
 
+from .._base._threads import interruptibly
 from ._dump import dump
 
 _OLDEST = (0, 45)  # the first with LLVM 20, whose IR needs no declarations of intrinsics
 # LLVM's global context is not safe for two threads.
 _lock = threading.RLock()
+_QUICK_CHARACTERS = 100_000  # of IR that LLVM compiles in a fraction of a second
 
 
 class Processor(NamedTuple):
@@ -63,7 +66,14 @@ def _binding() -> Any:
 
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
+    atexit.register(_wait_for_compiling)
     return binding
+
+
+def _wait_for_compiling() -> None:
+    """An interrupted call may have left a thread in LLVM, whose globals are about to be freed."""
+    with _lock:
+        pass
 
 
 @functools.cache
@@ -119,8 +129,12 @@ def assembly(source: str, processor: Processor) -> str:
 
 
 def _object_file(source: str, processor: Processor) -> bytes:
-    module, machine = _prepare(source, processor)
-    return bytes(machine.emit_object(module))
+    def compile_() -> bytes:
+        with _lock:
+            module, machine = _prepare(source, processor)
+            return bytes(machine.emit_object(module))
+
+    return compile_() if len(source) < _QUICK_CHARACTERS else interruptibly(compile_)
 
 
 class Library:
@@ -130,8 +144,8 @@ class Library:
         """`code` is that of an earlier library with this source, if there was one."""
         dump("kernel.ll", lambda: source)
         dump("kernel.s", lambda: assembly(source, processor))
+        llvm, self.code = _binding(), code or _object_file(source, processor)
         with _lock:
-            llvm, self.code = _binding(), code or _object_file(source, processor)
             empty = llvm.parse_assembly("")
             empty.triple = processor.triple
             self._engine = llvm.create_mcjit_compiler(empty, _machine(processor))

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
+from .._base import _signals
 from .._base._arrays import DType, HostArray, Shape
 from .._base._files import UNFINISHED_SUFFIX, patiently, write_atomically
 from .._call._results import Output
@@ -224,7 +225,8 @@ def read_block(
         raise refusal(
             folder, problem, "Restore the manifest, move that file away, or choose"
         ) from None
-    except Exception:  # damage shows up as almost any error, or as a failed CRC-32
+    except Exception as error:  # damage shows up as almost any error, or as a failed CRC-32
+        _signals.raise_if_from_handler(error)
         return None
 
 

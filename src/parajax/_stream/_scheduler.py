@@ -9,8 +9,8 @@ from collections.abc import Callable, Generator
 
 import jax
 
+from .._base._threads import Pool
 from .._core._job import row_bytes
-from .._core._threads import Pool
 from ._block import Block
 from ._evaluator import Evaluator
 from ._format import Span

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base import _processes
+from .._base import _processes, _signals
 from .._base._arrays import Array, HostArray, PyTree
 from .._base._leaves import is_float0, is_key
 from .._base._messages import summarize
-from .._core._threads import Pool
+from .._base._threads import Pool
 from ._report import FAILED, MEASURED, MISMATCH, STOPPED, Candidate, Values, ranked
 
 clock = time.perf_counter
@@ -127,6 +127,7 @@ class Bench:
             with _processes.fail_together():
                 step(*args)
         except Exception as error:
+            _signals.raise_if_from_handler(error)
             self.first_error = self.first_error or error
             candidate.status, candidate.times = FAILED, []
             candidate.error = f"{type(error).__name__}: {summarize(error)}"

@@ -1,6 +1,5 @@
 """What is tuned: a plain function, or a parallelized one with its own options."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping
@@ -8,6 +7,7 @@ from collections.abc import Callable, Hashable, Mapping
 import jax
 import jax.numpy as jnp
 
+from .._base import _signals
 from .._base._arrays import Array, PyTree, ceil_div
 from .._base._cache import RecentCache
 from .._base._leaves import static_key
@@ -205,7 +205,7 @@ class Parallel:
             return prepared[1], context_of(*prepared), func.plan(*args, **kwargs)
 
         for values in others[:-1]:
-            with contextlib.suppress(Exception):  # the search records it
+            with _signals.suppress(Exception):  # the search records it
                 return plan(values)
         return plan(others[-1])
 

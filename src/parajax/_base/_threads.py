@@ -1,5 +1,6 @@
 """Python threads that do not keep a script from ending, and still start while it ends."""
 
+import concurrent.futures
 import contextlib
 import functools
 import os
@@ -11,7 +12,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_POLL_SECONDS = 0.1  # on Windows, a wait does not hear Ctrl-C
+_POLL_SECONDS = 0.1  # a signal need not end a wait
+_GRACE_SECONDS = 0.5
 
 
 class Pool:
@@ -79,10 +81,26 @@ def at_once(work: Callable[[int], object], count: int) -> None:
         future.result()
 
 
-def interruptibly(work: Callable[[], T]) -> T:
-    """Wait for `work` in a way that hears Ctrl-C, which leaves it running."""
-    future = _shared.submit(work)
-    while not future.done():
-        with contextlib.suppress(TimeoutError):
-            future.exception(_POLL_SECONDS)
+def interruptibly(work: Callable[[], T], cancel: Callable[[], object] = lambda: None) -> T:
+    """The result of `work`, for which the main thread waits in a way that lets it handle signals.
+
+    If a handler raises, `cancel` is called, and the work is left to end by itself.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return work()
+    future = None
+    try:
+        future = _shared.submit(work)
+        while not _ends(future, _POLL_SECONDS):
+            pass
+    except BaseException:
+        cancel()
+        if future is not None:  # a thread that returns to Python while that ends may abort it
+            _ends(future, _GRACE_SECONDS)
+        raise
     return future.result()
+
+
+def _ends(future: Future[Any], seconds: float) -> bool:
+    """Unlike `future.exception`, it cannot take a handler's `TimeoutError` for its own."""
+    return bool(concurrent.futures.wait([future], seconds).done)

@@ -1,20 +1,22 @@
 """Choosing between XLA and parajax's own compiler, and guarding against faults in the latter."""
 
 import contextlib
+import dataclasses
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from .. import _simd
+from .._base import _signals
 from .._base._arrays import Array, ceil_div
 from .._base._checks import check_choice
 from .._base._messages import format_bytes, summarize, warn_at_caller
 from .._jaxprs import _context
-from ._job import ENGINES, Job, kept_with_job
+from ._job import COMPILED, ENGINES, Job, kept_with_job
 
 # In additions. XLA does this much in about the time that a call takes anyway.
 _LEAST_WORK: float = 200_000
@@ -119,13 +121,18 @@ def _auto(job: Job, rows: int, threads: int, in_trace: bool, dry: bool) -> Engin
         if compiler.has_other_signs():
             reason = "the engines' vectors from `eigh` or `svd` could differ from XLA's in sign"
             return EngineChoice("xla", None, reason)
-        engine = _simd.fastest(compiler.seconds(rows, threads, in_trace))
-    if engine == "xla" and job.root.cost.matrix_work >= _LARGE_MATRIX_WORK:
+        times = dict(compiler.seconds(rows, threads, in_trace))
+    obstacle = ""
+    while (engine := _simd.fastest(times)) != "xla":
+        why = "it is expected to be the fastest" + f" that is left, as {obstacle}" * bool(obstacle)
+        try:
+            return _compiled(job, engine, rows, threads, why, forced=False, dry=dry)
+        except _ObstacleError as error:
+            obstacle = str(error)
+            del times[engine]
+    if not obstacle and job.root.cost.matrix_work >= _LARGE_MATRIX_WORK:
         return EngineChoice("xla", None, "LAPACK is faster, or as fast, on matrices of this size")
-    if engine == "xla":
-        return EngineChoice("xla", None, "no other engine is expected to be clearly faster")
-    why = "it is expected to be the fastest"
-    return _compiled(job, engine, rows, threads, why, forced=False, dry=dry)
+    return EngineChoice("xla", None, obstacle or "no other engine is expected to be clearly faster")
 
 
 def _check_setting(job: Job, platform: str, in_program: bool, *, forced: bool) -> None:
@@ -163,7 +170,9 @@ def _compiled(
     job: Job, engine: str, rows: int, threads: int, why: str, *, forced: bool, dry: bool
 ) -> EngineChoice:
     compiler, limit = _compiler(job, forced=forced), job.max_memory
-    with _guard(job, forced=forced):
+    if (problem := _found(job).problems.get(engine)) is not None:
+        raise _ObstacleError(problem)
+    with _guard(job, [engine], forced=forced):
         kernel = compiler.kernel(
             engine, ceil_div(rows, threads), limit, threads=threads, narrow=forced
         )
@@ -181,61 +190,81 @@ def _compiled(
     return EngineChoice(engine, kernel, f"{how}; {why}")
 
 
+@dataclasses.dataclass
+class _Findings:
+    """What trying to compile a job has shown."""
+
+    compiler: _simd.Compiler | None = None
+    problems: dict[str, str] = dataclasses.field(default_factory=dict)  # by the engine ruled out
+    has_warned: bool = False
+
+
 @kept_with_job
-def _found(job: Job) -> list[_simd.Compiler | str]:
-    """Once it has been tried, the job's compiler or what has ruled it out."""
-    return []
+def _found(job: Job) -> _Findings:
+    return _Findings()
 
 
 def _compiler(job: Job, *, forced: bool) -> _simd.Compiler:
-    if not (found := _found(job)):
-        found[:] = [_read(job, forced)]
-    if isinstance(found[0], str):
-        raise _ObstacleError(found[0])
-    return found[0]
+    found = _found(job)
+    if len(found.problems) == len(COMPILED):
+        raise _ObstacleError(next(iter(found.problems.values())))
+    if found.compiler is None:
+        with _guard(job, forced=forced):
+            found.compiler = _read(job)
+    return found.compiler
 
 
-def _read(job: Job, forced: bool) -> _simd.Compiler | str:
+def _read(job: Job) -> _simd.Compiler:
     if job.effects - {"callback", "ordered"}:
-        return "the SIMD engine cannot compile checks, or other effects"
+        raise _simd.UnsupportedError("checks, or other effects")
     try:
         compute = job.function(1)
     except Exception as error:  # which is the function's, so it is no fault of the engine's
-        return f"the SIMD engine cannot trace the function for one row: {summarize(error)}"
+        _signals.raise_if_from_handler(error)
+        raise _simd.UnsupportedError(
+            f"a function that it cannot trace for one row: {summarize(error)}"
+        ) from None
 
     def one_row(index: Array, *inputs: Array) -> list[Array]:
         return compute(index, jnp.ones(1, jnp.float32), *inputs)
 
     types = [jax.ShapeDtypeStruct((1,), jnp.int32), *(port.type(1) for port in job.inputs)]
     mapped, has_rows = ([port.mapped for port in ports] for ports in (job.inputs, job.outputs))
-    with _guard(job, forced=forced), _context.detached():
-        return _simd.Compiler(one_row, types, mapped, has_rows)
+    with _context.detached():
+        compiler = _simd.Compiler(one_row, types, mapped, has_rows)
+    # The buffers are made from the ports, and a kernel writes to them unchecked.
+    if compiler.results != (room := [(x.full_shape(1), x.dtype) for x in job.outputs]):
+        raise TypeError(f"a row has the results {compiler.results}, and room for {room}")
+    return compiler
 
 
 @contextlib.contextmanager
-def _guard(job: Job, *, forced: bool) -> Iterator[None]:
-    """A fault in the compiler costs speed, never the answer. It is told once for each job."""
+def _guard(job: Job, engines: Sequence[str] = COMPILED, *, forced: bool) -> Iterator[None]:
+    """A fault in the compiler rules `engines` out. It costs speed, and one warning for a job."""
     found = _found(job)
     try:
         yield
     except _simd.DumpError:
         raise
-    except _simd.UnsupportedError as error:
-        found[:] = [problem := f"the SIMD engine cannot compile {error}"]
-        raise _ObstacleError(problem) from None
     except Exception as error:
+        _signals.raise_if_from_handler(error)
+        is_bug = not isinstance(error, _simd.UnsupportedError)
         report = (
             "Please report it in the project's issue tracker, with the function and the files "
             "that PARAJAX_DUMP=folder writes."
         )
-        if forced:
+        if is_bug and forced:
             error.add_note(f'This is a bug in parajax, which engine="xla" avoids. {report}')
             raise
-        problem = f"the SIMD engine has failed ({type(error).__name__}: {summarize(error)})"
-        if not (found and isinstance(found[0], str)):
-            found[:] = [problem]
+        name = "the row engine" if list(engines) == ["row"] else "the SIMD engine"
+        problem = f"{name} cannot compile {error}"
+        if is_bug:
+            problem = f"{name} has failed ({type(error).__name__}: {summarize(error)})"
+        found.problems.update(dict.fromkeys(engines, problem))
+        if is_bug and not found.has_warned:
+            found.has_warned = True
             warn_at_caller(
-                f"parajax has a bug: {problem}, so XLA computes `{job.name}`, which gives the "
+                f"parajax has a bug: {problem}, so another computes `{job.name}`, which gives the "
                 f"right result, later. {report}",
                 RuntimeWarning,
             )

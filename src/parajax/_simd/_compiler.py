@@ -35,6 +35,7 @@ class Compiler:
         self._processor = _llvm.host()
         self._roles = tuple(mapped), tuple(by_row)
         lowered = lower(func, types)
+        self.results = lowered.results
         self._callbacks = Callbacks(lowered.callbacks) if lowered.callbacks else None
         self._memo = Memo(lowered.text(), self._roles, self._processor)
         self._lowered: Lowered | None = lowered  # until it is read

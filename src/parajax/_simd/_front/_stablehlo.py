@@ -62,6 +62,7 @@ _MOST_OPERATIONS = 200_000  # with calls inlined; the largest solver in the test
 class Lowered(NamedTuple):
     module: Mlir
     callbacks: list[Callable[..., object]]
+    results: list[Type]
 
     def text(self) -> str:
         """With all constants, and without the user's lines."""
@@ -69,8 +70,10 @@ class Lowered(NamedTuple):
 
 
 def lower(func: Callable[..., object], types: Sequence[object]) -> Lowered:
-    lowered = lower_with_constants_inside(jax.jit(func, keep_unused=True).trace(*types))
-    return Lowered(lowered.compiler_ir("stablehlo"), host_callbacks(lowered))
+    traced = jax.jit(func, keep_unused=True).trace(*types)
+    results = [Type(x.shape, x.dtype) for x in traced.jaxpr.out_avals]
+    lowered = lower_with_constants_inside(traced)
+    return Lowered(lowered.compiler_ir("stablehlo"), host_callbacks(lowered), results)
 
 
 def read(

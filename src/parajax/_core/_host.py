@@ -28,7 +28,7 @@ def run_kernel(
     inputs = [np.asarray(x, port.dtype) for port, x in zip(job.inputs, operands, strict=True)]
     stripe, sinks = _kernel_call.stripe(kernel, rows, threads), _kernel_call.sinks(job, rows)
     limits = 0, stripe, stripe, rows, offset
-    parts = kernel.run(inputs, sinks, threads, limits, schedule.stoppable)
+    parts = kernel.run(inputs, sinks, threads, limits)
     if parts is None:
         return None
     pairs = zip(job.outputs, parts, strict=True)

@@ -53,8 +53,8 @@ def schedule(job: Job, rows: int, context: Context, *, dry: bool = False) -> Sch
     )
     if kernel is None:
         return on_xla(job, rows, context, reason, dry=dry)
-    stoppable = _may_take_long(job, rows, context)
     if context.keeps_mesh:
+        stoppable = _may_take_long(job, rows, context)
         chunk = exact_chunk(job, rows, layout, dry=dry).chunk_size
         return Schedule(rows, layout, chunk, reason, engine, kernel, stoppable=stoppable)
     threads = min(threads, ceil_div(rows, kernel.lanes))
@@ -62,9 +62,7 @@ def schedule(job: Job, rows: int, context: Context, *, dry: bool = False) -> Sch
         total = job.max_memory * (1 if in_program else layout.devices)
         threads = min(threads, total // max(kernel.scratch_bytes, 1))
     chunk = exact_chunk(job, rows, layout.alone()).chunk_size if in_program else kernel.lanes
-    return Schedule(
-        rows, layout.alone(), chunk, reason, engine, kernel, threads, stoppable=stoppable
-    )
+    return Schedule(rows, layout.alone(), chunk, reason, engine, kernel, threads)
 
 
 def on_xla(job: Job, rows: int, context: Context, why: str, *, dry: bool = False) -> Schedule:
@@ -105,7 +103,7 @@ def streamed(task: Task, platform: str, block: int) -> Schedule:
         return streamed_on_xla(task, platform, block)
     capacity = _piece_rows(job, kernel.lanes, block)
     layout = Layout.one(platform)
-    return Schedule(capacity, layout, kernel.lanes, reason, engine, kernel, stoppable=True)
+    return Schedule(capacity, layout, kernel.lanes, reason, engine, kernel)
 
 
 def streamed_on_xla(task: Task, platform: str, block: int, chunk: int | None = None) -> Schedule:

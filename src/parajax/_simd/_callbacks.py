@@ -8,6 +8,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,7 +16,8 @@ from . import _llvm
 from ._graph import Data, DType, Type
 
 # Its parameters: the table of constants, the `description` of the call, the addresses of the
-# operands' parts, the number of lanes, and a bit for each that is active. It gives 1 on an error.
+# operands' parts, the number of lanes, a bit for each that is active, and the call's stop flag. It
+# gives 1 on an error.
 SYMBOL = "parajax_callback"
 KEY_BYTES = 8  # at the start of the table, which say whose functions are meant
 
@@ -27,6 +29,7 @@ class Callbacks:
 
     def __init__(self, functions: Sequence[Callable[..., object]]) -> None:
         self.functions, self.key = functions, os.urandom(KEY_BYTES)
+        self.x64: bool = jax.config.values["jax_enable_x64"]  # settings belong to a thread
         _living[self.key] = self
         _entrance()
 
@@ -38,23 +41,26 @@ def description(number: int, types: Sequence[Type]) -> bytes:
 @functools.cache
 def _entrance() -> object:
     pointer, integer = ctypes.c_void_p, ctypes.c_uint64
-    parameters = pointer, ctypes.c_char_p, ctypes.POINTER(pointer), integer, integer
+    parameters = pointer, ctypes.c_char_p, ctypes.POINTER(pointer), integer, integer, pointer
     function = ctypes.CFUNCTYPE(ctypes.c_int32, *parameters)(_call)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(function))  # code may outlast this module
     _llvm.provide(SYMBOL, ctypes.cast(function, pointer).value or 0)
     return function
 
 
-def _call(table: int, described: bytes, addresses: Sequence[int], lanes: int, active: int) -> int:
+def _call(
+    table: int, described: bytes, addresses: Sequence[int], lanes: int, active: int, stop: int
+) -> int:
     """After an error, XLA computes the call. It has its own functions, and raises their error."""
     try:
         number, types = json.loads(described)
-        function = _living[ctypes.string_at(table, KEY_BYTES)].functions[number]
+        callbacks = _living[ctypes.string_at(table, KEY_BYTES)]
         parts = iter(addresses)
         operands = [_read(parts, shape, jnp.dtype(dtype), lanes) for shape, dtype in types]
-        for lane in range(lanes):
-            if active >> lane & 1:
-                function(*(x[..., lane].copy() for x in operands))
+        with jax.enable_x64(callbacks.x64):
+            for lane in range(lanes):
+                if active >> lane & 1 and not ctypes.c_int32.from_address(stop).value:
+                    callbacks.functions[number](*(x[..., lane].copy() for x in operands))
     except BaseException:  # nothing can be raised through machine code
         return 1
     return 0

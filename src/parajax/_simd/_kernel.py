@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from .._base._arrays import Array, DType, HostArray, Shape, aligned_with_address, ceil_div
+from .._base._threads import interruptibly
 from ._callbacks import SYMBOL, Callbacks
 from ._lanes._builder import Lanes
 from ._llvm import Library, Processor
 from ._program import Program
-from ._runtime import runtime
+from ._runtime import ATTEND, runtime
 from ._source import SIGNATURE, write_rows
 
 # Threads write no nearer to each other than this, since processors fetch cache lines in pairs.
@@ -92,7 +93,8 @@ class Kernel:
         self.processor, self.lanes, self.scratch_bytes = processor, lanes.total, code.scratch_bytes
         self.table, self._table_address = aligned_with_address((len(code.table),), _BYTE)
         self.table[:] = np.frombuffer(code.table, np.uint8)
-        if callbacks is not None and SYMBOL in code.source:
+        self.calls_back = callbacks is not None and SYMBOL in code.source
+        if callbacks is not None and self.calls_back:
             self.table[: len(callbacks.key)] = np.frombuffer(callbacks.key, np.uint8)
 
     def compile(self) -> Library:
@@ -118,12 +120,10 @@ class Kernel:
         sinks: Sequence[Sink],
         threads: int,
         limits: Sequence[int],
-        stoppable: bool,
     ) -> list[HostArray] | None:
         """The `parts` of each output, or None if a row has an error.
 
         `limits` are the first row, the stride, the stripe, the end and the first row's number.
-        Ctrl-C waits for the end of a call that is not `stoppable`.
         """
         header, types = self.buffers(len(inputs), sinks, threads)
         read = [np.ascontiguousarray(x) for x in inputs]
@@ -131,9 +131,21 @@ class Kernel:
         addresses = [*(x.ctypes.data for x in read), self._table_address, *places]
         buffers = struct.pack(f"{len(addresses)}P", *addresses)
         runtime().start_threads(threads)
-        if not runtime().run(self._code, buffers, header, _Limits(*limits), stoppable):
-            return None
-        return list(map(Sink.parts, sinks, written))
+        call = self._code, buffers, header, _Limits(*limits)
+        succeeded = (
+            self._run_aside(call, read, written) if self.calls_back else runtime().run(*call)
+        )
+        return list(map(Sink.parts, sinks, written)) if succeeded else None
+
+    def _run_aside(self, call: tuple[int, bytes, bytes, object], *arrays: object) -> bool:
+        """In a callback on the main thread, a signal handler's exception would pass for a row's."""
+        stop = ctypes.c_int32()
+
+        def run(*kept_alive: object) -> bool:
+            return runtime().run(*call, ctypes.byref(stop))
+
+        work = functools.partial(run, self, *arrays)
+        return interruptibly(work, lambda: setattr(stop, "value", 1))
 
 
 @functools.lru_cache(256)
@@ -149,24 +161,32 @@ def _buffers(inputs: int, sinks: tuple[Sink, ...], scratch_bytes: int, threads: 
 
 
 def _entrance(processor: Processor) -> str:
-    """Calls `@rows` with subnormal numbers flushed to zero, as they are in XLA's threads."""
+    """`@enter` flushes subnormal numbers to zero, as XLA's threads do. `@attend` pauses that."""
+    return f"""
+define i32 @enter({SIGNATURE}) noinline #0 {{
+{_in_mode(processor, f"@rows({SIGNATURE})", flush=True)}
+}}
+declare i32 @{ATTEND}(ptr)
+define internal i32 @attend(ptr %stop) cold noinline #0 {{
+{_in_mode(processor, f"@{ATTEND}(ptr %stop)", flush=False)}
+}}"""
+
+
+def _in_mode(processor: Processor, call: str, *, flush: bool) -> str:
+    """The body of a function that makes one call, with or without flushing."""
+    bits = 0x8040 if processor.is_x86 else 1 << 24
+    change = f"or {{}} %mode, {bits}" if flush else f"and {{}} %mode, {~bits}"
     if processor.is_x86:
         save = (
             "%old = alloca i32\n%new = alloca i32\ncall void @llvm.x86.sse.stmxcsr(ptr %old)\n"
-            "%mode = load i32, ptr %old\n%flush = or i32 %mode, 32832\nstore i32 %flush, ptr %new\n"
-            "call void @llvm.x86.sse.ldmxcsr(ptr %new)"
+            f"%mode = load i32, ptr %old\n%changed = {change.format('i32')}\n"
+            "store i32 %changed, ptr %new\ncall void @llvm.x86.sse.ldmxcsr(ptr %new)"
         )
         restore = "call void @llvm.x86.sse.ldmxcsr(ptr %old)"
     else:
         save = (
-            "%mode = call i64 @llvm.aarch64.get.fpcr()\n%flush = or i64 %mode, 16777216\n"
-            "call void @llvm.aarch64.set.fpcr(i64 %flush)"
+            f"%mode = call i64 @llvm.aarch64.get.fpcr()\n%changed = {change.format('i64')}\n"
+            "call void @llvm.aarch64.set.fpcr(i64 %changed)"
         )
         restore = "call void @llvm.aarch64.set.fpcr(i64 %mode)"
-    return f"""
-define i32 @enter({SIGNATURE}) noinline #0 {{
-{save}
-%status = call i32 @rows({SIGNATURE})
-{restore}
-ret i32 %status
-}}"""
+    return f"{save}\n%status = call i32 {call}\n{restore}\nret i32 %status"

@@ -29,7 +29,6 @@ def write_one_row(emitter: Emitter, program: Program) -> None:
         return array_at(builder, value, pointer)
 
     def compute(row: Index) -> None:
-        builder.leave_if_stopped()
         own = _index.scalar(builder, row)
         emitter.arrays[number] = emitter.registers(
             number, [(own + builder.argument("%offset", I64)).to(I32)]
@@ -44,7 +43,7 @@ def write_one_row(emitter: Emitter, program: Program) -> None:
             else:
                 row_of(value, place, anywhere(own + shift)).fill(array)
 
-    with builder.forever() as go_on_if:
+    with builder.loop() as go_on_if:
         start, stop, shift = claim(builder)
         go_on_if(start < stop)
         _index.repeat(builder, anywhere(start), anywhere(stop), compute)

@@ -61,7 +61,7 @@ class _Feed:
     def _each(self, bits: Scalar) -> Iterator[tuple[Index, Scalar, Callable[[Scalar], None]]]:
         """A loop over the lanes in `bits`, each with its own bit."""
         left = Variable.of(self._builder, bits)
-        with self._builder.forever() as go_on_if:
+        with self._builder.loop(self._builder.lanes.total) as go_on_if:
             go_on_if((rest := left.get()).ne(0))
             left.set(rest & rest - 1)
             lane = rest.call("cttz", more=", i1 true")
@@ -130,8 +130,7 @@ class _Rows:
         compute = self._whole(ops, needed)
         if program.refilled is not None:
             compute = self._refilling(ops, program.refilled, needed)
-        with builder.forever() as go_on_if:
-            builder.leave_if_stopped()
+        with builder.loop() as go_on_if:
             fresh = feed.fill()
             go_on_if(feed.occupied.get().ne(0))
             builder.active = builder.mask(fresh)

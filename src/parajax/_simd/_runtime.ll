@@ -7,6 +7,10 @@
 ; A call's `header` is i64s: its number of buffers, its number of slots, whether each slot has fixed
 ; stripes, and for each buffer the bytes from one slot's part to the next. Its `range` is i32s: the
 ; first row, the stride, the stripe, the end, and the first row's number in the batch.
+;
+; A kernel polls a word, and calls `attend` if that is set. For most threads it is the call's stop
+; flag. Python's main thread polls `@attention` instead, which a timer sets ten times a second, and
+; then runs the signal handlers that are due, in the middle of its kernel.
 
 ; The kernel, buffers, header, range, cursor, stop flag and status.
 %Call = type { ptr, ptr, ptr, ptr, ptr, ptr, i32 }
@@ -22,7 +26,10 @@
 @workers = internal global [$most_workers x %Worker] zeroinitializer, align 128
 @started = internal global [16 x i64] zeroinitializer, align 128
 @looking = internal global [16 x i64] zeroinitializer, align 128 ; workers awake and without work
-@interrupt = internal global [32 x i32] zeroinitializer, align 128
+@attention = internal global [32 x i32] zeroinitializer, align 128
+@watched = internal global ptr null, align 128 ; the stop flag of the main thread's innermost call
+@main_state = internal global ptr null ; its `PyThreadState`
+@timer = internal global %Worker zeroinitializer, align 128
 @buckets = internal global [1024 x ptr] zeroinitializer, align 128
 @no_code = internal constant [46 x i8] c"parajax could not compile this kernel again.\0A\00"
 
@@ -32,8 +39,8 @@ define internal ptr @new_lock() {
   ret ptr %lock
 }
 
-; Compute stripes in one slot until none is left.
-define internal void @work(ptr %call, i64 %slot) {
+; Compute stripes in one slot until none is left. The kernel polls `word`, or else the stop flag.
+define internal void @work(ptr %call, i64 %slot, ptr %word) {
 entry:
   %fields = load { ptr, ptr, ptr, ptr, ptr, ptr }, ptr %call
   %kernel = extractvalue { ptr, ptr, ptr, ptr, ptr, ptr } %fields, 0
@@ -79,7 +86,9 @@ compute:
   %cursor = select i1 %fixed, ptr %private, ptr %shared
   %leap = select i1 %fixed, i64 %round, i64 %stride
   %packed = icmp eq i64 %slots, 1
-  %status = call i32 %kernel(ptr %own, ptr %cursor, ptr %stop, i64 %leap, i64 %stripe, i64 %end,
+  %plain = icmp eq ptr %word, null
+  %polled = select i1 %plain, ptr %stop, ptr %word
+  %status = call i32 %kernel(ptr %own, ptr %cursor, ptr %polled, i64 %leap, i64 %stripe, i64 %end,
                              i64 %offset, i1 %packed)
   %fine = icmp eq i32 %status, 0
   br i1 %fine, label %done, label %failed
@@ -206,7 +215,7 @@ help:
   call void @wake()
   %call.at = getelementptr %Post, ptr %post, i64 0, i32 1
   %call = load ptr, ptr %call.at
-  call void @work(ptr %call, i64 %slot)
+  call void @work(ptr %call, i64 %slot, ptr null)
   %open.at = getelementptr %Post, ptr %post, i64 0, i32 2
   %open = atomicrmw sub ptr %open.at, i64 1 seq_cst
   %last = icmp eq i64 %open, 1
@@ -219,7 +228,7 @@ rouse:
 }
 
 ; Run all slots of a call. Bit 0 of the result means a row's error, and bit 1 that it was stopped.
-define i32 @run(ptr %kernel, ptr %buffers, ptr %header, ptr %range, ptr %flag) {
+define i32 @run(ptr %kernel, ptr %buffers, ptr %header, ptr %range, ptr %flag, ptr %word) {
 entry:
   %call = alloca %Call, align 128
   %cursor = alloca [16 x i64], align 128
@@ -257,7 +266,7 @@ taken:
   br i1 %more, label %claim, label %alone
 alone:
   %each = phi i64 [0, %entry], [0, %taken], [%following, %alone]
-  call void @work(ptr %call, i64 %each)
+  call void @work(ptr %call, i64 %each, ptr %word)
   %following = add i64 %each, 1
   %further = icmp ult i64 %following, %slots
   br i1 %further, label %alone, label %done
@@ -267,7 +276,7 @@ offer:
   store atomic i64 %helpers, ptr %post seq_cst, align 8
   call void @wake()
   call void @wake()
-  call void @work(ptr %call, i64 0)
+  call void @work(ptr %call, i64 0, ptr %word)
   br label %reclaim
 reclaim:
   %slot = call i64 @take(ptr %post)
@@ -277,10 +286,10 @@ cancel:
   atomicrmw sub ptr %open.at, i64 1 seq_cst
   br i1 %fixed, label %substitute, label %reclaim
 substitute:
-  call void @work(ptr %call, i64 %slot)
+  call void @work(ptr %call, i64 %slot, ptr %word)
   br label %reclaim
 wait:
-  call void @join(ptr %post)
+  call void @join(ptr %post, ptr %word)
   store atomic ptr null, ptr %call.at seq_cst, align 8
   br label %done
 done:
@@ -290,7 +299,7 @@ done:
 }
 
 ; Wait for the helpers. The caller's own slot counts as open until it goes to sleep.
-define internal void @join(ptr %post) {
+define internal void @join(ptr %post, ptr %word) {
 entry:
   %open.at = getelementptr %Post, ptr %post, i64 0, i32 2
   %lock.at = getelementptr %Post, ptr %post, i64 0, i32 3
@@ -319,8 +328,14 @@ leave:
   %last = icmp eq i64 %before, 1
   br i1 %last, label %done, label %sleep
 sleep:
-  call i32 @parajax_acquire_lock(ptr %lock, i32 1)
-  br label %done
+  %plain = icmp eq ptr %word, null
+  %patience = select i1 %plain, i64 -1, i64 $tick
+  %woken = call i32 @parajax_acquire_lock_timed(ptr %lock, i64 %patience, i32 0)
+  %late = icmp eq i32 %woken, 0
+  br i1 %late, label %listen, label %done
+listen:
+  call i32 @attend(ptr %word)
+  br label %sleep
 done:
   ret void
 }
@@ -332,19 +347,89 @@ define void @forget_threads() {
   call void @llvm.memset.p0.i64(ptr @workers, i8 0, i64 %bytes, i1 false)
   store i64 0, ptr @started
   store i64 0, ptr @looking
+  store %Worker zeroinitializer, ptr @timer
   ret void
 }
 
-; The main thread's stop flag. The word after it says that Ctrl-C has set it, and not an error.
-define ptr @interrupt_flags() {
-  ret ptr @interrupt
+; `run` for the main thread, which comes with the GIL, and leaves with a handler's exception, if any.
+define i32 @run_on_main(ptr %kernel, ptr %buffers, ptr %header, ptr %range) {
+  %flag = alloca [32 x i32], align 128
+  store i32 0, ptr %flag
+  store atomic i32 0, ptr @attention monotonic, align 4
+  %outer = atomicrmw xchg ptr @watched, ptr %flag seq_cst
+  call void @wake_timer()
+  %state = call ptr @parajax_release_gil()
+  store ptr %state, ptr @main_state
+  %status = call i32 @run(ptr %kernel, ptr %buffers, ptr %header, ptr %range, ptr %flag,
+                          ptr @attention)
+  call void @parajax_take_gil(ptr %state)
+  store atomic ptr %outer, ptr @watched monotonic, align 8
+  ret i32 %status
 }
 
-define void @on_interrupt(i32 %signal) {
-  %heard = getelementptr i32, ptr @interrupt, i64 1
-  store atomic i32 1, ptr %heard seq_cst, align 4
-  store atomic i32 1, ptr @interrupt seq_cst, align 4
+; Whether a kernel whose word is set must end. If so, the word stays set.
+define i32 @attend(ptr %word) {
+entry:
+  %is.main = icmp eq ptr %word, @attention
+  br i1 %is.main, label %look, label %end
+look:
+  %flag = load ptr, ptr @watched
+  %stopped = load atomic i32, ptr %flag monotonic, align 4
+  %running = icmp eq i32 %stopped, 0
+  br i1 %running, label %handle, label %end
+handle:
+  %state = load ptr, ptr @main_state
+  call void @parajax_take_gil(ptr %state)
+  %raised = call i32 @parajax_check_signals()
+  call ptr @parajax_release_gil()
+  %fine = icmp eq i32 %raised, 0
+  br i1 %fine, label %resume, label %stop
+resume:
+  store atomic i32 0, ptr @attention monotonic, align 4
+  ret i32 0
+stop:
+  store atomic i32 1, ptr %flag monotonic, align 4
+  br label %end
+end:
+  store atomic i32 1, ptr %word monotonic, align 4
+  ret i32 1
+}
+
+define internal void @wake_timer() {
+entry:
+  %watched = load atomic ptr, ptr @watched seq_cst, align 8
+  %needed = icmp ne ptr %watched, null
+  %state = load atomic i64, ptr @timer seq_cst, align 8
+  %asleep = icmp ne i64 %state, 0
+  %both = and i1 %needed, %asleep
+  br i1 %both, label %claim, label %done
+claim:
+  %outcome = cmpxchg ptr @timer, i64 1, i64 0 seq_cst seq_cst
+  %won = extractvalue { i64, i1 } %outcome, 1
+  br i1 %won, label %release, label %done
+release:
+  %lock.at = getelementptr %Worker, ptr @timer, i64 0, i32 1
+  %lock = load ptr, ptr %lock.at
+  call void @parajax_release_lock(ptr %lock)
+  br label %done
+done:
   ret void
+}
+
+; The timer's life. After each tick it goes to sleep, and wakes itself if a call is still running.
+define void @keep_time(ptr %unused) {
+entry:
+  %lock = call ptr @new_lock()
+  %lock.at = getelementptr %Worker, ptr @timer, i64 0, i32 1
+  store ptr %lock, ptr %lock.at
+  br label %tick
+tick:
+  call i32 @parajax_acquire_lock_timed(ptr %lock, i64 $tick, i32 0)
+  store atomic i32 1, ptr @attention monotonic, align 4
+  store atomic i64 1, ptr @timer seq_cst, align 8
+  call void @wake_timer()
+  call i32 @parajax_acquire_lock(ptr %lock, i32 1)
+  br label %tick
 }
 
 define internal ptr @bucket(i64 %key) {
@@ -474,7 +559,7 @@ gather:
   br i1 %more, label %gather, label %compute
 compute:
   %kernel = call ptr @field(ptr %node, i64 16)
-  %status = call i32 @run(ptr %kernel, ptr %buffers, ptr %header, ptr %range, ptr null)
+  %status = call i32 @run(ptr %kernel, ptr %buffers, ptr %header, ptr %range, ptr null, ptr null)
   %status.at = call ptr @data(ptr %results, i64 %written)
   store i32 %status, ptr %status.at
   %calls = getelementptr %Node, ptr %node, i64 0, i32 3
@@ -485,4 +570,8 @@ compute:
 declare ptr @parajax_allocate_lock()
 declare i32 @parajax_acquire_lock(ptr, i32)
 declare void @parajax_release_lock(ptr)
+declare i32 @parajax_acquire_lock_timed(ptr, i64, i32)
+declare ptr @parajax_release_gil()
+declare void @parajax_take_gil(ptr)
+declare i32 @parajax_check_signals()
 declare i32 @parajax_load_image(ptr)

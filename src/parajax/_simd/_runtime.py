@@ -1,20 +1,18 @@
 """The native threads on which kernels run. `_runtime.ll` is their code.
 
-They hold no Python state and never take the GIL, so waking one costs microseconds, and they serve
-calls from Python and from XLA alike. CPython lends them its portable threads and locks.
+They hold no Python state, so waking one costs microseconds, and they serve calls from Python and
+from XLA alike. CPython lends them its portable threads and locks.
 """
 
-import contextlib
 import ctypes
 import os
-import signal
 import string
-import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from .._base._messages import warn_at_caller
 from . import _llvm
 from ._reuse import Memo
 
@@ -24,8 +22,19 @@ FFI_VERSION = (0, 1)
 _MOST_WORKERS = 1024
 # About 0.1 ms, which is what a sleep and a waking take. A map in a loop finds its helpers awake.
 _SPINS = 2000
-_LOCKING = "allocate", "acquire", "release"
-_ERROR, _STOPPED = 1, 2
+_TICK_MICROSECONDS = 100_000  # between two looks for signals, each of which takes the GIL
+# CPython's functions, by the names that the runtime calls them.
+_LENT = {
+    "allocate_lock": "PyThread_allocate_lock",
+    "acquire_lock": "PyThread_acquire_lock",
+    "acquire_lock_timed": "PyThread_acquire_lock_timed",
+    "release_lock": "PyThread_release_lock",
+    "release_gil": "PyEval_SaveThread",
+    "take_gil": "PyEval_RestoreThread",
+    "check_signals": "PyErr_CheckSignals",
+}
+# A kernel calls it with its `%stop`, when that is set. It gives 1 if the kernel must end.
+ATTEND = "parajax_attend"
 
 _Pointer = ctypes.c_void_p
 _lock = threading.Lock()
@@ -49,16 +58,17 @@ class Runtime:
         self._library = _library(self._load)
         # Workers may outlast the interpreter's modules.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-        self._run = self._function("run", *[_Pointer] * 5)
+        self._run = self._function("run", *[_Pointer] * 6)
+        # It keeps the GIL, so that ctypes raises what a signal handler has raised meanwhile.
+        self._run_on_main = ctypes.PYFUNCTYPE(ctypes.c_int32, *[_Pointer] * 4)(
+            self._library.address("run_on_main")
+        )
         self.publish = self._function("publish", _Pointer, ctypes.c_int64, _Pointer)
         self.retire = self._function("retire", _Pointer)
         self.handler = self._library.address("handle")
-        self._on_interrupt = _Pointer(self._library.address("on_interrupt"))
-        flags = ctypes.CFUNCTYPE(_Pointer)(self._library.address("interrupt_flags"))()
-        self._flags = (ctypes.c_int32 * 2).from_address(flags)
-        self._workers = 0
-        if sys.platform != "win32":
-            self._libc = ctypes.CDLL(None)
+        _llvm.provide(ATTEND, self._library.address("attend"))
+        self._workers, self._has_timer, self._starting = 0, False, threading.RLock()
+        if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_threads)
 
     def _function(self, name: str, *parameters: Any) -> Callable[..., int]:
@@ -66,52 +76,46 @@ class Runtime:
 
     def _forget_threads(self) -> None:
         self._function("forget_threads")()
-        self._workers = 0
+        self._workers, self._has_timer, self._starting = 0, False, threading.RLock()
+
+    def _start(self, function: str, otherwise: str) -> bool:
+        address = _Pointer(self._library.address(function))
+        if ctypes.pythonapi.PyThread_start_new_thread(address, None) != -1:
+            return True
+        warn_at_caller(
+            f"the system refuses to start a thread, so {otherwise}. Raise its limit on processes "
+            "(`ulimit -u`, or a container's `pids.max`) or on memory, or lower max_devices.",
+            RuntimeWarning,
+        )
+        return False
 
     def start_threads(self, count: int) -> None:
         """Have helpers for a call on `count` threads. A caller stands in for missing ones."""
-        while self._workers < min(count - 1, _MOST_WORKERS):
-            with _lock:
-                if self._workers < min(count - 1, _MOST_WORKERS):
-                    self._workers += 1
-                    serve = _Pointer(self._library.address("serve"))
-                    ctypes.pythonapi.PyThread_start_new_thread(serve, None)
+        if self._workers >= (wanted := min(count - 1, _MOST_WORKERS)):
+            return
+        with self._starting:
+            while self._workers < wanted and self._start(
+                "serve", f"this call has {self._workers + 1} of its {count}"
+            ):
+                self._workers += 1
 
     def run(
-        self, kernel: int, buffers: bytes, header: bytes, limits: object, stoppable: bool
+        self, kernel: int, buffers: bytes, header: bytes, limits: object, stop: object = None
     ) -> bool:
-        """Compute without the GIL. False means a row's error."""
-        if not stoppable:
-            return not self._run(kernel, buffers, header, limits, None) & _ERROR
-        while True:
-            with self._hearing_ctrl_c() as flag:
-                status = self._run(kernel, buffers, header, limits, flag)
-            # A handler that raises nothing lets the call go on, which must then start again.
-            if status != _STOPPED:
-                return not status & _ERROR
+        """Compute without the GIL. False means a row's error, or that `stop` has been set.
 
-    @contextlib.contextmanager
-    def _hearing_ctrl_c(self) -> Iterator[object]:
-        """Python handles a signal only between instructions, so native code takes it meanwhile."""
-        is_main = threading.current_thread() is threading.main_thread()
-        if sys.platform == "win32" or not is_main or not callable(signal.getsignal(signal.SIGINT)):
-            yield None
-            return
-        number, before = int(signal.SIGINT), (ctypes.c_int64 * 32)()  # room for any `sigaction`
-        self._flags[0] = self._flags[1] = 0
-        self._libc.sigaction(number, None, before)
-        try:
-            self._libc.signal(number, self._on_interrupt)
-            yield self._flags
-        finally:
-            self._libc.sigaction(number, before, None)
-        if self._flags[1]:
-            signal.raise_signal(signal.SIGINT)
+        The main thread runs Python's signal handlers meanwhile, and raises what they raise.
+        """
+        if threading.current_thread() is not threading.main_thread():
+            return not self._run(kernel, buffers, header, limits, stop, None)
+        if not self._has_timer:
+            self._has_timer = self._start("keep_time", "signals wait for the end of this call")
+        return not self._run_on_main(kernel, buffers, header, limits)
 
 
 def _library(load_image: Any) -> _llvm.Library:
     """It calls Python's functions by name, so that its code can serve the next process too."""
-    functions = {f"{x}_lock": getattr(ctypes.pythonapi, f"PyThread_{x}_lock") for x in _LOCKING}
+    functions = {ours: getattr(ctypes.pythonapi, theirs) for ours, theirs in _LENT.items()}
     for name, function in {**functions, "load_image": load_image}.items():
         _llvm.provide(f"parajax_{name}", ctypes.cast(function, _Pointer).value or 0)
     source, processor = _source(), _llvm.host()
@@ -129,6 +133,7 @@ def _source() -> str:
     return string.Template(text).substitute(
         pause=f"call void @llvm.{pause}",
         spins=_SPINS,
+        tick=_TICK_MICROSECONDS,
         most_workers=_MOST_WORKERS,
         ffi_major=FFI_VERSION[0],
         ffi_minor=FFI_VERSION[1],

@@ -14,7 +14,8 @@ from ._rules import RULES
 from ._transfer import caller_array
 
 # The buffers are the inputs, the table of constants, the outputs and the scratch memory. The
-# result is 1 if a row has an error, and 2 if the 32-bit number at `%stop` has turned nonzero.
+# result is 1 if a row has an error, and 2 if the call was ended. The kernel polls the 32-bit number
+# at `%stop`, and calls `@attend` if that is set.
 SIGNATURE = (
     "ptr %buffers, ptr %cursor, ptr %stop, i64 %stride, i64 %stripe, i64 %end, i64 %offset, "
     "i1 %packed"
@@ -39,8 +40,7 @@ def write_rows(program: Program, processor: Processor, lanes: Lanes) -> Source:
         op.name == "while" for op in program.graph.walk()
     )
     (write_one_row if builder.one_row else write_across_rows)(Emitter(memory, RULES), program)
-    function = (
-        f"define internal i32 @rows({SIGNATURE}) noinline #0 {{\n{builder.body()}\nret i32 0\n}}"
-    )
+    head = f"define internal i32 @rows({SIGNATURE}) noinline #0"
+    function = f"{head} {{\nentry:\n{builder.body()}\nret i32 0\n}}"
     text = "\n".join([function, *builder.definitions.values()])
     return Source(text, bytes(memory.table), memory.scratch_bytes)

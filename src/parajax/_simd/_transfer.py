@@ -8,7 +8,7 @@ from ._emitter import Emitter
 from ._graph import BOOL, I64, DType, Value
 from ._lanes import _index
 from ._lanes._arrays import Stored, Tensor
-from ._lanes._builder import Builder
+from ._lanes._builder import Builder, function_text
 from ._lanes._index import Index, Position
 from ._lanes._memory import Buffer, advance
 from ._lanes._scalar import POINTER, Scalar
@@ -57,13 +57,12 @@ class Column:
             _Copier(own, outside, inside, size, dtype).copy(
                 first, None if lane is None else which, inward
             )
-            builder.definitions[name] = (
-                f"define internal void @{name}(ptr %outside, ptr %inside, i64 %row, i64 %lane) "
-                f"noinline #0 {{\n{own.body()}\nret void\n}}"
+            text = function_text(
+                ["ptr %outside", "ptr %inside", "i64 %row", "i64 %lane"], own.body()
             )
+            builder.definitions[name] = f"define internal i32 @{name}{text}"
         numbers = (_index.scalar(builder, x) for x in (row, lane or 0))
-        arguments = (f"{builder.type(x.dtype)} {x.parts[0]}" for x in (*pointers, *numbers))
-        builder.do(f"call void @{name}({', '.join(arguments)})")
+        builder.call(name, [f"{builder.type(x.dtype)} {x.parts[0]}" for x in (*pointers, *numbers)])
 
 
 def caller_array(builder: Builder, place: int) -> Scalar:

@@ -5,6 +5,7 @@ An instruction without side effects is written once, in the outermost loop that 
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,10 @@ from ._scalar import POINTER, Operand, Scalar, Scope
 from ._schedule import SHARED, Line, interleave, renamed
 
 _RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
+# Instructions, of which a millisecond's worth is usual, and a second's if all miss the cache.
+_MOST_BETWEEN_POLLS = 2_000_000
+_POLL = "load atomic i32, ptr %stop monotonic, align 4"
+_STACK_ALIGNMENT = 64  # LLVM would take a longer vector to be aligned to its own length
 
 
 class Lanes(NamedTuple):
@@ -70,7 +75,7 @@ class Builder:
         return f"<{self.lanes.per_part} x {element}>"
 
     def body(self) -> str:
-        return "\n".join(["entry:", *self._allocations, *interleave(self.root.lines)])
+        return "\n".join([*self._allocations, *interleave(self.root.lines)])
 
     def argument(self, name: str, dtype: DType) -> Scalar:
         return Scalar(self, dtype, [name], False, self.root)
@@ -297,7 +302,7 @@ class Builder:
         """A little memory on the stack."""
         name = self.name()
         self._value_types[name] = "ptr"
-        self._allocations.append(f"{name} = alloca {type_}, align 64")
+        self._allocations.append(f"{name} = alloca {type_}, align {_STACK_ALIGNMENT}")
         return self.argument(name, POINTER)
 
     @contextlib.contextmanager
@@ -310,6 +315,7 @@ class Builder:
         finally:
             self.scope, self.active, inner.is_open = outer, active, False
         outer.lines += [Line(before), *inner.lines, Line(after)]
+        outer.repeated += inner.repeated
 
     @contextlib.contextmanager
     def when(self, flag: Scalar, *, rarely: bool = False) -> Iterator[None]:
@@ -320,8 +326,11 @@ class Builder:
             yield
 
     @contextlib.contextmanager
-    def forever(self) -> Iterator[Callable[[Scalar], None]]:
-        """Repeat the body. It gets a function that leaves the loop unless a flag is set."""
+    def loop(self, steps: float = math.inf) -> Iterator[Callable[[Scalar], None]]:
+        """Repeat the body. It gets a function that leaves the loop unless a flag is set.
+
+        That happens within so many `steps`. Code that could run for long polls.
+        """
         top, end = self.name(), self.name()
 
         def go_on_if(flag: Scalar) -> None:
@@ -331,13 +340,27 @@ class Builder:
         before, after = f"br label {top}\n{top[1:]}:", f"br label {top}\n{end[1:]}:"
         with self._nested(before, after, conditional=False):
             yield go_on_if
+            body = self.scope
+            if (work := max(steps, 1) * body.work) > _MOST_BETWEEN_POLLS:
+                work = body.work
+                self.poll()
+            body.repeated = work - len(body.lines)
+        if self.scope.work > _MOST_BETWEEN_POLLS:
+            self.poll()
 
     @contextlib.contextmanager
     def back_in(self, scope: Scope) -> Iterator[None]:
-        """Write in an outer scope, before the loops that are open in it."""
-        inner, self.scope = self.scope, scope
-        yield
-        self.scope = inner
+        """Write in an outer scope, before the scopes that are open in it, and so without them."""
+        inner, later = self.scope, []
+        while self.scope is not scope and self.scope.parent is not None:
+            later.append(self.scope)
+            self.scope.is_open, self.scope = False, self.scope.parent
+        try:
+            yield
+        finally:
+            self.scope = inner
+            for hidden in later:
+                hidden.is_open = True
 
     @contextlib.contextmanager
     def outlined(self) -> Iterator[None]:
@@ -350,20 +373,28 @@ class Builder:
             self.scope, inner.is_open = outer, False
         body, free = renamed("\n".join([*self._allocations[first:], *interleave(inner.lines)]))
         del self._allocations[first:]
-        params = ", ".join(f"{self._value_types[old]} {new}" for old, new in free.items())
-        text = f"({params}) noinline #0 {{\nentry:\n{body}\nret void\n}}"
+        text = function_text([f"{self._value_types[x]} {new}" for x, new in free.items()], body)
         name = self._outlined.setdefault(text, f"part.{len(self._outlined)}")
-        self.definitions[name] = f"define internal void @{name}{text}"
-        self.do(f"call void @{name}({', '.join(f'{self._value_types[x]} {x}' for x in free)})")
+        self.definitions[name] = f"define internal i32 @{name}{text}"
+        outer.repeated += inner.work
+        self.call(name, [f"{self._value_types[x]} {x}" for x in free])
+
+    def call(self, name: str, arguments: Sequence[str]) -> None:
+        """Call one of the `definitions` that `function_text` has made."""
+        self.do(f"call i32 @{name}({', '.join(['ptr %stop', *arguments])})")
+        if _POLL in self.definitions[name]:  # then it may have ended early
+            self.poll()
 
     def leave_function(self, status: int) -> None:
         self.do(f"ret i32 {status}\n{self.name()[1:]}:")
 
-    def leave_if_stopped(self) -> None:
-        """Another thread may ask for an end, after Ctrl-C or an error in one of its rows."""
-        flag = self.write(I32, False, lambda *_: "load atomic i32, ptr %stop monotonic, align 4")
-        with self.when(flag.ne(0), rarely=True):
-            self.leave_function(2)
+    def poll(self) -> None:
+        """Let the runtime handle a signal, or end the call after an error in another thread."""
+        with self.when(self.write(I32, False, lambda *_: _POLL).ne(0), rarely=True):
+            ends = self.write(I32, False, lambda *_: "call i32 @attend(ptr %stop)")
+            with self.when(ends.ne(0)):
+                self.leave_function(2)
+        self.scope.repeated = -len(self.scope.lines)
 
     def library_call(self, function: str, operands: Sequence[Scalar]) -> Scalar:
         """Call a function of the C library on doubles, lane by lane."""
@@ -379,14 +410,19 @@ class Builder:
             for part in parts:
                 at = self.name()
                 self.do(f"{at} = getelementptr {type_}, ptr {places[-1]}, i64 {part}")
-                self.do(f"store {type_} {wide.parts[part]}, ptr {at}")
+                self.do(f"store {type_} {wide.parts[part]}, ptr {at}, align 8")
         self.do(f"call void @each_{function}({''.join(f'ptr {x}, ' for x in places)}i64 {size})")
 
         def text(name: str, part: int) -> str:
             at = f"{name}.p = getelementptr {type_}, ptr {places[0]}, i64 {part}"
-            return f"{at}\nload {type_}, ptr {name}.p"
+            return f"{at}\nload {type_}, ptr {name}.p, align 8"
 
         return self.write(F64, varying, text).to(operands[0].dtype)
+
+
+def function_text(params: Sequence[str], body: str) -> str:
+    """All of a helper function that follows its name."""
+    return f"({', '.join(['ptr %stop', *params])}) noinline #0 {{\nentry:\n{body}\nret i32 0\n}}"
 
 
 def _each_lane(function: str, count: int) -> str:
@@ -419,7 +455,10 @@ class Variable:
         self._builder, self.dtype, self.varying = builder, dtype, varying
         self._type = builder.type(dtype, varying)
         count = builder.lanes.parts if varying else 1
-        self._places = [builder.allocate(self._type).parts[0] for _ in range(count)]
+        self._places = [
+            f"{builder.allocate(self._type).parts[0]}, align {_STACK_ALIGNMENT}"
+            for _ in range(count)
+        ]
 
     @classmethod
     def of(cls, builder: Builder, value: Scalar, varying: bool = False) -> "Variable":

@@ -146,6 +146,13 @@ def clamp(builder: Builder, index: Index, high: int) -> Index:
     return index if ends[0] >= 0 and ends[1] <= high else clamped(scalar(builder, index), high)
 
 
+def minimum(builder: Builder, index: Index, limit: Index) -> Index:
+    """The smaller of two indices that are not negative."""
+    if isinstance(limit, int):
+        return clamp(builder, index, limit)
+    return within(scalar(builder, index).min(scalar(builder, limit)), 0, bounds(limit)[1])
+
+
 def divide(builder: Builder, index: Index, divisor: int) -> tuple[Index, Index]:
     """The quotient and remainder of an index that is not negative."""
     if isinstance(index, int):
@@ -207,9 +214,18 @@ def below(builder: Builder, index: Index, limit: int) -> Scalar:
 
 
 def repeat(
-    builder: Builder, start: Index, stop: Index, body: Callable[[Index], None], *, cut: bool = False
+    builder: Builder,
+    start: Index,
+    stop: Index,
+    body: Callable[[Index], None],
+    *,
+    cut: bool = False,
+    most: int | None = None,
 ) -> None:
-    """Run `body` for each index from `start` up to `stop`. With `cut`, it may be written anew."""
+    """Run `body` for each index from `start` up to `stop`. With `cut`, it may be written anew.
+
+    `most` limits the number of steps, where the bounds of the two ends say less.
+    """
     pieces, written = [(start, stop)], 0
     while pieces:
         start, stop = pieces.pop()
@@ -217,19 +233,24 @@ def repeat(
         if isinstance(length := stop - start, int) and length <= 1:
             if length == 1:
                 body(start)
-        elif (point := _try_loop(builder, start, stop, body, may_cut)) is not None:
+        elif (point := _try_loop(builder, start, stop, body, may_cut, most)) is not None:
             pieces += [(point, stop), (start, point)]
             continue
         written += 1
 
 
 def _try_loop(
-    builder: Builder, start: Index, stop: Index, body: Callable[[Index], None], may_cut: bool
+    builder: Builder,
+    start: Index,
+    stop: Index,
+    body: Callable[[Index], None],
+    may_cut: bool,
+    most: int | None,
 ) -> int | None:
     """Write the loop, or say where to cut it."""
     variable, limit = Variable.of(builder, scalar(builder, start)), scalar(builder, stop)
     try:
-        with builder.forever() as go_on_if:
+        with builder.loop(min(bounds(stop - start)[1], most or math.inf)) as go_on_if:
             counter = variable.get()
             go_on_if(counter < limit)
             counter.bounds = bounds(start)[0], max(bounds(stop)[1] - 1, bounds(start)[0])

@@ -55,6 +55,12 @@ class Scope:
         # How far out an instruction may move: out of loops, but not out of a branch.
         self.floor: Scope = self if conditional or parent is None else parent.floor
         self.lines: list[Line] = []
+        self.repeated: float = 0  # what its loops add to its `work`, less what came before a poll
+
+    @property
+    def work(self) -> float:
+        """The most lines that have run in it since it began, or last polled."""
+        return len(self.lines) + self.repeated
 
 
 class Instructions(Protocol):

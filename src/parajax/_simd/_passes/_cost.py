@@ -9,7 +9,6 @@ from ._bounds import counted_steps, counter_step
 
 # A guess at the length of a loop that does not count, to weigh it against the rest.
 UNKNOWN_STEPS = 50
-_LONG = 1e6  # instructions
 _CALLBACK = 100  # what it takes to get to Python, where XLA spends as long as we do
 FREE = (*MOVES, "constant", "iota", "fail")
 # Reading or writing where each lane has an index of its own.
@@ -103,11 +102,6 @@ def _longest_walk(loop: Op) -> int:
             axes = zip(op.inputs[1:], op.shapes[0], op["slice_sizes"], strict=True)
             longest = max([longest, *(n // max(size, 1) for i, n, size in axes if i in counters)])
     return longest
-
-
-def may_be_long(loop: Op) -> bool:
-    """Whether a loop can run for longer than a user would wait after Ctrl-C."""
-    return counted_steps(loop) is None or op_cost(loop) > _LONG
 
 
 def runs(region: Region, times: float = 1) -> Iterator[tuple[Op, float]]:

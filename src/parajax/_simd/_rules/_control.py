@@ -1,6 +1,7 @@
 """Loops and branches. Lanes that have left a loop, or skip a branch, run on with no effect."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 
@@ -12,7 +13,7 @@ from .._lanes._builder import Variable
 from .._lanes._index import Position
 from .._lanes._memory import Buffer
 from .._lanes._scalar import Scalar
-from .._passes._cost import may_be_long
+from .._passes._bounds import counted_steps
 from .._passes._variance import is_uneven
 
 _MOST_VARIABLES = 16  # elements of one array
@@ -208,8 +209,8 @@ class Loop:
         """Advance while `goes_on` says so. In an uneven loop, `running` holds its lanes."""
         emitter, builder = self._emitter, self._emitter.builder
         cond, body = self._op.regions
-        outer = builder.active
-        with builder.forever() as go_on_if:
+        outer, steps = builder.active, counted_steps(self._op)
+        with builder.loop(math.inf if steps is None else steps) as go_on_if:
             state = [cell.get() for cell in self._cells]
             builder.active = outer if running is None else running.get()
             flag = emitter.run(cond, state)[0].at(())
@@ -217,8 +218,6 @@ class Loop:
                 flag = builder.active = builder.spread(flag & builder.active)
                 running.set(flag)
             go_on_if(goes_on(flag))
-            if may_be_long(self._op):
-                builder.leave_if_stopped()
             lent = {}
             for param, cell, array in zip(body.params, self._cells, state, strict=True):
                 if isinstance(array, Stored) and not isinstance(cell, _Swapped):

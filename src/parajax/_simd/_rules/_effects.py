@@ -23,13 +23,13 @@ def callback(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     call = (
         f"call i32 @{_callbacks.SYMBOL}(ptr {memory.table_pointer.parts[0]}, "
         f"ptr {described.parts[0]}, ptr {addresses}, "
-        f"i64 {builder.lanes.total if done.varying else 1}, i64 {active.parts[0]})"
+        f"i64 {builder.lanes.total if done.varying else 1}, i64 {active.parts[0]}, ptr %stop)"
     )
     builder.definitions[_callbacks.SYMBOL] = (
-        f"declare i32 @{_callbacks.SYMBOL}(ptr, ptr, ptr, i64, i64)"
+        f"declare i32 @{_callbacks.SYMBOL}(ptr, ptr, ptr, i64, i64, ptr)"
     )
     failed = builder.write(I32, False, lambda *_: call).ne(0)
     with builder.when(failed, rarely=True):
         builder.leave_function(1)
-    builder.leave_if_stopped()
+    builder.poll()
     return [emitter.registers(done, [failed])]

@@ -146,8 +146,8 @@ class Op:
 
 def _replaced(op: Op) -> Sequence[Value | None]:
     """For each output, the array that it is an updated version of."""
-    if op.name in UPDATES and len(op.outputs) == 1:
-        return op.inputs[:1]
+    if op.name in UPDATES:
+        return op.inputs[: len(op.outputs)]
     if op.name == "while":
         body = op.regions[1]
         places = zip(op.inputs, body.params, _first_versions(body), strict=True)
@@ -205,13 +205,25 @@ def is_straight(region: Region) -> bool:
     return all(not op.regions and not op.can_fail and op.outputs[0].size == 1 for op in region.ops)
 
 
+def simple_reducers(region: Region) -> list[str] | None:
+    """The operations' names, if each result only applies one to its own two parameters."""
+    count, names = len(region.results), []
+    for place, result in enumerate(region.results):
+        op = result.op
+        if (
+            op is None
+            or op.name not in COMMUTATIVE
+            or {*op.inputs} != {*region.params[place::count]}
+        ):
+            return None
+        names.append(op.name)
+    return names if len(region.ops) == count else None
+
+
 def simple_reducer(region: Region) -> str | None:
-    """The name of the operation, if `region` only applies one to its two parameters."""
-    if len(region.ops) == 1 and region.results == region.ops[0].outputs:
-        (op,) = region.ops
-        if op.name in COMMUTATIVE and set(op.inputs) == set(region.params):
-            return op.name
-    return None
+    """The same for a region with one result."""
+    names = simple_reducers(region) if len(region.results) == 1 else None
+    return names[0] if names else None
 
 
 def always_fails(region: Region) -> bool:

@@ -50,6 +50,9 @@ MOVES = ("broadcast_in_dim", "reshape", "transpose", "slice", "reverse")
 # Operations that change part of their first input, which they may overwrite if nothing needs it.
 UPDATES = ("dynamic_update_slice", "scatter")
 CONTROL = ("while", "case")
+
+# Operations whose region takes two states, each with a scalar for each output, and joins them.
+FOLDS = ("reduce", "reduce_window")
 # LAPACK's routines on dense matrices, and all whose rules take a complex array as its two parts.
 DENSE = ("geqrf", "gesdd", "getrf", "orgqr", "ormqr", "potrf", "syevd", "trsm")
 ROUTINES = (*DENSE, "gttrf", "gttrs")

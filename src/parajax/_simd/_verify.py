@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from ._graph import BOOL, F32, HALVES, U16, Op, Region, Type, Value, squeezed
-from ._operations import CONTROL, DENSE, ELEMENTWISE, MOVES
+from ._operations import CONTROL, DENSE, ELEMENTWISE, FOLDS, MOVES
 
 
 class InvalidGraphError(Exception):
@@ -253,7 +253,7 @@ def _routine(op: Op) -> bool:
 _TYPES: dict[str, Callable[[Op], bool]] = {
     **dict.fromkeys(MOVES, _move),
     **dict.fromkeys(("dynamic_slice", "dynamic_update_slice"), _dynamic_slice),
-    **dict.fromkeys(("reduce", "reduce_window"), _reduce),
+    **dict.fromkeys(FOLDS, _reduce),
     **dict.fromkeys(DENSE, _routine),
     "bitcast_convert": lambda op: (
         len({x.size * x.dtype.itemsize for x in (*op.inputs, *op.outputs)}) == 1

@@ -12,19 +12,23 @@ from ._scalar import Scalar
 
 State: TypeAlias = list[Scalar]
 Step: TypeAlias = Callable[[Position, State], State]
+IndexStep: TypeAlias = Callable[[Index, State], State]
 
-# A long sum is a sum of partial sums, so that no accumulator takes many more steps than this.
-_RUN = 128
+# A long fold is a tree of partial results. An accumulator takes at most `RUN` elements, or else
+# `_FAN_IN` partial results. Equal terms round alike, so its error grows with their number.
+RUN, _FAN_IN = 128, 16
 _MOST_STRAIGHT = 48  # instructions
 _CHAINS = 4  # independent accumulators, where a step is too short to hide its latency
 
 
 class Merge(NamedTuple):
-    """For a fold whose steps may be grouped in any way."""
+    """How to join the results of two parts of a fold, whose steps may be grouped in any way."""
 
     neutral: State
     combine: Callable[[State, Sequence[Scalar]], State]
     rounds: bool  # whether long runs lose accuracy
+    commutes: bool = True  # or else the elements must stay in their order
+    run: int = RUN
 
     @classmethod
     def each(
@@ -42,10 +46,11 @@ def carry(
     start: Index,
     stop: Index,
     state: Sequence[Scalar],
-    step: Callable[[Index, State], State],
+    step: IndexStep,
     varying: bool,
     *,
     cut: bool = False,
+    most: int | None = None,
 ) -> State:
     """A loop that passes `state` from each step to the next."""
     variables = [Variable.of(builder, x, varying) for x in state]
@@ -56,7 +61,7 @@ def carry(
         ):
             variable.set(value)
 
-    _index.repeat(builder, start, stop, body, cut=cut)
+    _index.repeat(builder, start, stop, body, cut=cut, most=most)
     return [x.get() for x in variables]
 
 
@@ -78,8 +83,8 @@ def fold(
             state = step(position, state)
         return state
     chains = math.gcd(chains or (_CHAINS if len(state) == 1 and cost <= 8 else 1), shape[-1])
-    if merge is None or chains == 1:
-        return _Nest(builder, shape, step, varying, merge, _arrays.may_cut(cost)).run((), state)
+    if merge is None or chains == 1 or not merge.commutes:
+        return _nest(builder, shape, state, step, varying, merge, cut=_arrays.may_cut(cost))
 
     def split(joined: State) -> list[State]:
         return [joined[i : i + len(state)] for i in range(0, len(joined), len(state))]
@@ -89,8 +94,8 @@ def fold(
         return [x for i, chain in own for x in step((*at[:-1], at[-1] * chains + i), chain)]
 
     wide, fewer = merge._replace(neutral=merge.neutral * chains), (*shape[:-1], shape[-1] // chains)
-    nest = _Nest(builder, fewer, steps, varying, wide, False)
-    return _pairwise(merge, split(nest.run((), [*state, *wide.neutral[len(state) :]])))
+    start = [*state, *wide.neutral[len(state) :]]
+    return _pairwise(merge, split(_nest(builder, fewer, start, steps, varying, wide, cut=False)))
 
 
 def _pairwise(merge: Merge, states: list[State]) -> State:
@@ -135,46 +140,95 @@ def across(
         return list(map(builder.first_lane, total))
 
 
-class _Nest(NamedTuple):
+def _nest(
+    builder: Builder,
+    shape: Shape,
+    state: State,
+    step: Step,
+    varying: bool,
+    merge: Merge | None,
+    *,
+    cut: bool,
+) -> State:
+    def run(outer: Position, state: State) -> State:
+        if (axis := len(outer)) == len(shape):
+            return step(outer, state)
+        return Span.of(builder, 0, shape[axis], varying).fold(
+            state,
+            lambda index, state: run((*outer, index), state),
+            merge,
+            weight=math.prod(shape[axis + 1 :]),
+            cut=cut and len(shape) - axis <= _index.MOST_CUT_AXES,
+        )
+
+    return run((), state)
+
+
+class Span(NamedTuple):
+    """The indices from `start` up to `stop`, of which there are at most `most`."""
+
     builder: Builder
-    shape: Shape
-    step: Step
-    varying: bool
-    merge: Merge | None
-    cut: bool
+    start: Index
+    stop: Index
+    most: int
+    end: Index  # of the span that this one is a block of
+    varying: bool  # whether the state of its loops is
 
-    def run(self, outer: Position, state: State) -> State:
-        if len(outer) == len(self.shape):
-            return self.step(outer, state)
-        size = self.shape[len(outer)]
-        return self._span(outer, 0, size, size, state)
+    @classmethod
+    def of(cls, builder: Builder, start: Index, stop: Index, varying: bool) -> "Span":
+        return cls(builder, start, stop, _index.bounds(stop - start)[1], stop, varying)
 
-    def _span(self, outer: Position, start: Index, stop: Index, most: int, state: State) -> State:
-        builder, merge = self.builder, self.merge
-        inner = math.prod(self.shape[len(outer) + 1 :])
-        if merge is None or not merge.rounds or most * inner <= _RUN:
+    def fold(
+        self,
+        state: State,
+        step: IndexStep,
+        merge: Merge | None,
+        *,
+        weight: int = 1,
+        cut: bool = False,
+    ) -> State:
+        """Apply `step`, which takes `weight` elements in, at each index."""
+        if merge is None or not merge.rounds or self.most * weight <= merge.run:
+            return self._carry(state, step, cut=cut)
+        if (leaf := merge.run // weight) < 2 and self.most <= _FAN_IN:
+            return self._carry(state, lambda i, state: merge(state, step(i, merge.neutral)))
 
-            def step(index: Index, state: State) -> State:
-                return self.run((*outer, index), state)
+        def block(span: Span, state: State) -> State:
+            return merge(state, span.fold(merge.neutral, step, merge, weight=weight))
 
-            cut = self.cut and len(self.shape) - len(outer) <= _index.MOST_CUT_AXES
-            return carry(builder, start, stop, state, step, self.varying, cut=cut)
-        length = max(_RUN // inner, 1)
-        while length * _RUN < most:
-            length *= _RUN
-        size = self.shape[len(outer)]
+        return self._by_block(_FAN_IN if leaf < 2 else leaf, state, block)
 
-        def partial(number: Index, state: State) -> State:
-            first = start + number * length
-            if length == 1:
-                return merge(
-                    state, self.run((*outer, _index.clamp(builder, first, size - 1)), merge.neutral)
-                )
-            last = _index.clamp(builder, first + length, size)
-            return merge(state, self._span(outer, first, last, length, merge.neutral))
+    def scan(
+        self, before: State, step: IndexStep, merge: Merge, put: Callable[[Index, State], None]
+    ) -> State:
+        """The fold of its own indices. `put` gets the fold up to each, on top of `before`."""
 
-        count: Index = -(-most // length)
-        if not isinstance(stop - start, int):  # the last span of its kind is shorter
-            left = _index.clamp(builder, stop - start, most)
-            count = _index.divide(builder, left + (length - 1), length)[0]
-        return carry(builder, 0, count, state, partial, self.varying)
+        def element(index: Index, state: State) -> State:
+            put(index, merge(before, state := step(index, state)))
+            return state
+
+        def block(span: Span, state: State) -> State:
+            return merge(state, span.scan(merge(before, state), step, merge, put))
+
+        if self.most <= _FAN_IN:
+            return self._carry(merge.neutral, element)
+        return self._by_block(_FAN_IN, merge.neutral, block)
+
+    def _carry(self, state: State, step: IndexStep, *, cut: bool = False) -> State:
+        builder, start, stop, most, _, varying = self
+        return carry(builder, start, stop, state, step, varying, cut=cut, most=most)
+
+    def _by_block(self, leaf: int, state: State, step: "Callable[[Span, State], State]") -> State:
+        """Pass `state` through the largest blocks of a tree whose least have `leaf` indices."""
+        builder, length = self.builder, leaf
+        while length * _FAN_IN < self.most:
+            length *= _FAN_IN
+
+        def block(number: Index, state: State) -> State:
+            first = self.start + number * length
+            last = _index.minimum(builder, first + length, self.end)
+            return step(self._replace(start=first, stop=last, most=length), state)
+
+        left = _index.clamp(builder, self.stop - self.start, self.most)
+        count = _index.divide(builder, left + (length - 1), length)[0]
+        return carry(builder, 0, count, state, block, self.varying)

@@ -7,7 +7,7 @@ from .._graph import DType, Op, regrouped
 from . import _folds, _index, _vectors
 from ._arrays import Registers, Stored, Tensor
 from ._builder import Builder
-from ._folds import State
+from ._folds import Merge, Span, State
 from ._index import Index, Position
 from ._numbers import Factor, Number
 from ._scalar import Scalar
@@ -143,7 +143,13 @@ class Loops:
             x, y = factors(index)
             return x.mul_add(y, Number(*state)).parts
 
-        return Number(*self.carry(start, stop, total.parts, step))
+        return Number(*self._sum(start, stop, total.parts, step))
+
+    def _sum(self, start: Index, stop: Index, state: State, step: _folds.IndexStep) -> State:
+        if self.unroll:
+            return self.carry(start, stop, state, step)
+        merge = Merge.each([x.like(0) for x in state], Scalar.__add__, True)
+        return Span.of(self.builder, start, stop, self.varying).fold(state, step, merge)
 
     def largest(
         self, start: Index, stop: Index, least: Scalar, element: Callable[[Index], Number]
@@ -158,7 +164,7 @@ class Loops:
     def squares(
         self, start: Index, stop: Index, total: Scalar, element: Callable[[Index], Number]
     ) -> Scalar:
-        return self.carry(start, stop, [total], lambda i, state: [element(i).square(state[0])])[0]
+        return self._sum(start, stop, [total], lambda i, state: [element(i).square(state[0])])[0]
 
     def number(self, index: Index, like: Scalar) -> Scalar:
         return _index.scalar(self.builder, index).to(like.dtype)

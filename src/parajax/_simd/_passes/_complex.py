@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .._graph import Op, Region, Type, Value
-from .._operations import MOVES, ROUTINES
+from .._graph import Op, Region, Type, Value, simple_reducer
+from .._operations import FOLDS, MOVES, ROUTINES
 from ._terms import Term
 from ._writer import Writer
 
@@ -19,17 +19,7 @@ _LINEAR = (
     *("barrier", "dynamic_slice", "dynamic_update_slice"),
 )
 # Operations that take any number of arrays.
-_VARIADIC = (
-    "while",
-    "case",
-    "fail",
-    "callback",
-    "reduce",
-    "reduce_window",
-    "scatter",
-    "sort",
-    *ROUTINES,
-)
+_VARIADIC = ("while", "case", "fail", "callback", "scatter", "sort", *FOLDS, *ROUTINES)
 _OTHERS = ("constant", "convert", "iota", "dot_general", "convolution")
 
 
@@ -272,6 +262,8 @@ class _Splitter:
                 ]
             counts = tuple(1 + (x.dtype.kind == "c") for x in (*op.inputs, *op.outputs))
             attributes = op.attributes | ({"parts": counts} if op.name in ROUTINES else {})
+            if op.name in FOLDS and len(op.outputs) == 1 and not real:
+                attributes["complex"] = simple_reducer(op.regions[0])  # which the parts hide
             outputs = writer.add(op.name, values, types, attributes, regions, shapes)
             return _regroup(outputs, op.types)
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._graph import F32, HALVES, U16, Data, DType, Op, Region, Type, Value, simple_reducer
-from .._operations import ELEMENTWISE, MOVES
+from .._graph import F32, HALVES, U16, Data, DType, Op, Region, Type, Value
+from .._operations import ELEMENTWISE, FOLDS, MOVES
 from ._terms import Rewriter, Term, add
 
 _EXACT = ("select", "barrier", "reinterpret")  # elementwise, but only on bits
@@ -13,7 +13,7 @@ _OTHER_ARITHMETIC = ("dot_general", "convolution", "iota")
 
 
 def widen_halves(graph: Region) -> Region:
-    """Each operation rounds its result once, and so does a whole sum or matrix product."""
+    """Each operation rounds its result once, and so does a whole fold or matrix product."""
     values = (*graph.params, *(x for op in graph.walk() for x in op.outputs))
     if not any(x.dtype in HALVES for x in values):
         return graph
@@ -30,6 +30,14 @@ def _widen(x: Term, dtype: DType) -> Term:
 
 def _wide(dtype: DType) -> DType:
     return F32 if dtype in HALVES else dtype
+
+
+def _is_arithmetic(region: Region) -> bool:
+    """Whether a reducer means the same in any precision."""
+    return all(
+        op.name in (*ELEMENTWISE, "constant") and op.name not in ("reinterpret", "next_after")
+        for op in region.ops
+    )
 
 
 def _is_constant(value: Value) -> bool:
@@ -49,9 +57,9 @@ class _Widener:
         if op.name == "constant":
             data: Data = op["value"]
             return [Term(writer, writer.constant(data.view(U16)))]
-        reducer = simple_reducer(op.regions[0]) if op.name in ("reduce", "reduce_window") else None
-        computes = op.name in ELEMENTWISE or op.name in _OTHER_ARITHMETIC or reducer
-        if op.name in _EXACT or not computes:
+        if op.name in FOLDS and _is_arithmetic(op.regions[0]):
+            return self._fold(rewriter, op, inputs)
+        if op.name in _EXACT or not (op.name in ELEMENTWISE or op.name in _OTHER_ARITHMETIC):
             return None
         (shape, dtype), (output,) = op.types[0], op.outputs
         # XLA does not round a bfloat16 that is converted to float32 as soon as it is computed.
@@ -62,18 +70,35 @@ class _Widener:
             result = wide[0] * _widen(_narrow(wide[1].like(1) / wide[1], dtype), dtype)
         elif dtype == np.float16 and op.name == "reduce_precision":
             result = _reduce_precision(op, wide[0])
-        elif reducer:
-            with writer.region([Type((), F32)] * 2) as region:
-                region.results = [writer.apply(reducer, *region.params)]
-            (result,) = add(op.name, wide, [Type(shape, F32)], [region], **op.attributes)
         else:
             values, types = [x.value for x in wide], [Type(shape, _wide(dtype))]
             result = Term(
                 writer, writer.add(op.name, values, types, op.attributes, (), op.shapes)[0]
             )
-        if dtype in HALVES and dtype != np.float16 and op.name != "convert":
+        return [_narrow(result, dtype) if op.name == "convert" else self._rounded(result, output)]
+
+    def _rounded(self, result: Term, output: Value) -> Term:
+        if output.dtype in HALVES and output.dtype != np.float16:
             self._unrounded[output] = result
-        return [_narrow(result, dtype)]
+        return _narrow(result, output.dtype)
+
+    def _fold(self, rewriter: Rewriter, op: Op, inputs: list[Term]) -> list[Term]:
+        writer, (old,) = rewriter.writer, op.regions
+        wide = [_widen(x, like.dtype) for x, like in zip(inputs, op.inputs, strict=True)]
+        new = {x: _widen(Term(writer, rewriter.new(x)), x.dtype).value for x in op.captures}
+        with writer.region([Type((), _wide(x.dtype)) for x in old.params]) as region:
+            new.update(zip(old.params, region.params, strict=True))
+            for step in old.ops:
+                (output,), dtype = step.outputs, _wide(step.outputs[0].dtype)
+                if step.name == "constant":
+                    new[output] = writer.constant(step["value"], dtype)
+                else:
+                    operands = [new[x] for x in step.inputs]
+                    new[output] = writer.apply(step.name, *operands, dtype=dtype, **step.attributes)
+            region.results = [new[x] for x in old.results]
+        types = [Type(shape, _wide(dtype)) for shape, dtype in op.types]
+        results = add(op.name, wide, types, [region], **op.attributes)
+        return list(map(self._rounded, results, op.outputs))
 
 
 def _reduce_precision(op: Op, x: Term) -> Term:

@@ -139,6 +139,10 @@ class Rewriter:
             self._new.update(zip(op.outputs, values, strict=True))
         return [self._new[x] for x in region.results]
 
+    def new(self, value: Value) -> Value:
+        """What stands for `value` in the copy."""
+        return self._new[value]
+
     def copy(self, region: Region) -> Region:
         with self.writer.region(self._types([x.type for x in region.params])) as copy:
             copy.results = self.inline(region, copy.params)

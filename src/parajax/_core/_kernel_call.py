@@ -13,10 +13,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .. import _simd
-from .._base import _compat
+from .._base import _compat, _cpu
 from .._base._arrays import Array, ceil_div, deinterleave
+from . import _sums
 from ._devices import AXIS
 from ._job import Job
+from ._once import Once
 
 # With this many, the last stripes to finish leave few threads idle.
 _STRIPES_PER_THREAD = 64
@@ -49,7 +51,7 @@ class _Call:
             self.kernel, inputs, self.sinks, self.threads, limits, padded=self.rows is None
         )
         pairs = zip(self.sinks, parts, strict=True)
-        return [*(y if x.mapped else y.sum(0, dtype=x.dtype) for x, y in pairs), failed]
+        return [*(y if x.mapped else _sums.of_terms(y) for x, y in pairs), failed]
 
 
 def on_all_rows(

@@ -64,6 +64,22 @@ def add_chunk(parts: tuple[Array, ...], step: Array, value: Array) -> tuple[Arra
     return jnp.where(flush, 0, recent), jnp.where(flush, parts[1] + recent, parts[1])
 
 
+def of_terms(terms: Array) -> Array:
+    """The sum over a short first axis, with hardly any rounding before the last."""
+    if len(terms) == 1 or not jnp.issubdtype(terms.dtype, jnp.inexact):
+        return terms.sum(0, dtype=terms.dtype)
+    zero = jnp.zeros((), terms.dtype)
+    high, low = jax.lax.reduce((terms, jnp.zeros_like(terms)), (zero, zero), _add_parts, (0,))
+    return high + low
+
+
+def _add_parts(a: Array, b: Array) -> tuple[Array, Array]:
+    xp, high = a[0].__array_namespace__(), a[0] + b[0]
+    from_b = high - a[0]
+    lost = (a[0] - (high - from_b)) + (b[0] - from_b)
+    return high, xp.where(xp.isfinite(high), a[1] + b[1] + lost, 0)
+
+
 def zero(shape: Shape, dtype: DType) -> HostArray:
     return np.zeros((2, *shape), _wide(dtype))
 
@@ -91,10 +107,7 @@ def of_rows(rows: HostArray, dtype: DType) -> HostArray:
 
 def add(a: HostArray, b: HostArray) -> HostArray:
     with np.errstate(all="ignore"):
-        high = a[0] + b[0]
-        from_b = high - a[0]
-        lost = (a[0] - (high - from_b)) + (b[0] - from_b)
-        return np.stack([high, np.where(np.isfinite(high), a[1] + b[1] + lost, 0)])
+        return np.stack(_add_parts(a, b))
 
 
 def finish(total: HostArray, dtype: DType, divisor: int | None = None) -> HostArray:

@@ -34,11 +34,17 @@ class Sink(NamedTuple):
     dtype: DType
     mapped: bool
 
+    @property
+    def terms(self) -> int:
+        """How many arrays hold a thread's sum: for floats, it and what it has rounded away."""
+        return 2 if self.dtype.kind in "fc" else 1
+
     def parts(self, buffer: Array) -> Array:
-        """The rows or, stacked, each thread's part of the sum."""
+        """The rows or, stacked, the terms of the sum. One thread's is rounded already."""
         if self.mapped:
             return buffer
-        return buffer[:, : math.prod(self.shape)].reshape(len(buffer), *self.shape)
+        terms = self.terms if len(buffer) > 1 else 1
+        return buffer[:, : terms * math.prod(self.shape)].reshape(terms * len(buffer), *self.shape)
 
 
 class Buffers(NamedTuple):
@@ -151,8 +157,10 @@ class Kernel:
 @functools.lru_cache(256)
 def _buffers(inputs: int, sinks: tuple[Sink, ...], scratch_bytes: int, threads: int) -> Buffers:
     types, steps = [], [0] * (inputs + 1)
-    for shape, dtype, mapped in [*sinks, ((scratch_bytes,), _BYTE, False)]:
-        step = ceil_div(max(math.prod(shape), 1) * dtype.itemsize, _APART_BYTES) * _APART_BYTES
+    for sink in [*sinks, Sink((scratch_bytes,), _BYTE, False)]:
+        shape, dtype, mapped = sink
+        size = max(sink.terms * math.prod(shape), 1) * dtype.itemsize
+        step = ceil_div(size, _APART_BYTES) * _APART_BYTES
         types.append((shape if mapped else (threads, step // dtype.itemsize), dtype))
         steps.append(0 if mapped else step)
     # For the sums to come out the same each time, each thread has fixed stripes.

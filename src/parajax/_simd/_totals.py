@@ -1,5 +1,6 @@
 """Outputs that are summed over the rows, in more precision than they have."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,8 +9,9 @@ from ._graph import BOOL, F64, Op, Shape, Value
 from ._lanes import _arrays, _folds, _index, _math, _vectors
 from ._lanes._arrays import Lazy, Stored, Tensor
 from ._lanes._builder import Variable
+from ._lanes._folds import State
 from ._lanes._index import Index, Position
-from ._lanes._memory import Buffer
+from ._lanes._memory import Buffer, advance
 from ._lanes._scalar import Scalar
 from ._rules._products import Factor, factors_of, uniform_product
 
@@ -22,53 +24,70 @@ def _zeros(like: Tensor) -> Lazy:
     return Lazy(like.builder, like.shape, like.dtype, False, lambda _: zero, [], 0)
 
 
+def _plus(total: State, value: Scalar) -> State:
+    """A total of doubles has a second part, which takes what the first has rounded away."""
+    (old, *lost), new = total, total[0] + value
+    if not lost:
+        return [new]
+    from_value = new - old
+    rest = _math.is_finite(new).select((old - (new - from_value)) + (value - from_value), 0)
+    return [new, lost[0] + rest]
+
+
 class Total:
-    """With `by_lane`, each lane has a sum of its own."""
+    """One thread's sum over its rows. With `by_lane`, each lane has a sum of its own.
+
+    A sum of floats leaves as two arrays, the second of which has what the first has rounded away.
+    """
 
     def __init__(self, emitter: Emitter, value: Value, pointer: Scalar, *, by_lane: bool) -> None:
         self._builder = builder = emitter.builder
-        self._result = Stored(
-            builder, (value.size,), Buffer(builder, pointer, value.size, value.dtype, False)
-        )
-        wide = Value(value.shape, F64 if value.dtype.kind == "f" else value.dtype)
-        # A sum of doubles keeps what was rounded away in a second array.
-        self._parts = [emitter.stored(wide, None, by_lane) for _ in range(1 + (value.dtype == F64))]
+        size, dtype = value.size, value.dtype
+        pointers = [advance(builder, pointer, i * size, dtype.itemsize) for i in range(2)]
+        self._results = [
+            Stored(builder, (size,), Buffer(builder, x, size, dtype, False))
+            for x in pointers[: 1 + (dtype.kind == "f")]
+        ]
+        wide = Value(value.shape, F64 if dtype.kind == "f" else dtype)
+        self._parts = [emitter.stored(wide, None, by_lane) for _ in range(1 + (dtype == F64))]
         self._zero = builder.constant(0, wide.dtype)
         for part in self._parts:
             part.fill(_zeros(part))
-
-    def _add_at(self, flat: Index, value: Scalar) -> None:
-        (high, *low), value = (x.buffer for x in self._parts), value.to(self._zero.dtype)
-        old = high.load(flat, settled=False)
-        high.store(flat, new := old + value)
-        for part in low:
-            from_value = new - old
-            lost = (old - (new - from_value)) + (value - from_value)
-            part.store(flat, part.load(flat, settled=False) + _math.is_finite(new).select(lost, 0))
 
     def add(self, arrays: Sequence[Tensor], mask: Scalar) -> None:
         (rows,) = arrays
 
         def step(at: Position) -> None:
-            self._add_at(_index.flatten(at, rows.shape), mask.select(rows.at(at), 0))
+            flat, value = _index.flatten(at, rows.shape), mask.select(rows.at(at), 0)
+            total = [x.buffer.load(flat, settled=False) for x in self._parts]
+            for part, new in zip(self._parts, _plus(total, value.to(total[0].dtype)), strict=True):
+                part.buffer.store(flat, new)
 
         _arrays.for_each([rows], self._parts, step)
 
     def finish(self) -> None:
-        builder, dtype = self._builder, self._result.dtype
+        builder, (first, *second) = self._builder, self._results
         width = builder.lanes.total if self._parts[0].varying else 1
         parts = [part.buffer.by_lane() for part in self._parts]
 
-        def element(at: Position) -> Scalar:
-            def step(lane: Index, state: list[Scalar]) -> list[Scalar]:
-                return [sum((x.load(at[0] * width + lane, settled=False) for x in parts), state[0])]
+        def store(at: Position) -> None:
+            def step(lane: Index, total: State) -> State:
+                own = (x.load(at[0] * width + lane, settled=False) for x in parts)
+                return functools.reduce(_plus, own, total)
 
-            varying = _index.is_varying(at[0])
-            return _folds.carry(builder, 0, width, [self._zero], step, varying)[0].to(dtype)
+            start, varying = [self._zero] * len(parts), _index.is_varying(at[0])
+            high, *low = _folds.carry(builder, 0, width, start, step, varying)
+            first.set(at, rounded := sum(low, high).to(first.dtype))
+            for result in second:
+                rest = sum(low, high - rounded.to(F64)).to(first.dtype)
+                result.set(at, _math.is_finite(rounded).select(rest, 0))
 
-        total = Lazy(builder, self._result.shape, dtype, False, element, [], 8)
-        total.strides = frozenset([(width,)])
-        self._result.fill(total)
+        writes = [(1,)] * len(self._results)
+        plan = _vectors.plan(builder, first.shape, first.dtype, 8, [(width,)], writes)
+        if plan is None:
+            _index.for_each(builder, first.shape, store)
+        else:
+            _vectors.for_each(builder, first.shape, plan, store, 8, cut=False)
 
 
 class Factored(NamedTuple):

@@ -169,6 +169,15 @@ def _first_versions(region: Region) -> list[Value]:
     return [first.get(value, value) for value in region.results]
 
 
+def invariants(loop: Op) -> Iterator[tuple[Value, Value]]:
+    """Each input that a loop never changes, with each parameter that stands for it."""
+    cond, body = loop.regions
+    places = zip(loop.inputs, cond.params, body.params, body.results, strict=True)
+    for value, tested, param, result in places:
+        if result is param:
+            yield from ((value, tested), (value, param))
+
+
 def clone(graph: Region) -> Region:
     """A graph that shares no value with the first."""
     new: dict[Value, Value] = {}

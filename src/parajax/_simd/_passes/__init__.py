@@ -10,6 +10,7 @@ from ._branches import recover_branches
 from ._complex import split_complex
 from ._expand import expand
 from ._halves import widen_halves
+from ._increments import add_in_place
 from ._interiors import select_interiors
 from ._order import delay_updates
 from ._prune import drop_unused, skip_unused_vectors
@@ -23,6 +24,7 @@ Pass: TypeAlias = Callable[[Region], Region]
 COMMON: list[Pass] = [
     drop_unused,
     expand,
+    add_in_place,
     widen_halves,
     split_complex,
     use_constants,

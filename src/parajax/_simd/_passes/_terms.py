@@ -135,7 +135,7 @@ class Rewriter:
             pairs = zip(op.inputs, op.shapes, strict=True)
             inputs = [Term(self.writer, self._new[x], shape) for x, shape in pairs]
             outputs = self._rule(self, op, inputs)
-            values = self._keep(op, inputs) if outputs is None else [x.value for x in outputs]
+            values = self.keep(op, inputs) if outputs is None else [x.value for x in outputs]
             self._new.update(zip(op.outputs, values, strict=True))
         return [self._new[x] for x in region.results]
 
@@ -148,7 +148,8 @@ class Rewriter:
             copy.results = self.inline(region, copy.params)
         return copy
 
-    def _keep(self, op: Op, inputs: list[Term]) -> list[Value]:
+    def keep(self, op: Op, inputs: list[Term]) -> list[Value]:
+        """Copy an operation as it is."""
         values, regions = [x.value for x in inputs], list(map(self.copy, op.regions))
         types = self._types(op.types)
         return self.writer.add(op.name, values, types, op.attributes, regions, op.shapes)

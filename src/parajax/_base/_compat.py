@@ -21,6 +21,9 @@ from ._messages import is_library_file
 
 JAX_VERSION: tuple[int, ...] = tuple(jax.__version_info__[:3])
 
+# JAX's own, even if the user goes on to set `jax.vmap = parajax.vmap`.
+jax_vmap = jax.vmap
+
 # Moved from `jax.core` to `jax.extend.core` in 0.10. Ends with support for 0.9.
 _core: Any = jax.extend.core if JAX_VERSION >= (0, 10) else jax.core
 get_opaque_trace_state = _core.get_opaque_trace_state
@@ -36,6 +39,14 @@ BATCHED_LAPACK_CAN_HANG = (0, 10) <= JAX_VERSION < (0, 11, 2)
 # cheap loop body is smaller. Ends with support for 0.11.
 SMALL_LOOPS_ARE_FUSED = JAX_VERSION >= (0, 12)
 
+
+# JAX's own LAPACK takes a pivot that is NaN for a failure, and SciPy's goes on with it. Ends with
+# support for 0.11.
+CHOLESKY_FAILS_AT_NAN = JAX_VERSION >= (0, 12)
+
+# Whether XLA takes `tile(constants, 2)` for a constant, and so multiplies by its reciprocal in
+# place of dividing. Ends with support for 0.11.
+TILES_ARE_FOLDED = JAX_VERSION < (0, 12)
 
 # A wrapper around `Jaxpr` until 0.12, which merges the two. Ends with support for 0.11.
 ClosedJaxpr: Any = vars(jax.extend.core).get("ClosedJaxpr", jax.extend.core.Jaxpr)

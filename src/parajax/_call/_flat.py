@@ -9,7 +9,7 @@ import numpy as np
 
 from .._base import _leaves
 from .._base._arrays import Array, PyTree
-from .._base._compat import is_sparse
+from .._base._compat import is_sparse, jax_vmap
 from ._arguments import Call, spread
 from ._options import Options
 from ._results import Result, take_apart
@@ -84,7 +84,7 @@ class Flat:
                 i: x for i, x in data.items() if fixed[i]
             }
 
-        has_rows, same = jax.vmap(row, 0, (0, None), self.one_row.axis_name)(index, mapped)
+        has_rows, same = jax_vmap(row, 0, (0, None), self.one_row.axis_name)(index, mapped)
         values, structure = seen[0]
         return structure.unflatten([{**has_rows, **same}.get(i, x) for i, x in enumerate(values)])
 

@@ -26,7 +26,7 @@ class RowTrace(NamedTuple):
         in_axes = [0, *(0 if x else None for x in self.mapped)]
         out_axes = [None if leaf.wanted is None else 0 for leaf in self.result.leaves]
         row = functools.partial(jax.core.eval_jaxpr, self.jaxpr, (), *consts)
-        return jax.vmap(row, in_axes, out_axes)(index, *operands), self.result
+        return _compat.jax_vmap(row, in_axes, out_axes)(index, *operands), self.result
 
     @property
     def keeps_rows_apart(self) -> bool:
@@ -35,9 +35,14 @@ class RowTrace(NamedTuple):
 
     @property
     def needs_no_vmap(self) -> bool:
-        """Whether it can stand for a batch of one as it is, in which a `cond` is still a branch."""
+        """Whether it can stand for a batch of one as it is, in which a `cond` is still a branch.
+
+        How many candidates `approx_max_k` leaves depends on the rank of its operand.
+        """
         return not self.jaxpr.effects and not any(
-            eqn.primitive.name == "custom_vmap_call" or _compat.is_callback(eqn)
+            eqn.primitive.name == "custom_vmap_call"
+            or (eqn.primitive.name == "approx_top_k" and not eqn.params["aggregate_to_topk"])
+            or _compat.is_callback(eqn)
             for eqn in _walk.all_equations(self.jaxpr)
         )
 

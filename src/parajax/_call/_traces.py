@@ -269,7 +269,9 @@ class Traces:
         """The function of one row without `vmap`, unless that gives it a meaning of its own."""
         if self._row is None or self.mixing is not None or not self._row.needs_no_vmap:
             return None
-        return Trace(1, *self._row[:3])
+        row = Trace(1, *self._row[:3])
+        pairs = zip(self.first.shapes, self.row_axes, strict=True)
+        return row if row.shapes == [x if axis is None else x[1:] for x, axis in pairs] else None
 
     def evaluator(self, trace: Trace) -> Callable[[Array, Sequence[Array]], list[Array]]:
         """A trace as a function of the row indices and the operands, then the captured arrays."""

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.experimental import checkify
 
 from .._base._arrays import Array
+from .._base._compat import jax_vmap
 from .._jaxprs import _context, _sizes
 from .._jaxprs._cost import Cost, read_cost
 from .._jaxprs._walk import Jaxpr
@@ -103,7 +104,7 @@ def batch(job: Job, batched: Mask, size: int) -> Job:
         in_axes = [int(p.mapped) if b else None for p, b in zip(job.inputs, batched, strict=True)]
         out_axes = [int(port.mapped) for port in job.outputs]
         func = functools.partial(function, index, weight)
-        return jax.vmap(func, in_axes, out_axes, axis_size=size)(*operands)
+        return jax_vmap(func, in_axes, out_axes, axis_size=size)(*operands)
 
     inputs = [grow(port) if b else port for port, b in zip(job.inputs, batched, strict=True)]
     outputs = list(map(grow, job.outputs))

@@ -13,6 +13,7 @@ import numpy as np
 from .._base._arrays import Array, PyTree, Shape
 from .._base._cache import RecentCache
 from .._base._checks import check_choice, check_count, is_integer
+from .._base._compat import jax_vmap
 from .._base._leaves import is_data
 from .._call._arguments import Call, Flattener, Parameters
 from .._call._options import Options
@@ -241,7 +242,7 @@ class Vectorized(Wrapper, Generic[P, R]):
         # A sparse array has its shape in a static field, which only `vmap` knows how to extend.
         fill = lambda ys: jax.tree.map(lambda x: x if is_data(x) else 0, results[0].fill(ys))  # noqa: E731
         for _ in grid:
-            fill = jax.vmap(fill)
+            fill = jax_vmap(fill)
         return (
             results[0]._replace(tree=jax.tree.structure(jax.eval_shape(fill, arrays))).fill(arrays)
         )

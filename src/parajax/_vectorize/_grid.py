@@ -11,6 +11,7 @@ import jax
 
 from .._base._arrays import Array, DType, Shape
 from .._base._cache import RecentCache
+from .._base._compat import jax_vmap
 from .._base._leaves import RowIndex
 from .._call._options import Options
 from .._core import _devices
@@ -44,7 +45,7 @@ class _Slabs:
         func = functools.partial(self.row, *consts)
         for axis, size in reversed(list(enumerate(self.inner, depth))):
             in_axes = [None if shape[axis] == 1 else 0 for shape in self.leading]
-            func = jax.vmap(func, in_axes, axis_size=size)
+            func = jax_vmap(func, in_axes, axis_size=size)
 
         def slab(index: Array, mapped: list[Array]) -> list[Array]:
             point = [
@@ -58,7 +59,7 @@ class _Slabs:
             return func(*operands)
 
         if not self.one_at_a_time:
-            return jax.vmap(slab)(index, mapped)
+            return jax_vmap(slab)(index, mapped)
         # With no `vmap`, a `cond` takes one branch, and any callback works.
         rows: list[Array] = jax.lax.map(lambda row: slab(*row), (index, mapped))
         return rows

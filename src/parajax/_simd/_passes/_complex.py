@@ -137,6 +137,14 @@ def _sqrt(a: Term, b: Term) -> Pair:
     return left("select", small, large), b.compare("LT", 0)("select", -height, height)
 
 
+def _rsqrt(a: Term, b: Term) -> Pair:
+    """Unlike in `_sqrt`, the sign of a zero does choose the side of the cut."""
+    real, imaginary = _divide(a.like(1), a.like(0), *_sqrt(a, b("abs")))
+    below = b("reinterpret", dtype=np.dtype(f"i{b.dtype.itemsize}")).compare("LT", 0)
+    at_zero = a.compare("EQ", 0)("and", b.compare("EQ", 0))
+    return at_zero("select", a.like(np.inf), real), below("select", -imaginary, imaginary)
+
+
 def _hyperbolic(x: Term) -> Pair:
     up, down = x("exponential_minus_one"), (-x)("exponential_minus_one")
     return (up + down) * 0.5 + 1, (up - down) * 0.5
@@ -195,7 +203,7 @@ FORMULAS: dict[str, Callable[..., tuple[Term, ...]]] = {
     "multiply": _multiply,
     "power": _power,
     "real": lambda a, b=None: (a,),
-    "rsqrt": lambda a, b: _divide(a.like(1), a.like(0), *_sqrt(a, b)),
+    "rsqrt": _rsqrt,
     "sign": _sign,
     "sine": _sin,
     "sqrt": _sqrt,

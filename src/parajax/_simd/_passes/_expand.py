@@ -19,14 +19,15 @@ def expand(graph: Region) -> Region:
 
 
 def _approx_top_k(rewriter: Rewriter, op: Op, inputs: list[Term]) -> list[Term]:
-    """On a CPU it is exact. Ties go to the first element, and NaN is the largest, as in `top_k`."""
+    """On a CPU it is exact. The largest are those of `top_k`, and the least those of `sort`."""
     writer, arrays, axis = rewriter.writer, inputs[:2], op["reduction_dim"]
     direction = op.regions[0].ops[-1]["direction"]
     with writer.region([Type((), x.dtype) for x in arrays for _ in range(2)]) as order:
-        a, b = order.params[:2]
-        order.results = [
-            writer.apply("compare", a, b, dtype=BOOL, direction=direction, total_order=True)
-        ]
+        a, b = (Term(writer, x) for x in order.params[:2])
+        if direction == "LT":  # both zeros are equal, and any NaN comes last
+            a, b = (x.compare("EQ", 0)("select", x.like(0), x) for x in (a, b))
+            a, b = (x.compare("NE", x)("select", x.like(np.nan), x) for x in (a, b))
+        order.results = [a("compare", b, dtype=BOOL, direction=direction, total_order=True).value]
     types = [Type(x.shape, x.dtype) for x in arrays]
     ordered = add("sort", arrays, types, [order], dimension=axis, is_stable=True)
     return [x.part(axis, 0, op.shape[axis]) for x in ordered]

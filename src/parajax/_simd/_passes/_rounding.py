@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from .._graph import F32, U16, Data, Op, Region, Type, Value, simple_reducer
+from ..._base._compat import TILES_ARE_FOLDED
+from .._graph import F32, U16, Data, Op, Region, Type, Value, invariants, simple_reducer
 from .._operations import MOVES
 
 _FOLDED: dict[str, Callable[..., Data]] = {
@@ -33,7 +34,7 @@ def use_constants(graph: Region) -> Region:
 
     def rewritten(op: Op) -> Iterator[Op]:
         if op.name == "while":
-            _pass_on_invariants(op, known)
+            known.update({param: known[x] for x, param in invariants(op) if x in known})
         if (data := _numbers(op, known)) is not None:
             known[op.outputs[0]] = data
         last = known.get(op.inputs[-1]) if op.name in ("divide", "power") else None
@@ -57,15 +58,6 @@ def use_constants(graph: Region) -> Region:
     return graph.with_ops(new for op in graph.ops for new in rewritten(op))
 
 
-def _pass_on_invariants(loop: Op, known: dict[Value, Data]) -> None:
-    cond, body = loop.regions
-    for value, tested, param, result in zip(
-        loop.inputs, cond.params, body.params, body.results, strict=True
-    ):
-        if value in known and result is param:
-            known[tested] = known[param] = known[value]
-
-
 def _numbers(op: Op, known: dict[Value, Data]) -> Data | None:
     if op.name == "constant":
         data: Data = op["value"].ravel()
@@ -74,7 +66,10 @@ def _numbers(op: Op, known: dict[Value, Data]) -> Data | None:
         return None
     inputs, dtype = [known[x] for x in op.inputs], op.types[0].dtype if op.types else None
     if op.name in MOVES:
-        return inputs[0]
+        is_repeated = op.inputs[0].size > inputs[0].size > 1
+        regroups = op.name == "reshape" and op.inputs[0].shape != op.outputs[0].shape
+        is_tile = is_repeated and (regroups or op.name == "reverse")
+        return None if is_tile and not TILES_ARE_FOLDED else inputs[0]
     if op.name == "widen":
         return np.asarray(inputs[0].view(op["format"]), F32)
     if op.name == "narrow":

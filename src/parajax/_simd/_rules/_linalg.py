@@ -6,6 +6,7 @@ Each serves real and complex matrices, under the real routine's name.
 import math
 from collections.abc import Callable, Iterable
 
+from ..._base._compat import CHOLESKY_FAILS_AT_NAN
 from .._emitter import Emitter, Rule
 from .._graph import Op, Shape, Value, regrouped
 from .._lanes import _arrays, _index, _math
@@ -92,7 +93,7 @@ def cholesky(loops: Loops, op: Op, a: Matrix, info: Matrix) -> None:
     @loops.over(0, a.shape[0])
     def _(j: Index) -> None:
         pivot = reduced(j, j).real
-        _report(loops, info, pivot <= 0, j)
+        _report(loops, info, ~(pivot > 0) if CHOLESKY_FAILS_AT_NAN else pivot <= 0, j)
         a[j, j] = root = pivot.call("sqrt")
         inverse = 1 / root
         loops.columns(a.T, j + 1)(lambda i: a.__setitem__((i, j), reduced(i, j) * inverse))

@@ -71,15 +71,22 @@ def _sweep(loops: Loops, a: Matrix, treat: Callable[[Scalar, Index, Index], None
         go_on_if(builder.any(changed.get() & builder.active) & (sweeps.get() < _MOST_SWEEPS))
 
 
-def _normalize(loops: Loops, a: Matrix) -> Scalar:
-    """Scale a matrix into a safe range, and return the factor. It is NaN unless all is finite."""
-
+def _largest(loops: Loops, a: Matrix, element: Callable[[Index, Index], Number]) -> Scalar:
     def row(i: Index, state: list[Scalar]) -> list[Scalar]:
-        return [loops.largest(0, a.shape[1], state[0], lambda j: a[i, j])]
+        return [loops.largest(0, a.shape[1], state[0], lambda j: element(i, j))]
 
-    (largest,) = loops.carry(0, a.shape[0], [a.zero.real], row)
-    scale = _math.is_finite(largest).select(safe_scale(largest), math.nan)
-    loops.fill(a, lambda i, j: a[i, j] * scale)
+    return loops.carry(0, a.shape[0], [a.zero.real], row)[0]
+
+
+def _normalize(loops: Loops, a: Matrix) -> Scalar:
+    """Scale a matrix into a safe range, and return the factor.
+
+    That is NaN unless all is finite, and the matrix is then zero.
+    """
+    largest = _largest(loops, a, lambda i, j: a[i, j])
+    is_finite = _math.is_finite(largest)
+    scale = is_finite.select(safe_scale(largest), math.nan)
+    loops.fill(a, lambda i, j: (a[i, j] * scale).where(is_finite, 0))
     return scale
 
 
@@ -142,8 +149,15 @@ def svd(
     """A QR factorization, and then rotations on both sides of its triangle."""
     (r, taus), builder = work, loops.builder
     a, u, vt = (a, u, vt) if a.shape[0] >= a.shape[1] else (a.T, vt.T, u.T)
+
+    def fatal(i: Index, j: Index) -> Number:
+        """With infinities on the diagonal alone, LAPACK gives finite vectors."""
+        return a[i, j].where(
+            _index.scalar(builder, i - j).ne(0) | _math.is_nan(a[i, j].largest()), 0
+        )
+
+    info[()] = (~_math.is_finite(_largest(loops, a, fatal))).to(info.zero.real.dtype)
     size, scale = a.shape[1], _normalize(loops, a)
-    info[()] = _math.is_nan(scale).to(info.zero.real.dtype)
     qr(loops, op, a, taus)
     loops.fill(r, lambda i, j: a[i, j].where(_index.scalar(builder, i - j) <= 0, 0))
     left, right = ([u.H], [vt]) if op["vectors"] else ([], [])

@@ -14,17 +14,16 @@ from .._base._messages import warn_at_caller
 from .._jaxprs import _context, _sizes, _walk
 from .._jaxprs._fingerprint import content_digest
 from .._jaxprs._formulas import Formulas
-from .._jaxprs._freeze import frozen
+from .._jaxprs._freeze import LARGE_BYTES, frozen
 from .._jaxprs._independence import Analysis, Dependence, Mixed, Rows
 from .._jaxprs._walk import Jaxpr
+from ._advice import add_advice
 from ._arguments import Call
 from ._flat import Flat
 from ._one_row import RowTrace, is_bound
 from ._results import Result, find_row_axis, not_one_per_row
 
 _PRIMES = (53, 59, 61, 67, 71, 79, 83, 89, 97, 101, 103, 107, 109, 113, 127, 131)
-# Smaller closed-over arrays are compiled in as constants, which saves placing them at each call.
-_LARGE_CONSTANT_BYTES = 1 << 20
 
 
 class Trace(NamedTuple):
@@ -51,6 +50,7 @@ class Traces:
     def __init__(self, flat: Flat, call: Call, rows: int, shard: int, *, keep_mesh: bool) -> None:
         self._flat, self._keep_mesh, self._types = flat, keep_mesh, call.types()
         self._traces: RecentCache[Trace] = RecentCache(8)
+        self._first_consts: list[Array] = []
         self._reference: Trace | None = None  # the first that results have come from
         self._result_varies, self.any_size = False, False
         self.only: int | None = None  # the one size for which it can be traced, if not the batch's
@@ -307,33 +307,12 @@ class Traces:
         try:
             jaxpr, consts = _context.trace_apart(arrays, types, keep_mesh=self._keep_mesh)
         except Exception as error:
-            self._add_advice(error)
+            add_advice(error, self._flat.structure.operands, self._types)
             raise
         if self._row is None:
-            jaxpr, consts = frozen(jaxpr, consts)
+            jaxpr, consts = frozen(jaxpr, consts, self._first_consts)
+            self._first_consts = self._first_consts or consts
         return Trace(1 if rows is None else rows, jaxpr, consts, results[0])
-
-    def _add_advice(self, error: Exception) -> None:
-        operands, text = self._flat.structure.operands, str(error)
-        numbers = [leaf for leaf in operands if leaf.is_number]
-        tables = [leaf.name for leaf in operands if leaf.is_table]
-        if "IO effects not supported in while_loop" in text:
-            raise ValueError(
-                "vmap cannot run an io_callback in a loop whose length depends on the row. Use "
-                "jax.pure_callback, or vectorize with batch_size=None."
-            ) from error
-        if tables and ("string indexing" in text or isinstance(error, AttributeError)):
-            raise TypeError(
-                f"`{tables[0]}` is a table, which reaches the function as one array, without its "
-                f"column names. Pass a dict of columns instead, as in `dict({tables[0]})`."
-            ) from error
-        if numbers and isinstance(error, TypeError) and "trace" in text.lower():
-            names = ", ".join(f"`{leaf.name}`" for leaf in numbers)
-            parameters = tuple(dict.fromkeys(leaf.parameter for leaf in numbers))
-            error.args = (
-                f"{error}\n\nShared numbers are traced: here, {names}. If one sets a shape or "
-                f"steers Python code, make it static, as in static_argnames={parameters}.",
-            )
 
 
 def _changes_otherwise(a: Trace, b: Trace) -> bool:
@@ -362,4 +341,4 @@ def _is_passed_in(constant: Array) -> bool:
     if not isinstance(constant, jax.Array):
         return False
     size = constant.size * constant.dtype.itemsize
-    return size >= _LARGE_CONSTANT_BYTES or len(constant.sharding.device_set) > 1
+    return size >= LARGE_BYTES or len(constant.sharding.device_set) > 1

@@ -8,14 +8,22 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from .._base._arrays import Array
-from .._base._compat import open_jaxpr
+from .._base._arrays import Array, aligned_empty
+from .._base._compat import open_jaxpr, without_trace_or_mesh
 from . import _walk
 from ._walk import Atom, Equation, Jaxpr
 
+# Smaller closed-over arrays are compiled in as constants, which saves placing them at each call.
+LARGE_BYTES = 1 << 20
 
-def frozen(jaxpr: Jaxpr, consts: Sequence[Array]) -> tuple[Jaxpr, list[Array]]:
-    """Inner jaxprs stay the same objects where they can, since JAX caches by their identity."""
+
+def frozen(
+    jaxpr: Jaxpr, consts: Sequence[Array], earlier: Sequence[Array]
+) -> tuple[Jaxpr, list[Array]]:
+    """The trace with copies. A large one of `consts` becomes a JAX array, or an `earlier` one.
+
+    Inner jaxprs stay the same objects where they can, since JAX caches by their identity.
+    """
 
     @functools.cache
     def rewrite(jaxpr: Jaxpr) -> Jaxpr:
@@ -35,7 +43,24 @@ def frozen(jaxpr: Jaxpr, consts: Sequence[Array]) -> tuple[Jaxpr, list[Array]]:
         invars = list(map(_atom, eqn.invars))
         return eqn if all(map(operator.is_, invars, eqn.invars)) else eqn.replace(invars=invars)
 
-    return rewrite(jaxpr), list(map(_copy, consts))
+    def constant(x: Array) -> Array:
+        if not _can_change(x) or x.size * x.dtype.itemsize < LARGE_BYTES:
+            return _copy(x)
+        if (same := next((y for y in earlier if _is_copy_of(y, x)), None)) is not None:
+            return same
+        with without_trace_or_mesh():
+            return jax.device_put(_copy(x))
+
+    return rewrite(jaxpr), list(map(constant, consts))
+
+
+def _is_copy_of(copy: Array, x: Array) -> bool:
+    is_held = isinstance(copy, jax.Array) and not isinstance(copy, jax.core.Tracer)
+    if not is_held or (copy.shape, copy.dtype) != (x.shape, x.dtype) or copy.committed:
+        return False
+    a, b = (np.ravel(np.asarray(y)).view(np.uint8) for y in (copy, x))
+    starts = range(0, len(a), LARGE_BYTES)  # so that no array of flags is as large as they are
+    return all(np.array_equal(a[i : i + LARGE_BYTES], b[i : i + LARGE_BYTES]) for i in starts)
 
 
 def _can_change(x: object) -> bool:
@@ -44,7 +69,12 @@ def _can_change(x: object) -> bool:
 
 
 def _copy(x: Array) -> Array:
-    return np.array(x) if _can_change(x) else x
+    if not _can_change(x):
+        return x
+    copy = aligned_empty(np.shape(x), x.dtype)  # so that compiled code can use it in place
+    copy[...] = x
+    copy.flags.writeable = False
+    return copy
 
 
 def _atom(x: Atom) -> Atom:

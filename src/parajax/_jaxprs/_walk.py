@@ -32,19 +32,28 @@ def inner_jaxprs(eqn: Equation) -> list[Jaxpr]:
     return list(map(open_jaxpr, holders(eqn)))
 
 
-def with_inner(
-    eqn: Equation, change: Callable[[Jaxpr], Jaxpr], constant: Callable[[Any], Any] = lambda x: x
-) -> Equation:
-    """`eqn` with each jaxpr that it holds changed, and each constant of such a jaxpr."""
+def with_holders(eqn: Equation, change: Callable[[Any], Any]) -> Equation:
+    """`eqn` with each of its `holders` changed."""
 
     def parameter(value: Any) -> Any:
-        if isinstance(value, ClosedJaxpr):
-            return ClosedJaxpr(change(value.jaxpr), list(map(constant, value.consts)))
         if isinstance(value, tuple) and any(open_jaxpr(item) is not None for item in value):
             return getattr(value, "_make", tuple)(map(parameter, value))
         return value if open_jaxpr(value) is None else change(value)
 
     return eqn.replace(params={name: parameter(value) for name, value in eqn.params.items()})
+
+
+def with_inner(
+    eqn: Equation, change: Callable[[Jaxpr], Jaxpr], constant: Callable[[Any], Any] = lambda x: x
+) -> Equation:
+    """`eqn` with each jaxpr that it holds changed, and each constant of such a jaxpr."""
+
+    def holder(value: Any) -> Any:
+        if isinstance(value, ClosedJaxpr):
+            return ClosedJaxpr(change(value.jaxpr), list(map(constant, value.consts)))
+        return change(value)
+
+    return with_holders(eqn, holder)
 
 
 def all_equations(jaxpr: Jaxpr) -> Iterator[Equation]:

@@ -18,6 +18,9 @@ from ._program import Program, read_program
 from ._reuse import Memo
 from ._widths import Widths, scratch_budget
 
+# In bytes. The factors of a long Fourier transform are computed sooner than they are compressed.
+_MOST_KEPT_TABLE = 2 << 20
+
 
 class Compiler:
     """`func` takes a row's number and the inputs. Raises `UnsupportedError`.
@@ -35,7 +38,7 @@ class Compiler:
         self._processor = _llvm.host()
         self._roles = tuple(mapped), tuple(by_row)
         lowered = lower(func, types)
-        self.results = lowered.results
+        self.results, self._data = lowered.results, lowered.data
         self._callbacks = Callbacks(lowered.callbacks) if lowered.callbacks else None
         self._memo = Memo(lowered.text(), self._roles, self._processor)
         self._lowered: Lowered | None = lowered  # until it is read
@@ -99,6 +102,11 @@ class Compiler:
 
     def _with_lanes(self, lanes: Lanes) -> Kernel:
         memo, name = self._memo, f"{lanes.per_part}x{lanes.parts}"
+
+        def keep(code: Code) -> None:
+            if len(code.table) <= _MOST_KEPT_TABLE:
+                memo.save(name, code.packed())
+
         with self._lock:
             if lanes not in self._kernels:
                 if (parts := memo.load(name)) is not None:
@@ -111,7 +119,8 @@ class Compiler:
                     self._processor,
                     lanes,
                     self._callbacks,
-                    lambda x: memo.save(name, x.packed()),
+                    self._data,
+                    keep,
                 )
             return self._kernels[lanes]
 

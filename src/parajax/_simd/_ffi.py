@@ -11,7 +11,6 @@ import ctypes
 import functools
 import hashlib
 import json
-import re
 import struct
 import threading
 import weakref
@@ -25,6 +24,7 @@ import numpy as np
 
 from .._base._arrays import Array, HostArray
 from .._base._cpu import usable_cores
+from ._ffi_header import version_if_fitting
 from ._kernel import Kernel, Sink
 from ._llvm import Library, Processor
 from ._runtime import FFI_VERSION, runtime
@@ -45,11 +45,10 @@ _reloaded: dict[int, Library] = {}
 
 @functools.cache
 def version() -> tuple[int, int] | None:
-    """The version of jaxlib's FFI, if it has our major version."""
+    """The version of jaxlib's FFI, if it has our major version and our handler fits it."""
     header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h")
-    text = header.read_text(encoding="utf-8") if header.exists() else ""
-    found = [int(x) for x in re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", text)]
-    return (found[0], found[1]) if len(found) == 2 and found[0] == FFI_VERSION[0] else None
+    found = version_if_fitting(header.read_text(encoding="utf-8") if header.exists() else "")
+    return found if found and found[0] == FFI_VERSION[0] else None
 
 
 def call(
@@ -65,11 +64,13 @@ def call(
     runtime().start_threads(threads)
     header, types = kernel.buffers(len(inputs), sinks, threads)
     operands = [_image(kernel), np.frombuffer(header, np.uint32), jnp.asarray(limits, jnp.int32)]
-    operands += [*inputs, kernel.table]
+    operands += [*inputs, *kernel.data, kernel.table]
     zeros = [jnp.zeros(*type_) for type_ in types[:-1] if padded]
     results = [jax.ShapeDtypeStruct(*type_) for type_ in (*types, ((), np.int32))]
     aliases = {len(operands) + i: i for i in range(len(zeros))}
-    target = jax.ffi.ffi_call(_TARGET, results, input_output_aliases=aliases)
+    target = jax.ffi.ffi_call(
+        _TARGET, results, has_side_effect=kernel.calls_back, input_output_aliases=aliases
+    )
     *outputs, _, status = target(*operands, *zeros)
     # With a constant flag, XLA drops its own version of the function before compiling it.
     failed = status != 0 if kernel.can_fail else jnp.array(False)

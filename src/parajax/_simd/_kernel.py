@@ -82,7 +82,10 @@ def write_code(program: Program, processor: Processor, lanes: Lanes) -> Code:
 
 
 class Kernel:
-    """It gives its code to `keep` when it has had to compile that."""
+    """Machine code for one program, with the constants and the callbacks of one function.
+
+    `data` follows the inputs of each call. `keep` gets the code once LLVM has made it.
+    """
 
     def __init__(
         self,
@@ -90,12 +93,13 @@ class Kernel:
         processor: Processor,
         lanes: Lanes,
         callbacks: Callbacks | None,
+        data: Sequence[HostArray],
         keep: Callable[[Code], None],
     ) -> None:
         self._library: Library | None = None
         self._lock = threading.Lock()
         self._given, self._callbacks, self._keep = code, callbacks, keep
-        self.source, self.can_fail = code.source, code.can_fail
+        self.source, self.can_fail, self.data = code.source, code.can_fail, data
         self.processor, self.lanes, self.scratch_bytes = processor, lanes.total, code.scratch_bytes
         self.table, self._table_address = aligned_with_address((len(code.table),), _BYTE)
         self.table[:] = np.frombuffer(code.table, np.uint8)
@@ -118,7 +122,7 @@ class Kernel:
         return self.compile().address("enter")
 
     def buffers(self, inputs: int, sinks: Sequence[Sink], threads: int) -> Buffers:
-        return _buffers(inputs, tuple(sinks), self.scratch_bytes, threads)
+        return _buffers(inputs + len(self.data), tuple(sinks), self.scratch_bytes, threads)
 
     def run(
         self,
@@ -132,7 +136,7 @@ class Kernel:
         `limits` are the first row, the stride, the stripe, the end and the first row's number.
         """
         header, types = self.buffers(len(inputs), sinks, threads)
-        read = [np.ascontiguousarray(x) for x in inputs]
+        read = [np.ascontiguousarray(x) for x in (*inputs, *self.data)]
         written, places = zip(*itertools.starmap(aligned_with_address, types), strict=True)
         addresses = [*(x.ctypes.data for x in read), self._table_address, *places]
         buffers = struct.pack(f"{len(addresses)}P", *addresses)

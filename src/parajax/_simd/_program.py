@@ -41,13 +41,13 @@ class Program:
 
 def read_program(lowered: Lowered, mapped: Sequence[bool], by_row: Sequence[bool]) -> Program:
     """The function takes a row's number and the inputs. Raises `UnsupportedError`."""
-    graph, refusals = read(lowered.module, RULES, _compiles)
+    graph, refusals = read(lowered, RULES, _compiles)
     summed = (x.dtype for x, own in zip(graph.results, by_row, strict=True) if not own)
     refusals += [Refusal(f"a sum over the rows in {dtype}") for dtype in summed if dtype in HALVES]
     graph = _passes.run(_passes.checked(graph, "reading"), _passes.COMMON)
     refuse([*refusals, *(op["refusal"] for op in graph.walk() if "refusal" in op.attributes)])
     refuse(Refusal(f"`{op.name}`") for op in graph.walk() if op.name not in RULES)
-    return Program(graph, tuple(mapped), tuple(by_row))
+    return Program(graph, (*mapped, *[False] * len(lowered.data)), tuple(by_row))
 
 
 def _compiles(op: Op) -> bool:

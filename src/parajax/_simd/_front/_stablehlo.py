@@ -6,12 +6,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 
 from ..._base._compat import host_callbacks, lower_with_constants_inside
 from .._graph import BOOL, HALVES, Attributes, Data, Op, Region, Type, UnsupportedError, Value
 from . import _refusals
+from ._data import TARGET, without_data
 from ._refusals import Refusal
 
 Mlir: TypeAlias = Any  # the bindings have no usable types
@@ -63,33 +65,47 @@ class Lowered(NamedTuple):
     module: Mlir
     callbacks: list[Callable[..., object]]
     results: list[Type]
+    data: list[Data]  # large constants, which the graph takes after the function's own inputs
 
     def text(self) -> str:
-        """With all constants, and without the user's lines."""
-        return str(self.module.operation.get_asm(enable_debug_info=False))
+        """All that the graph depends on. Of the locations, that is what each callback is for."""
+        purposes = []
+
+        def visit(op: Mlir) -> Mlir:
+            if op.name == "stablehlo.custom_call":
+                purposes.append((_is_for_debugging(op), _is_in_equinox(op)))
+            return ir.WalkResult.ADVANCE
+
+        if self.callbacks:
+            self.module.operation.walk(visit)
+        data = [(x.shape, x.dtype) for x in self.data]  # of which JAX may have dropped some
+        return f"{self.module.operation.get_asm(enable_debug_info=False)}{purposes}{data}"
 
 
 def lower(func: Callable[..., object], types: Sequence[object]) -> Lowered:
     traced = jax.jit(func, keep_unused=True).trace(*types)
     results = [Type(x.shape, x.dtype) for x in traced.jaxpr.out_avals]
+    closed, data = without_data(traced.jaxpr)
+    if data:
+        traced = jax.jit(jaxpr_as_fun(closed), keep_unused=True).trace(*types)
     lowered = lower_with_constants_inside(traced)
-    return Lowered(lowered.compiler_ir("stablehlo"), host_callbacks(lowered), results)
+    return Lowered(lowered.compiler_ir("stablehlo"), host_callbacks(lowered), results, data)
 
 
 def read(
-    module: Mlir, known: Container[str], compiles: Callable[[Op], bool]
+    lowered: Lowered, known: Container[str], compiles: Callable[[Op], bool]
 ) -> tuple[Region, list[Refusal]]:
     """The graph, and what rules the engine out even if no result depends on it.
 
     CHLO operations whose names are `known` are kept. An operation that the engine does not compile
     is named `refused`, and has its `refusal` as an attribute.
     """
-    with module.context:
+    with lowered.module.context:
         try:
-            return _Reader(module, known, compiles).main()
+            return _Reader(lowered, known, compiles).main()
         except _NeedsLegalizingError:
-            _legalize(module, known)
-            return _Reader(module, known, compiles).main()
+            _legalize(lowered.module, known)
+            return _Reader(lowered, known, compiles).main()
 
 
 class _NeedsLegalizingError(Exception):
@@ -130,13 +146,16 @@ def _is_kept(op: Mlir, known: Container[str]) -> bool:
 
 
 class _Reader:
-    def __init__(self, module: Mlir, known: Container[str], compiles: Callable[[Op], bool]) -> None:
+    def __init__(
+        self, lowered: Lowered, known: Container[str], compiles: Callable[[Op], bool]
+    ) -> None:
         self._known, self._compiles, self._count = known, compiles, 0
         self._functions = {
             ir.StringAttr(op.attributes["sym_name"]).value: op
-            for op in module.body.operations
+            for op in lowered.module.body.operations
             if op.operation.name == "func.func"
         }
+        self._data = {f"{TARGET}{i}": Value(x.shape, x.dtype) for i, x in enumerate(lowered.data)}
         self._types: dict[Mlir, Type] = {}
         self._calls: list[tuple[str, Mlir]] = []  # being inlined, with their places
         self._effects: list[Refusal] = []
@@ -144,6 +163,7 @@ class _Reader:
 
     def main(self) -> tuple[Region, list[Refusal]]:
         graph = self._region(self._functions["main"].regions[0], {})
+        graph.params += self._data.values()
         return graph, [*(Refusal(*x) for x in self._unknown_types.items()), *self._effects]
 
     def _region(self, region: Mlir, values: dict[Mlir, Value]) -> Region:
@@ -177,6 +197,9 @@ class _Reader:
             self._calls.pop()
             return results
         attributes = _attributes(op, name)
+        if (data := self._data.get(attributes.get("call_target_name", ""))) is not None:
+            self._type(op.result)  # which may be one that is refused
+            return [data]
         if name == "custom_call":
             name = _custom_name(attributes["call_target_name"])
         if name in _IDENTITIES:
@@ -200,7 +223,7 @@ class _Reader:
         if name == "approx_top_k":
             bodies = self._functions[op.attributes["called_computations"][0].value].regions
         new = Op(name, inputs, types, attributes, [self._region(x, values) for x in bodies], shapes)
-        ops.append(self._checked(new, op))
+        ops += (self._checked(x, op) for x in _in_the_operands_precision(new))
         return new.outputs
 
     def _checked(self, new: Op, op: Mlir) -> Op:
@@ -227,7 +250,7 @@ class _Reader:
     def _raises_for_equinox(self, op: Mlir) -> bool:
         """Whether a callback belongs to `equinox.error_if`, and so never returns."""
         inside = any(name.startswith("branched_error_if") for name, _ in self._calls)
-        return inside or bool(re.search(r"equinox[/\\]+_errors\.py", str(op.location)))
+        return inside or _is_in_equinox(op)
 
     def _type(self, value: Mlir) -> Type:
         kind = value.type
@@ -243,8 +266,23 @@ class _Reader:
         return _refusals.place([str(x.location) for x in (*(x for _, x in self._calls), op)])
 
 
+def _in_the_operands_precision(op: Op) -> list[Op]:
+    """XLA computes a product whose result is narrower than its operands, and then rounds it."""
+    if op.name != "dot_general":
+        return [op]
+    (shape, dtype), own = op.types[0], op.inputs[0].dtype
+    if own.itemsize <= dtype.itemsize and (own.kind in "biu" or dtype.kind not in "biu"):
+        return [op]
+    wide = op.but(types=[Type(shape, own)], outputs=None)
+    return [wide, Op("convert", wide.outputs, op.types, outputs=op.outputs)]
+
+
 def _is_for_debugging(op: Mlir) -> bool:
     return _refusals.primitive(str(op.location)) in ("debug_callback", "debug_print")
+
+
+def _is_in_equinox(op: Mlir) -> bool:
+    return bool(re.search(r"equinox[/\\]+_errors\.py", str(op.location)))
 
 
 def _repeats_a_callback(op: Op) -> bool:

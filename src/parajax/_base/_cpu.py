@@ -76,6 +76,11 @@ def use_cpu_devices(count: int | None = None) -> None:
         _set_variable("XLA_FLAGS", " ".join([flags, *added]).strip())
 
 
+def collectives_can_wait() -> bool:
+    """Whether XLA's time limit on devices that wait for each other has been lifted."""
+    return f"{_TIMEOUT_FLAGS[0]}={_WEEK}" in os.environ.get("XLA_FLAGS", "")
+
+
 def _set_variable(name: str, value: str) -> None:
     """XLA reads these from the environment alone. A note lets a child process tell them as ours."""
     note = _NOTE + name
@@ -133,9 +138,11 @@ def _quotas(root: Path) -> Iterator[float]:
                 groups.update([group, *group.parents])
     mount = root / "sys/fs/cgroup"
     for group in groups:
-        version_2 = [mount / group / "cpu.max"]
-        version_1 = [mount / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
-        for files in (version_2, version_1):
+        version_1 = [
+            [place / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
+            for place in mount.glob("*cpu*")  # such as `cpu,cpuacct`, which `cpu` may link to
+        ]
+        for files in ([mount / group / "cpu.max"], *version_1):
             # No limit is a missing file, "max" or -1.
             with contextlib.suppress(OSError, ValueError):
                 quota, period = map(int, " ".join(file.read_text() for file in files).split())

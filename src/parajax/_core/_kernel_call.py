@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -23,6 +24,8 @@ from ._once import Once
 # With this many, the last stripes to finish leave few threads idle.
 _STRIPES_PER_THREAD = 64
 _LINE_ROWS = 64  # so many rows of any dtype fill whole cache lines
+# In additions: a few seconds even for a scalar loop. XLA waits 40 for a device, and then aborts.
+_MOST_WORK_BEFORE_A_COLLECTIVE = 1e9
 
 
 def stripe(kernel: _simd.Kernel, rows: int, threads: int) -> int:
@@ -45,6 +48,7 @@ class _Call:
     sinks: tuple[_simd.Sink, ...]
     threads: int
     rows: int | None  # if it computes them all, and not a device's part
+    may_take_long: bool = False
 
     def __call__(self, limits: Array, *inputs: Array) -> list[Array]:
         parts, failed = _simd.call(
@@ -59,7 +63,8 @@ def on_all_rows(
 ) -> tuple[list[Array], Array]:
     """The outputs, and a flag that is set if they are void and XLA has to compute them."""
     size = stripe(kernel, rows, threads)
-    call = _Call(kernel, sinks(job, rows), threads, rows)
+    is_short = job.root.cost.bounded and job.work(rows) < _MOST_WORK_BEFORE_A_COLLECTIVE
+    call = _Call(kernel, sinks(job, rows), threads, rows, not is_short)
     limits = np.array([0, size, size, rows, 0], np.int32)
     *outputs, failed = _primitive.bind(limits, *operands, call=call)
     return outputs, failed
@@ -109,10 +114,35 @@ def _run_on_devices(count: int, inputs: Sequence[Array], call: _Call) -> list[Ar
         ]
         return [*joined, lax.pmax(failed, AXIS) if call.kernel.can_fail else failed]
 
+    return _on_each_device(count, on_device, inputs)
+
+
+def _run_once(count: int, inputs: Sequence[Array], call: _Call) -> list[Array]:
+    """The same with no collective, at the price of a call to Python on each device."""
+    rows = call.rows or 0
+    size = stripe(call.kernel, rows, call.threads)
+    once = Once(lambda xs: call.kernel.run(xs, call.sinks, call.threads, (0, size, size, rows, 0)))
+
+    def compute(_: object, outputs: Sequence[Array], *inputs: Array) -> None:
+        *targets, failed = map(np.asarray, outputs)
+        failed[...] = (parts := once(list(map(np.asarray, inputs)))) is None
+        for sink, target, y in zip(call.sinks, targets, parts or (), strict=False):
+            target[...] = y if sink.mapped else _sums.of_parts(list(y), sink.dtype)
+
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in _abstract_eval(call=call)]
+    on_device = buffer_callback(compute, types, has_side_effect=call.kernel.calls_back)
+    *outputs, failed = _on_each_device(count, on_device, inputs)
+    return [*outputs, failed if call.kernel.can_fail else jnp.array(False)]
+
+
+def _on_each_device(
+    count: int, func: Callable[..., list[Array]], inputs: Sequence[Array]
+) -> list[Array]:
     mesh = jax.sharding.AbstractMesh((count,), (AXIS,), axis_types=(jax.sharding.AxisType.Auto,))
     with jax.sharding.use_abstract_mesh(mesh):
-        run = jax.shard_map(on_device, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-        return list(run(*inputs))
+        return list(
+            jax.shard_map(func, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)(*inputs)
+        )
 
 
 def _lower(context: Any, *operands: Any, call: _Call) -> Any:
@@ -122,7 +152,9 @@ def _lower(context: Any, *operands: Any, call: _Call) -> Any:
     def run(limits: Array, *inputs: Array) -> list[Array]:
         if module.lowering_parameters.for_export or tuple(module.platforms) != ("cpu",):
             return _decline(call=call)
-        if count > 1 and call.threads > 1:
+        if count > 1 and call.may_take_long and not _cpu.collectives_can_wait():
+            return _run_once(count, inputs, call)
+        if count > 1 and (call.threads > 1 or call.kernel.calls_back):
             return _run_on_devices(count, inputs, call)
         return call(limits, *inputs)
 

@@ -5,6 +5,7 @@ used of both. This is no stored format: an entry of any other build is never fou
 """
 
 import contextlib
+import functools
 import hashlib
 import importlib
 import importlib.util
@@ -14,7 +15,8 @@ from pathlib import Path
 
 import jax
 
-from .._base._files import write_atomically
+from .._base import _signals
+from .._base._files import UNFINISHED_SUFFIX, patiently
 from .._base._messages import warn_at_caller
 
 _ENTRY, _USED = "-cache", "-atime"
@@ -46,7 +48,8 @@ def load(key: str) -> bytes | None:
         return None
     try:
         entry = (place / f"parajax-{key}{_ENTRY}").read_bytes()
-    except OSError:
+    except OSError as error:
+        _signals.raise_if_from_handler(error)
         return None
     if entry[:_CHECKSUM_BYTES] != _checksum(key, content := entry[_CHECKSUM_BYTES:]):
         return None
@@ -63,13 +66,15 @@ def save(key: str, content: bytes) -> None:
     path = place / f"parajax-{key}{_ENTRY}"
     try:
         place.mkdir(parents=True, exist_ok=True)
+        _remove_unfinished(place)
         with _room(path, len(entry)):
             _mark_used(path)  # first, since JAX fails on an entry that has no mark
-            write_atomically(path, lambda file: file.write(entry))
+            _write(path, entry)
     except OSError as error:
+        _signals.raise_if_from_handler(error)
         with contextlib.suppress(OSError):
-            if not path.exists():
-                _mark_of(path).unlink()
+            path.unlink(missing_ok=True)
+            _mark_of(path).unlink()
         if place not in _warned:
             _warned.add(place)
             warn_at_caller(
@@ -77,6 +82,21 @@ def save(key: str, content: bytes) -> None:
                 "the next process will compile it again. Make room there, or set "
                 "jax_compilation_cache_dir to a folder that can be written to."
             )
+
+
+def _write(path: Path, entry: bytes) -> None:
+    """In place, with no wait for the disk: half an entry fails its checksum, and is replaced."""
+    patiently(lambda: path.unlink(missing_ok=True))
+    with contextlib.suppress(FileExistsError), path.open("xb") as file:  # another process's will do
+        file.write(entry)
+
+
+@functools.cache
+def _remove_unfinished(place: Path) -> None:
+    """Release 0.2.0 wrote through temporary files, which a killed process left for good."""
+    for path in place.glob(f"*{UNFINISHED_SUFFIX}"):
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 def _mark_of(path: Path) -> Path:

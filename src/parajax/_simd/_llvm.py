@@ -50,14 +50,18 @@ class Processor(NamedTuple):
 
 def missing() -> str | None:
     """What keeps llvmlite from being used, if anything."""
-    remedy = "which is in the extra `simd`; run `pip install --upgrade llvmlite`"
     if importlib.util.find_spec("llvmlite") is None:
-        return f"the SIMD engine needs llvmlite, {remedy}"
+        return "the SIMD engine needs llvmlite, from the extra `simd`; run `pip install llvmlite`"
     import llvmlite
 
-    if tuple(map(int, llvmlite.__version__.split(".")[:2])) < _OLDEST:
-        return f"the SIMD engine needs llvmlite {_OLDEST[0]}.{_OLDEST[1]} or later, {remedy}"
-    return None
+    if tuple(map(int, llvmlite.__version__.split(".")[:2])) >= _OLDEST:
+        return None
+    need = f"the SIMD engine needs llvmlite {_OLDEST[0]}.{_OLDEST[1]} or later"
+    if importlib.util.find_spec("numba") is None:
+        return f"{need}; run `pip install --upgrade llvmlite`"
+    return (
+        f"{need}, which this Numba cannot use; run `pip install --upgrade numba`, which brings it"
+    )
 
 
 @functools.cache
@@ -83,7 +87,12 @@ def host() -> Processor:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # some systems tell the name alone
         features = ""
-    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    found = Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    if not found.is_arm or found.has("sve"):
+        return found
+    # A virtual machine may report SVE2 alone, or a name that implies SVE. LLVM would use both.
+    kept = [x for x in features.split(",") if x and not x.startswith(("+sve", "+sme"))]
+    return found._replace(features=",".join([*kept, "-sme", "-sve"]))
 
 
 def version() -> tuple[object, ...]:

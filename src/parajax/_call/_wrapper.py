@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -46,4 +47,27 @@ class Wrapper:
         for name in getattr(self, "__qualname__", "?").split("."):
             found = getattr(found, name, None)
         # Used as a decorator, it has taken over the name by which `func` would be pickled.
-        return self.__qualname__ if found is self else (type(self), self._recipe)
+        if found is not self:
+            return type(self), self._recipe
+        return (_remade, (self._maker,)) if self.__module__ == "__main__" else self.__qualname__
+
+    @functools.cached_property
+    def _maker(self) -> Callable[[], "Wrapper"]:
+        """A plain function, which `pickle` sends by its name, and cloudpickle with all it needs."""
+        kind, recipe = type(self), self._recipe
+
+        def make() -> Wrapper:
+            return kind(*recipe)
+
+        make.__module__, make.__qualname__ = self.__module__, f"{self.__qualname__}._maker"
+        _owners[make] = weakref.ref(self)
+        return make
+
+
+_owners: "weakref.WeakKeyDictionary[object, weakref.ref[Wrapper]]" = weakref.WeakKeyDictionary()
+
+
+def _remade(make: Callable[[], Wrapper]) -> Wrapper:
+    """Pickles name this function. A maker that came by its name stands for its own wrapper."""
+    owner = _owners[make]() if make in _owners else None
+    return make() if owner is None else owner

@@ -68,9 +68,10 @@ def read_manifest(folder: Path, *, alone: bool = True) -> Manifest | None:
 
 def _parse_manifest(folder: Path) -> Manifest:
     try:
-        manifest: Manifest = json.loads(patiently((folder / MANIFEST).read_bytes))
+        path = folder / MANIFEST
+        manifest: Manifest = {} if path.is_dir() else json.loads(patiently(path.read_bytes))
         ours = manifest["format"] == FORMAT
-    except (ValueError, TypeError, KeyError, RecursionError, IsADirectoryError):
+    except (ValueError, TypeError, KeyError, RecursionError):
         ours = False
     if not ours:
         raise refusal(folder, f"has a {MANIFEST} that is damaged or is not a checkpoint's")
@@ -213,7 +214,9 @@ def read_block(
         content = path.read_bytes()
     except FileNotFoundError:
         return None
-    except IsADirectoryError:
+    except OSError:  # for a folder, Windows has a `PermissionError`
+        if not path.is_dir():
+            raise
         problem = f"has a folder where the block {path.name} belongs"
         raise refusal(folder, problem, "Move it away, or choose") from None
     try:

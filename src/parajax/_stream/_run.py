@@ -1,10 +1,11 @@
 """A run: what calling a streamed function returns."""
 
+import atexit
 import contextlib
 import weakref
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
@@ -18,6 +19,17 @@ from ._store import Folder, MemoryStore, Store
 from ._worker import quiet_callbacks
 
 R = TypeVar("R")
+
+
+_iterated: "weakref.WeakSet[Run[Any]]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_runs() -> None:
+    """Later, an unfinished loop could neither import anything nor wait for its threads."""
+    for run in list(_iterated):
+        with contextlib.suppress(ValueError):  # a daemon thread is still in it
+            run.close()
 
 
 class RunOptions(NamedTuple):
@@ -78,6 +90,7 @@ class Run(Generic[R]):
 
     def __iter__(self) -> Iterator[tuple[slice, R]]:
         self._loops.add(loop := self._results())
+        _iterated.add(self)
         return loop
 
     def _results(self) -> Generator[tuple[slice, R], None, None]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._base import _processes
-from .._base._arrays import Array, HostArray
+from .._base._arrays import Array, DType, HostArray
 from .._base._messages import as_table, counted
 from .._core import _derive, _devices, _host, _launch, _planner
 from .._core._job import Job, Port, Task
@@ -26,7 +26,10 @@ _MOST_ROWS = 256
 _MOST_BYTES = 1 << 30  # XLA computes all rows of the sample at once
 _TRIALS = 4
 _PLAIN_ROUNDING = 32  # in units of the last place; a larger difference has to be explained
+_MOST_PLAIN_ROUNDING = 0.02  # of a value, whose last place in half precision is nearly half that
 _MARGIN = 16  # the engine rounds differently in every step, and a trial in few
+_MARGIN_IN_HALF_PRECISION = 4  # where a trial changes the second digit
+_GROSS = 0.1  # of a row's largest value; however it is explained, that is no mere rounding
 _CHAOS = 0.01  # of an output's usual size
 
 
@@ -78,13 +81,13 @@ def check(traced: TracedCall, task: Task, call: Call) -> Check:
         )
     if task.rows == 0:
         return Check("The batch is empty.", ())
-    most = min(max(_MOST_BYTES // max(job.cost.total_row_bytes, 1), 1), _MOST_ROWS)
+    most = Reference.most_rows(job)
     count = task.rows if job.whole else job.only_chunk or min(task.rows, most)
     picked = np.linspace(0, task.rows - 1, count).round().astype(int)
     on_host = (_processes.to_host(x) if isinstance(x, jax.Array) else x for x in operands)
     inputs = [x[picked] if port.mapped else x for port, x in zip(job.inputs, on_host, strict=True)]
 
-    reference = _Reference(job, inputs, count)
+    reference = Reference(job, inputs, range(count))
     schedule = _planner.schedule(job, task.rows, _devices.at_top_level(task, operands)[0])
     actual = schedule.kernel and _host.run_kernel(job, schedule, inputs, count)
     actual = actual or _launch.launch(task._replace(rows=count), inputs)
@@ -98,13 +101,19 @@ def check(traced: TracedCall, task: Task, call: Call) -> Check:
     return Check(f'engine="{schedule.engine}" against plain XLA, on {rows}:', differences)
 
 
-class _Reference:
-    """XLA's results for all rows at once."""
+class Reference:
+    """XLA's results for all rows of `inputs` at once, which have these `numbers` in their batch."""
 
-    def __init__(self, job: Job, inputs: Sequence[HostArray], rows: int) -> None:
-        self._inputs = inputs
+    @staticmethod
+    def most_rows(job: Job) -> int:
+        return min(max(_MOST_BYTES // max(job.cost.total_row_bytes, 1), 1), _MOST_ROWS)
+
+    def __init__(self, job: Job, inputs: Sequence[HostArray], numbers: Sequence[int]) -> None:
+        self._inputs, rows = inputs, len(numbers)
+        is_coarse = any(_is_half(port.dtype) for port in (*job.inputs, *job.outputs))
+        self.margin = _MARGIN_IN_HALF_PRECISION if is_coarse else _MARGIN
         self._jaxpr, consts = _derive.trace_chunk(job, rows)
-        self._fixed = [*consts, np.arange(rows, dtype=np.int32), np.ones(rows, np.float32)]
+        self._fixed = [*consts, np.array(numbers).astype(np.int32), np.ones(rows, np.float32)]
         run = jax.jit(functools.partial(jax.core.eval_jaxpr, self._jaxpr, ()))
         self.outputs = list(map(np.asarray, run(*self._fixed, *inputs)))
 
@@ -120,44 +129,58 @@ class _Reference:
         return trials
 
 
+def _is_half(dtype: DType) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating)) and dtype.itemsize <= 2
+
+
+def plain_rounding(dtype: DType) -> float:
+    """The relative difference that needs no explaining."""
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return 0.0
+    return min(_PLAIN_ROUNDING * float(jnp.finfo(dtype).eps), _MOST_PLAIN_ROUNDING)
+
+
 def _nudged(x: HostArray, random: np.random.Generator) -> HostArray:
     """Away from zero, so that a whole number is still truncated to itself."""
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         return x
-    factor = 1 + float(jnp.finfo(x.dtype).eps) * random.integers(1, 5, x.shape)
+    factor = 1 + float(jnp.finfo(x.dtype).eps) * random.integers(
+        1, 3 if _is_half(x.dtype) else 5, x.shape
+    )
     with np.errstate(all="ignore"):
         return np.asarray(x * factor).astype(x.dtype)
 
 
 def _compare(
-    name: str, port: Port, actual: HostArray, reference: _Reference, place: int
+    name: str, port: Port, actual: HostArray, reference: Reference, place: int
 ) -> Difference:
     def has_rows(x: Array) -> Array:
         return x.reshape(len(x) if port.mapped else 1, -1)
 
     expected = has_rows(reference.outputs[place])
-    gap, magnitude = _distance(has_rows(actual), expected), np.abs(_wide(expected))
+    gap, magnitude = distance(has_rows(actual), expected), np.abs(_wide(expected))
     magnitude = np.where(np.isfinite(magnitude), magnitude, 0)
     size, largest = float(magnitude.sum() / max(magnitude.size, 1)), float(gap.max(initial=0))
-    unit = float(jnp.finfo(port.dtype).eps) if port.is_inexact else 0.0
     usual = magnitude.mean(1, keepdims=True) if magnitude.size else 0
-    excess = (gap - _PLAIN_ROUNDING * unit * (magnitude + usual)).max(1, initial=0)
+    excess = (gap - plain_rounding(port.dtype) * (magnitude + usual)).max(1, initial=0)
     if not excess.any():
         return Difference(name, largest, size, ROUNDING if largest else EQUAL)
 
     noise = np.zeros(len(expected))
     for trial in reference.trials:
-        noise = np.maximum(noise, _distance(has_rows(trial[place]), expected).max(1))
-    unexplained, jumps = excess > _MARGIN * noise, noise > _CHAOS * size
+        noise = np.maximum(noise, distance(has_rows(trial[place]), expected).max(1))
+    unexplained, jumps = excess > reference.margin * noise, noise > _CHAOS * size
     if not unexplained.any():
         verdict = UNKNOWN if largest > _CHAOS * size else ROUNDING
     else:
         # A row on an edge, such as one more step of a loop, jumps by luck. So other rows stand in.
-        alike = np.count_nonzero(_MARGIN * noise >= np.median(excess[unexplained]))
-        if np.count_nonzero(unexplained) > 2 * alike or largest > _MARGIN * noise.max():
+        alike = np.count_nonzero(reference.margin * noise >= np.median(excess[unexplained]))
+        if np.count_nonzero(unexplained) > 2 * alike or largest > reference.margin * noise.max():
             verdict = DIFFERS
         else:
             verdict = UNKNOWN if jumps.any() else ROUNDING
+    if verdict == ROUNDING and (excess > _GROSS * magnitude.max(1)).any():
+        verdict = UNKNOWN
     return Difference(name, largest, size, verdict)
 
 
@@ -165,7 +188,7 @@ def _wide(x: HostArray) -> HostArray:
     return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
 
 
-def _distance(a: HostArray, b: HostArray) -> HostArray:
+def distance(a: HostArray, b: HostArray) -> HostArray:
     """Zero where both are the same, and infinite where just one is NaN."""
     with np.errstate(all="ignore"):
         gap = np.nan_to_num(np.abs(_wide(a) - _wide(b)), nan=np.inf, posinf=np.inf)

@@ -57,7 +57,7 @@ def masked(p):
 STARTS = np.linspace(0.1, 0.9, 400, dtype="f4")
 
 
-def begun_by_0_1(name, tmp_path, monkeypatch):
+def begun_earlier(name, tmp_path, monkeypatch):
     """A copy of a sample, and its files. A digest holds for one version of JAX."""
     folder = shutil.copytree(SAMPLES / f"checkpoint-v2-{name}", tmp_path / "copy")
     with np.load(min(folder.glob("*.npz"))) as block:
@@ -68,7 +68,7 @@ def begun_by_0_1(name, tmp_path, monkeypatch):
 
 
 def test_a_chaotic_run_of_0_1_goes_on(tmp_path, monkeypatch):
-    folder, files = begun_by_0_1("chaotic", tmp_path, monkeypatch)
+    folder, files = begun_earlier("chaotic", tmp_path, monkeypatch)
     saved, func = parajax.load(folder), parajax.vmap(chaotic, engine="simd")
     assert 0 < saved.done.sum() < 400
     with pytest.warns(UserWarning, match="SIMD engine, and the rest .* rounds differently"):
@@ -79,7 +79,7 @@ def test_a_chaotic_run_of_0_1_goes_on(tmp_path, monkeypatch):
 
 
 def test_the_wrong_rows_of_0_1_load_but_get_no_company(tmp_path, monkeypatch):
-    folder, files = begun_by_0_1("mask", tmp_path, monkeypatch)
+    folder, files = begun_earlier("mask", tmp_path, monkeypatch)
     saved = parajax.load(folder)
     assert saved.done[0]
     assert abs(saved.results[0] - masked(STARTS[0])) > 0.1
@@ -91,7 +91,7 @@ def test_the_wrong_rows_of_0_1_load_but_get_no_company(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("row", [masked, chaotic])
-def test_rows_of_0_1_are_checked_only_for_a_mask(row, tmp_path):
+def test_right_rows_of_0_1_pass(row, tmp_path):
     """Right rows with a mask pass. For chaos, the stored rows are made to round differently."""
     streamed = parajax.stream(parajax.vmap(row, engine="simd"), checkpoint=tmp_path)
     streamed(STARTS[:100]).collect()
@@ -127,3 +127,42 @@ def test_a_run_that_began_on_the_row_engine(tmp_path):
     on_row = parajax.vmap(diffused, engine="row")(x)
     np.testing.assert_array_equal(result, np.where(saved.done, saved.results, on_row))
     assert_same(jnp.asarray(result), jax.vmap(diffused)(x), 1e-4)
+
+
+def mean_wave(rate):
+    return jnp.mean(0.1 * jnp.exp(1j * rate * jnp.arange(2e6) / 2e6))
+
+
+def chaotic_sum(x):
+    return chaotic(jnp.mean(jnp.sin(x * jnp.arange(3000.0)) ** 2))
+
+
+RATES = np.linspace(0.001, 0.002, 12, dtype="f4")
+
+
+@pytest.mark.parametrize("setting", ["auto", "xla"])
+def test_the_wrong_rows_of_0_2_load_but_get_no_company(setting, tmp_path, monkeypatch):
+    folder, files = begun_earlier("drift", tmp_path, monkeypatch)
+    monkeypatch.setenv("PARAJAX_ENGINE", setting)
+    saved = parajax.load(folder)
+    assert saved.done.tolist() == [True] * 4 + [False] * 8
+    assert abs(saved.results[0].real - 0.0985) < 1e-4  # for 0.1
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*goes on with xla")
+        with pytest.raises(ValueError, match=r"has wrong rows: for row 0.*0\.2\.0.*new folder"):
+            parajax.stream(parajax.vmap(mean_wave), checkpoint=folder)(RATES).collect()
+    assert {path: path.read_bytes() for path in folder.iterdir()} == files
+
+
+@pytest.mark.parametrize("setting", ["auto", "xla"])
+def test_a_chaotic_run_of_0_2_goes_on_though_its_sums_round_differently(
+    setting, tmp_path, monkeypatch
+):
+    folder, _ = begun_earlier("chaotic-sum", tmp_path, monkeypatch)
+    monkeypatch.setenv("PARAJAX_ENGINE", setting)
+    saved, again = parajax.load(folder), parajax.vmap(chaotic_sum, engine="simd")(STARTS)
+    assert np.abs(saved.results - again)[saved.done].max() > 0.1
+    with pytest.warns(UserWarning, match="rounds differently"):
+        result = parajax.stream(parajax.vmap(chaotic_sum), checkpoint=folder)(STARTS).collect()
+    np.testing.assert_array_equal(result[saved.done], saved.results[saved.done])
+    assert parajax.load(folder).done.all()

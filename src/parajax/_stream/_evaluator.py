@@ -18,12 +18,11 @@ from .._core import _devices, _host, _planner
 from .._core._devices import Device
 from .._core._job import Engine, Job, kept_with_job
 from .._core._plan import Schedule
-from .._jaxprs import _walk
 from .._jaxprs._fingerprint import digest
 from ._inputs import open_inputs
 
-# How a setting goes on after the build.
-CHUNKS_OF, ENGINE_OF_0_1 = ", chunks of ", ", SIMD engine"
+# How a setting on XLA goes on after the build.
+CHUNKS_OF = ", chunks of "
 
 
 class FailingRowError(ValueError):
@@ -87,12 +86,6 @@ class Evaluator:
             return f"{self.build}{CHUNKS_OF}{self.chunk}"
         return f"{self.build}, {self.engine} engine of parajax {VERSION}"
 
-    @property
-    def closes_over_flags(self) -> bool:
-        first = self.traced.traces.first
-        constants = (*first.consts, *_walk.constants(first.jaxpr))
-        return any(getattr(x, "dtype", None) == np.bool_ and x.size > 1 for x in constants)
-
     @functools.cached_property
     def program_digest(self) -> str:
         traces = self.traced.traces
@@ -116,6 +109,11 @@ class Evaluator:
         """The mapped inputs' rows, at most `capacity` of them."""
         with jax.enable_x64(self._x64):
             return [x.read(start, stop) for x in self.inputs if x.axis is not None]
+
+    def inputs_of(self, rows: Sequence[int]) -> list[HostArray]:
+        """All of the job's inputs, for some rows."""
+        pieces = zip(*(self.read(row, row + 1) for row in rows), strict=True)
+        return self._operands(self._shared, list(map(np.concatenate, pieces)))
 
     def _operands(self, shared: Sequence[Array], pieces: Sequence[Array]) -> list[Array]:
         sources = iter(shared), iter(pieces)

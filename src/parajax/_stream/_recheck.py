@@ -4,6 +4,7 @@ import copy
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,15 @@ class DifferenceError(Exception):
     pass
 
 
+class Row(NamedTuple):
+    """A row's value for each output, as it was stored and as it comes out now."""
+
+    number: int
+    setting: str  # of its block
+    old: list[HostArray]
+    new: list[HostArray]
+
+
 class Recheck:
     """Each method raises `DifferenceError` at the first stored value that it cannot repeat."""
 
@@ -46,29 +56,45 @@ class Recheck:
                     self._compare_row(block, row, stored)
 
     def thoroughly(self, spans: Sequence[Span]) -> None:
-        """Rows from all over the blocks, in an order that covers them evenly at any point."""
+        """Rows from all over the blocks, and the sums of the blocks that they are in."""
+        outputs, summed = self._evaluator.outputs, set()
+        for block, row in self._sample(spans):
+            if not all(x.is_reduced for x in outputs):
+                stored = zip(outputs, block.values, strict=True)
+                self._compare_row(
+                    block, row, [None if x.is_reduced else y[row - block.start] for x, y in stored]
+                )
+            if any(x.is_reduced for x in outputs) and block.start not in summed:
+                summed.add(block.start)
+                self._compare_totals(block)
+
+    def recomputed(self, spans: Sequence[Span]) -> list[Row]:
+        """Rows from all over the blocks. A block with a sum has only its samples to offer."""
+        found, has_sums = dict[int, Row](), any(x.is_reduced for x in self._evaluator.outputs)
+        for block, row in self._sample(spans):
+            rows = (
+                block.samples if has_sums else {row: [y[row - block.start] for y in block.values]}
+            )
+            for number in rows.keys() - found.keys():
+                new = [y[0] for y in self._compute(self._evaluator, number, number + 1)]
+                found[number] = Row(number, block.setting, list(map(np.array, rows[number])), new)
+        return list(found.values())
+
+    def _sample(self, spans: Sequence[Span]) -> Iterator[tuple[Block, int]]:
+        """Good rows, in an order that covers the blocks evenly whenever the time is up."""
         if not spans:
             return
-        outputs, deadline = self._evaluator.outputs, time.monotonic() + _SECONDS
+        deadline, block = time.monotonic() + _SECONDS, None
         ends = np.cumsum([stop - start for start, stop in spans])
         places = np.unique(np.linspace(0, ends[-1] - 1, _ROWS).round().astype(int))
-        summed, block = set(), None
         for place in places[list(_spread(len(places)))]:
             number = int(np.searchsorted(ends, place, "right"))
             span, row = spans[number], int(spans[number][1] - (ends[number] - place))
             block = block if block is not None and block.start == span[0] else self._load(span)
             if time.monotonic() > deadline:
                 return
-            if block is None or row in block.failures:
-                continue
-            if not all(x.is_reduced for x in outputs):
-                stored = zip(outputs, block.values, strict=True)
-                self._compare_row(
-                    block, row, [None if x.is_reduced else y[row - span[0]] for x, y in stored]
-                )
-            if any(x.is_reduced for x in outputs) and span not in summed:
-                summed.add(span)
-                self._compare_totals(block)
+            if block is not None and row not in block.failures:
+                yield block, row
 
     def _like(self, block: Block) -> Evaluator:
         """With the same rounding, even chaos repeats itself."""
@@ -158,10 +184,10 @@ def _compare(
         ).all():
             return
     raise DifferenceError(
-        f"the function gives other values: for {where}, `{output.name}` was {_brief(old)} "
-        f"({block.setting}), and is now {_brief(new)}"
+        f"the function gives other values: for {where}, `{output.name}` was {brief(old)} "
+        f"({block.setting}), and is now {brief(new)}"
     )
 
 
-def _brief(value: HostArray) -> str:
+def brief(value: HostArray) -> str:
     return np.array2string(np.asarray(value).ravel(), threshold=6)

@@ -15,12 +15,14 @@ from .._base._files import UNFINISHED_SUFFIX
 from .._base._messages import counted, warn_at_caller
 from .._core._engines import RefusalError, requested
 from .._core._job import COMPILED
-from . import _format, _identity
+from . import _format, _identity, _old_faults
 from ._block import Block
-from ._evaluator import CHUNKS_OF, ENGINE_OF_0_1, Evaluator
+from ._evaluator import CHUNKS_OF, Evaluator
 from ._format import Manifest, Span
 from ._lock import Lock
 from ._recheck import DifferenceError, Recheck
+
+_SEE_THE_NOTE = "the manual's upgrade note says which results of 0.1 and 0.2.0 may be wrong"
 
 
 @dataclasses.dataclass
@@ -187,15 +189,10 @@ class Folder:
             Recheck(evaluator, lambda span: self.load(*span)),
             evaluator.program_digest,
         )
-        early = [span for span, x in origins.items() if x[0].endswith(ENGINE_OF_0_1)]
-        try:
-            recheck.thoroughly(early if early and evaluator.closes_over_flags else [])
-        except DifferenceError as error:
-            raise ValueError(
-                f"{name} was written by the SIMD engine of parajax 0.1, which could misread an "
-                f"array of bools that the function closes over, and {error}. Its rows cannot be "
-                "trusted, so compute them again in a new folder."
-            ) from error.__cause__
+        releases = {span: _old_faults.faulty_release(x[0]) for span, x in origins.items()}
+        early = {span: release for span, release in releases.items() if release}
+        changed = [span for span, x in origins.items() if x[1] != digest]
+
         # What a compiled engine has computed had no callback, so the digest vouches for it.
         rounded = {
             span: setting
@@ -204,13 +201,22 @@ class Folder:
         }
         try:
             recheck.lightly([span for span in origins if span not in rounded])
-            recheck.thoroughly([span for span, x in origins.items() if x[1] != digest])
+            recheck.thoroughly(changed)
+            checked, old_rows = recheck.rows, recheck.recomputed(list(early))
         except DifferenceError as error:
-            raise self._another_job(str(error)) from error.__cause__
+            doubt = f". If the function is the same, the stored rows are wrong; {_SEE_THE_NOTE}"
+            raise self._another_job(str(error) + doubt * bool(early)) from error.__cause__
+        try:
+            _old_faults.check(evaluator, old_rows)
+        except DifferenceError as error:
+            raise ValueError(
+                f"{name} has wrong rows: {error}. They are from parajax {min(early.values())}; "
+                f"{_SEE_THE_NOTE}. Compute them again in a new folder."
+            ) from None
         if any(program not in (digest, None) for _, program in origins.values()):
             warn_at_caller(
                 "the function, the data that it closes over or the version of JAX has changed "
-                f"since rows were stored in {name}. {counted(recheck.rows, 'row')} came out the "
+                f"since rows were stored in {name}. {counted(checked, 'row')} came out the "
                 "same when computed again, so the run goes on. If others could differ, choose "
                 "another folder."
             )
@@ -219,7 +225,7 @@ class Folder:
                 f"the rows in {name} were computed with {next(iter(rounded.values()))}, and the "
                 f"rest will be with {evaluator.setting}, which rounds differently. The function is "
                 "the same, so the run goes on."
-                + " The manual's upgrade note says which results of 0.1 may be wrong."
+                + f" Those that were checked are right, but {_SEE_THE_NOTE}."
                 * bool(early)
             )
 

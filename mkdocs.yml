@@ -23,7 +23,7 @@ nav:
   - Recipes: recipes.md
   - Coming from other maps: migrating.md
   - Limits and common errors: limits.md
-  - Upgrading from 0.1: upgrading.md
+  - Upgrading: upgrading.md
   - API reference: api.md
   - Checkpoint format: checkpoint-format.md
   - Architecture: architecture.md

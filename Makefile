@@ -18,13 +18,28 @@ ARM_PYTHON := 3.12
 ARM := $(abspath $(ARM_ENV))
 ARM_EMULATED := $(ARM)/python/bin/python-emulated
 
-.PHONY: demo test test-arm check docs bench pictures
+# Compilers allocate all the time. Tests take a tenth less if glibc keeps its memory, in huge pages.
+MALLOC := glibc.malloc.hugetlb=1:glibc.malloc.top_pad=0x4000000:glibc.malloc.tcache_count=1000
+PYTEST := PYTHONDONTWRITEBYTECODE= GLIBC_TUNABLES=$(MALLOC):glibc.malloc.mmap_threshold=0x2000000 \
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# A process has one number of devices, so the compiler's tests get a run of their own. ARGS may
+# leave one of the two with no test, for which pytest's status is 5.
+define run_tests
+	$(PYTEST) $(1) --devices=1 $(ARGS); one=$$?; \
+	$(PYTEST) $(1) --devices=4 $(ARGS); case $$one$$? in 00|05|50) ;; *) exit 1;; esac
+endef
+
+.PHONY: demo test test-slow test-arm check docs bench pictures
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(call run_tests,-m "not slow" --ignore tests/test_libraries.py)
+
+test-slow: $(VENV)/has-test
+	$(call run_tests,-m slow --optimize-xla)
 
 # Needs Linux with `qemu-aarch64` (Debian's qemu-user) and `micromamba`. ARGS replaces the
 # default, which is all tests of the engine. Emulation is too slow for pytest's time limit.
@@ -38,6 +53,7 @@ check: $(VENV)/has-check
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy tests/typed_calls.py
 	$(BIN)/lint-imports --no-cache
 
 docs: $(VENV)/has-docs

@@ -31,6 +31,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "")  # so that what `use_cpu_devices` adds is undone
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:1 of 3 rows failed")
 @pytest.mark.parametrize("name", sorted(name for name in PAGES if blocks(PAGES[name])))
 def test_page(name):
@@ -67,6 +68,7 @@ def run_script(name):
         from unittest import mock
         from parajax._core import _host
 
+        parajax._base._cpu.usable_cores = lambda: machine.CORES
         with mock.patch.object(_host, "run_kernel", wraps=_host.run_kernel) as engine:
             runpy.run_path({path!r})
         assert engine.called
@@ -74,11 +76,13 @@ def run_script(name):
     return run_child(code, devices=None).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ode_sweep", "curve_fits", "mcmc_chains"])
 def test_script(name, tmp_path):
     run_script(name)
     assert (tmp_path / f"{name}.png").stat().st_size > 10_000
 
 
+@pytest.mark.slow
 def test_demo():
     assert "speed-up" in run_script("demo")

@@ -17,6 +17,8 @@ from helpers import assert_same, needs, normal, on_simd, rows
 import parajax
 from parajax import RowMixingWarning, parallelize
 
+pytestmark = pytest.mark.slow
+
 
 def solve(rate, start, solver, **options):
     return diffrax.diffeqsolve(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, halvings, never_light, rows  # noqa: F401
+from helpers import assert_same, halvings, never_light, rows, seeds  # noqa: F401
 from jax import lax
 
 import parajax
@@ -37,7 +37,7 @@ def scaled(w, x):
 scaled.defvjp(lambda w, x: (scaled(w, x), (w, x)), lambda r, g: (2 * r[1] * g, r[0] * g))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", seeds(range(24), quick=4))
 def test_random_axes_and_derivatives(seed):
     draw = random.Random(seed)
     size = draw.choice([1, 3, 7])

@@ -11,6 +11,8 @@ import parajax
 from parajax._simd import _reuse
 from parajax._simd._front import _stablehlo
 
+pytestmark = pytest.mark.usefixtures("optimized_xla")
+
 MASK, T = np.arange(100) % 3 == 0, np.linspace(0, 1, 100, dtype="f4")
 
 

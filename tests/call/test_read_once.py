@@ -106,6 +106,7 @@ ROWS = {
 }
 
 
+@pytest.mark.usefixtures("optimized_xla")
 @pytest.mark.parametrize("seed", range(6))
 def test_no_history_changes_a_bit(seed):
     draw, x = random.Random(seed), jnp.asarray(normal(3000, 32))

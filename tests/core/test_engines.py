@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Spy, assert_same, compiles, halvings, normal, on_simd, rows
+from helpers import Spy, assert_same, compiles, halvings, normal, on_simd, rows, xla_spoilt
 from jax import lax
 from jax.experimental import checkify, io_callback
 
@@ -114,15 +114,12 @@ TRANSFORMATIONS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-@pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_transformations(name, outer):
+def test_transformations(name):
     transform, w, x = TRANSFORMATIONS[name], W / 3, X[:101]
-    with compiles() as seen:
-        result = outer(transform(simd()))(w, x)
-    assert "simd" in seen or (
-        outer is jax.jit and "parajax_" in jax.jit(transform(simd())).lower(w, x).as_text()
-    )
-    assert_same(result, jax.jit(transform(plain))(w, x), 1e-3, 1e-3)
+    expected = jax.jit(transform(plain))(w, x)
+    with xla_spoilt():
+        results = {"eager": transform(simd())(w, x), "jit": jax.jit(transform(simd()))(w, x)}
+    assert_same(results, dict.fromkeys(results, expected), 1e-3, 1e-3)
 
 
 @pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit"])
@@ -224,6 +221,7 @@ def test_a_rows_error_is_the_usual_one():
     assert "x is negative" in run.failures[211]
 
 
+@pytest.mark.slow
 def test_an_ode_sweep_and_its_gradient():
     def decay(rate):
         term, controller = (

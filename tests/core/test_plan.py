@@ -176,6 +176,7 @@ def test_with_one_device_auto_runs_what_it_leaves_to_xla_whole():
         """
         import warnings
         warnings.simplefilter("error")
+        parajax._base._cpu.usable_cores = lambda: machine.CORES
         x = np.random.default_rng(0).standard_normal((64, 40, 40)).astype("float32")
         row = lambda x: jnp.linalg.eigvals(x @ x.T).real.max()
         np.testing.assert_allclose(parajax.vmap(row)(x), jax.vmap(row)(x), rtol=1e-4)

@@ -1,14 +1,14 @@
 """Two real processes with two CPU devices each, on loopback."""
 
+import concurrent.futures
 import ipaddress
 import signal
 import socket
-import subprocess
 import textwrap
 
 import numpy as np
 import pytest
-from helpers import Spy, assert_same, child_command, child_environment
+from helpers import QUICK_XLA, Spy, assert_same, run_child
 
 from parajax import stream
 
@@ -42,20 +42,14 @@ def run_pair(code, *arguments, devices=(2, 2)):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    commands = [child_command(JOIN + textwrap.dedent(code), count) for count in devices]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    children = [
-        subprocess.Popen(
-            [*command, address, str(i), *map(str, arguments)], env=child_environment(), **pipes
-        )
-        for i, command in enumerate(commands)
-    ]
-    try:
-        outputs = [child.communicate(timeout=150)[0] for child in children]
-    finally:
-        for child in children:
-            child.kill()
-    return [child.returncode for child in children], outputs
+
+    def run(me):
+        options = {"arguments": [address, me, *arguments], "status": None, "XLA_FLAGS": QUICK_XLA}
+        return run_child(JOIN + textwrap.dedent(code), devices[me], **options)
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        children = list(pool.map(run, range(2)))
+    return [x.returncode for x in children], [x.stdout + x.stderr for x in children]
 
 
 def check_pair(code, *arguments, **options):

@@ -1,7 +1,5 @@
 """New batch sizes and more devices cost no more traces and compiles."""
 
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -55,7 +53,6 @@ def test_a_later_size_raises_a_rows_error():
 def test_stream_compiles_once_for_many_devices(engine):
     run_child(
         f"""
-        sys.path.insert(0, {str(Path(__file__).parents[1])!r})
         from helpers import compiles, halvings
 
         x = np.arange(5000, dtype="f4")

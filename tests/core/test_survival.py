@@ -30,6 +30,7 @@ def test_one_row_takes_far_longer():
     assert done.stderr == ""
 
 
+@pytest.mark.slow
 def test_one_solve_raises():
     run_child(
         """
@@ -56,10 +57,12 @@ def test_one_solve_raises():
 def test_many_calls_in_a_row():
     done = run_child(
         """
-        func, x = parajax.parallelize(lambda x: x + 1), jnp.zeros(13)
+        func, x = parajax.parallelize(lambda x: x + 1, chunk_size=None), jnp.zeros(13)
+        assert func.plan(x).devices == 8
         for _ in range(1500):
             x = func(x)
         assert (x == 1500).all()
+        assert "num_partitions = 8" in jax.jit(func).lower(jnp.zeros(1001)).as_text()
         assert jax.jit(func)(jnp.zeros(1001)).sum() == 1001
         """,
         devices=8,

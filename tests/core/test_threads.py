@@ -2,10 +2,8 @@
 
 import concurrent.futures
 import gc
-import os
 import pickle
 import signal
-import subprocess
 import weakref
 from pathlib import Path
 
@@ -13,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import assert_same, child_command, child_environment, halvings, rows, run_child
+from helpers import assert_same, halvings, rows, run_child
 from jax import lax
 from jax.experimental.serialize_executable import serialize
 
@@ -79,7 +77,7 @@ def test_more_threads_than_cores_are_refused():
     assert "only 1 device(s), and this process 3 cores" in run_child(code, devices=None).stdout
 
 
-def test_small_jobs_wake_no_thread(four_cores):
+def test_small_jobs_wake_no_thread(four_cores, fixed_lanes):
     func = parajax.vmap(wave, engine="simd")
     assert [func.plan(X[:size]).threads for size in (20, 250, 3001)] == [1, 2, 4]
     assert parajax.vmap(jnp.sin).plan(X).threads == 1
@@ -105,7 +103,7 @@ def test_under_jit_a_rows_error_waits_for_no_device(four_cores):
     assert_same(func(X), jax.vmap(wave)(X), 1e-3)
 
 
-def test_in_a_program_for_several_devices_each_takes_its_share(four_cores):
+def test_in_a_program_for_several_devices_each_takes_its_share(four_cores, fixed_lanes):
     on_engine = parajax.vmap(lambda x: (wave(x), x > 1, x), out_axes=(0, 0, "sum"))
     program = jax.jit(lambda x: on_engine(parajax.vmap(jnp.sqrt, chunk_size=64)(x)))
     (call,) = (x for x in program.lower(X).as_text().splitlines() if "@parajax_kernel" in x)
@@ -204,10 +202,7 @@ def test_ctrl_c_ends_a_call_and_its_work(options, devices):
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_script_ends_after_ctrl_c_in_one_endless_chunk(devices):
     code = ENDLESS.format(options={"chunk_size": None}, size=10_000) + "    func(x, 2 * 10**9)"
-    command, variables = child_command(code, devices), child_environment()
-    done = subprocess.run(command, env=variables, capture_output=True, timeout=100, check=False)
-    assert done.returncode == -signal.SIGINT, done.stderr
-    assert done.stderr.endswith(b"KeyboardInterrupt\n")
+    assert run_child(code, devices, status=-signal.SIGINT).stderr.endswith("KeyboardInterrupt\n")
 
 
 def test_a_handler_that_raises_nothing_lets_the_call_finish():
@@ -245,7 +240,7 @@ def test_calls_after_the_script_has_ended(late):
     assert done.stdout.split() == ["3001.0"] * 4, done.stderr
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+@ON_LINUX
 def test_a_forked_child_has_threads_of_its_own():
     run_child(
         """
@@ -253,9 +248,9 @@ def test_a_forked_child_has_threads_of_its_own():
         row = lambda x: jax.lax.while_loop(lambda v: v > 1, lambda v: v / 2, x)
         func, x = parajax.vmap(row, out_axes="sum", engine="simd"), np.full(9000, 8, "f4")
         assert np.asarray(func(x)) == 9000
-        if not os.fork():
+        if not os.fork():  # which leaves one thread
             right = np.asarray(func(x)) == 9000
-            os._exit(0 if right and parajax._simd._runtime.runtime()._workers == 2 else 1)
+            os._exit(0 if right and len(os.listdir("/proc/self/task")) == 3 else 1)
         assert os.wait()[1] == 0
         """,
         devices=None,

@@ -58,13 +58,18 @@ TRANSFORMATIONS = {
 }
 
 
+@functools.cache
+def plain_result(name):
+    return jax.jit(TRANSFORMATIONS[name](plain))(W, X)
+
+
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 @pytest.mark.parametrize(
     ("func", "outer"), [(padded, lambda f: f), (parallel, jax.jit)], ids=["eager", "jit"]
 )
 def test_transformations(name, func, outer):
     transform = TRANSFORMATIONS[name]
-    assert_same(outer(transform(func))(W, X), jax.jit(transform(plain))(W, X), 1e-4, 1e-5)
+    assert_same(outer(transform(func))(W, X), plain_result(name), 1e-4, 1e-5)
 
 
 @pytest.mark.parametrize("name", ["grad", "grad of jit", "jvp", "hessian", "scan", "vmap shared"])
@@ -75,7 +80,7 @@ def test_closed_over_values(name):
     transform = TRANSFORMATIONS[name]
     with jax.checking_leaks():
         result = transform(closing)(W, X)
-    assert_same(result, jax.jit(transform(plain))(W, X), 1e-4, 1e-5)
+    assert_same(result, plain_result(name), 1e-4, 1e-5)
 
 
 def test_closed_over_keys_and_large_arrays():
@@ -96,7 +101,7 @@ def test_derivatives_of_reductions(outer):
         lambda w, x: (plain(w, x), x.astype(int)), in_axes=(None, 0), out_axes=("mean", 0)
     )
     for transform in (jax.grad, jax.jacfwd, jax.hessian):
-        expected = transform(lambda w, x: plain(w, x).mean(), (0, 1))(W, X)
+        expected = jax.jit(transform(lambda w, x: plain(w, x).mean(), (0, 1)))(W, X)
         assert_same(outer(transform(lambda w, x: func(w, x)[0], (0, 1)))(W, X), expected, 1e-4)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray
-from helpers import assert_same, check, halvings, never_light, rows  # noqa: F401
+from helpers import assert_same, halvings, never_light, rows, seeds  # noqa: F401
 from jax import lax
 from jax.experimental import io_callback, sparse
 
@@ -21,6 +21,10 @@ from parajax import RowMixingWarning, parallelize, stream, vectorize
 
 KEY, W, X = jax.random.key(0), rows(200, seed=1), jnp.arange(1.0, 9.0)
 GRID = jnp.linspace(0.4, 1.6, 9)
+
+
+def check(func, x):
+    assert_same(parallelize(func)(x), jax.jit(func)(x))
 
 
 def ids(x):
@@ -167,8 +171,9 @@ INDEPENDENT = {
 def test_independent_code_stays_on_all_devices(name):
     func, x = INDEPENDENT[name], rows(9, 4, 4)
     assert parallelize(func).plan(x).devices == 4
+    expected = jax.jit(func)(x)
     for options in ({}, {"chunk_size": 1}, {"chunk_size": 2}):
-        assert_same(parallelize(func, **options)(x), func(x), 1e-3, 1e-4)
+        assert_same(parallelize(func, **options)(x), expected, 1e-3, 1e-4)
 
 
 KEEPS = [
@@ -203,7 +208,7 @@ WRAPPERS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(range(60), quick=10))
 def test_random_compositions(seed):
     draw = random.Random(seed)
     steps = draw.choices(KEEPS, k=draw.randint(1, 4)) + draw.choices(MIXES, k=seed % 2)
@@ -215,12 +220,13 @@ def test_random_compositions(seed):
         return x
 
     x = rows(draw.choice([5, 8, 53]), 3)
+    expected = jax.jit(func)(x)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert_same(parallelize(func)(x), func(x), 1e-4, 1e-4)
+        assert_same(parallelize(func)(x), expected, 1e-4, 1e-4)
     assert any(w.category is RowMixingWarning for w in caught) == seed % 2
     if not seed % 2:
-        assert_same(parallelize(func, chunk_size=2)(x), func(x), 1e-4, 1e-4)
+        assert_same(parallelize(func, chunk_size=2)(x), expected, 1e-4, 1e-4)
 
 
 def centre(x):

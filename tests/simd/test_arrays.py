@@ -1,20 +1,24 @@
 """The rules for whole arrays against XLA, each at a size for registers and at one for loops."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
-from helpers import assert_same, check_simd, normal, on_simd
+from helpers import assert_same, check_simd, normal, on_simd, on_xla, together
 from jax import lax
 
-import parajax
+from parajax._simd import _compiler
 
 pytestmark = pytest.mark.usefixtures("each_engine")
 
 ROWS = 37
 INDICES = np.array([0, 1, 2, 3, -1, -2, -99, 5, 11, 99, 2**31 - 1, -(2**31)] * 4, np.int32)[:ROWS]
-sizes = pytest.mark.parametrize("shape", [(2, 3), (5, 6), (13, 20)], ids=str)
+sizes = pytest.mark.parametrize(
+    ("shape", "batched"), [((2, 3), False), ((5, 6), True), ((13, 20), False)], ids=str
+)
 
 MOVES = {
     "transpose": lambda x: (x.T, x[None].transpose(2, 0, 1) + 1),
@@ -59,19 +63,20 @@ REDUCTIONS = {
 
 
 @sizes
-@pytest.mark.parametrize("name", [*MOVES, *REDUCTIONS])
-def test_moves_and_reductions(name, shape):
+@pytest.mark.parametrize("rows", [MOVES, REDUCTIONS], ids=["moves", "reductions"])
+def test_moves_and_reductions(rows, shape, batched):
     x = normal(ROWS, *shape)
     x[1], x[2, 0, 1], x[3, 1], x[4, 0, 0] = 0, np.nan, 1, np.inf
-    check_simd({**MOVES, **REDUCTIONS}[name], x, rtol=1e-4, atol=1e-5)
+    check_simd(together(rows), x, rtol=1e-4, atol=1e-5, batched=batched)
 
 
 @sizes
-def test_extremes_keep_nan(shape):
+def test_extremes_keep_nan(shape, batched):
     """Against NumPy, since in JAX 0.10 XLA loses a NaN in the maximum of a long array."""
     x = normal(ROWS, *shape)
     x[2, 0, 1], x[4, 0, 0] = np.nan, np.inf
-    assert_same(on_simd(lambda x: (x.max(), x.min(0)), x), (x.max((1, 2)), x.min(1)), 0, 0)
+    actual = on_simd(lambda x: (x.max(), x.min(0)), x, batched=batched)
+    assert_same(actual, (x.max((1, 2)), x.min(1)), 0, 0)
 
 
 INDEXING = {
@@ -105,10 +110,14 @@ INDEXING = {
 
 @sizes
 @pytest.mark.parametrize("name", INDEXING)
-def test_indexing(name, shape):
-    check_simd(INDEXING[name], normal(ROWS, *shape), INDICES)
-    check_simd(INDEXING[name], normal(ROWS, *shape), np.int32(1), in_axes=(0, None))
-    check_simd(INDEXING[name], normal(*shape), INDICES, in_axes=(None, 0))
+def test_indexing(name, shape, batched):
+    """With both operands mapped, and with either of them shared."""
+
+    def row(x, i, shared_x, shared_i):
+        return [INDEXING[name](*pair) for pair in [(x, i), (x, shared_i), (shared_x, i)]]
+
+    args = normal(ROWS, *shape), INDICES, normal(*shape), np.int32(1)
+    check_simd(row, *args, in_axes=(0, 0, None, None), batched=batched)
 
 
 @pytest.mark.parametrize("size", [2, 7, 37])
@@ -127,7 +136,7 @@ def test_products(size):
         )
 
     args = normal(ROWS, 6, size), normal(ROWS, size, seed=1), normal(size, size, seed=2)
-    check_simd(row, *args, in_axes=(0, 0, None), rtol=1e-4, atol=1e-4)
+    check_simd(row, *args, in_axes=(0, 0, None), rtol=1e-4, atol=1e-4, batched=size == 7)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +157,7 @@ def test_convolutions(options):
 
     x, kernel = normal(9, 4, 6, 7), normal(9, 6, 4, 3, 2, seed=1)
     check_simd(row, x, kernel, rtol=1e-4, atol=1e-3)
-    check_simd(row, x, kernel[0], in_axes=(0, None), rtol=1e-4, atol=1e-3)
+    check_simd(row, x, kernel[0], in_axes=(0, None), rtol=1e-4, atol=1e-3, batched=True)
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 8, 17, 100, 257])
@@ -199,7 +208,7 @@ def test_samplers(name):
     points = np.quantile(samples, np.linspace(0.02, 0.98, 25), method="lower")
     exact = getattr(scipy.stats, law)(*parameters).cdf(points)
     assert np.abs((samples[:, None] <= points).mean(0) - exact).max() < 0.015
-    assert np.isclose(samples, jax.jit(jax.vmap(draw))(keys), 1e-3, 1e-5).mean() > 0.999
+    assert np.isclose(samples, on_xla(draw, keys), 1e-3, 1e-5).mean() > 0.999
 
 
 def halve(x, limit):
@@ -244,11 +253,21 @@ CONTROL = {
 
 @pytest.mark.parametrize("length", [3, 12, 90])
 @pytest.mark.parametrize("name", CONTROL)
-def test_loops_and_branches(name, length, each_engine):
+def test_loops_and_branches(name, length):
     args = normal(150, length), np.arange(150, dtype=np.int32) * 7 % 11
-    expected = jax.jit(jax.vmap(CONTROL[name]))(*args)
-    assert_same(on_simd(CONTROL[name], *args), expected, 1e-4, 1e-4)
-    assert_same(parajax.vmap(CONTROL[name], engine=each_engine)(*args), expected, 1e-4, 1e-4)
+    expected = on_xla(CONTROL[name], *args)
+    for batched in (False, True) if length == 12 else (False,):
+        assert_same(on_simd(CONTROL[name], *args, batched=batched), expected, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize(("batched", "branches"), [(False, 1), (True, 0)])
+def test_a_row_s_cond_reaches_the_compiler_as_a_branch(batched, branches, each_engine):
+    def row(x):
+        return lax.cond(x > 0, jnp.sin, jnp.cos, x)
+
+    with mock.patch.object(_compiler, "read_program", wraps=_compiler.read_program) as read:
+        check_simd(row, normal(ROWS), batched=batched)
+    assert read.call_args.args[0].text().count("stablehlo.case") == branches
 
 
 def test_an_idle_lane_does_no_harm():

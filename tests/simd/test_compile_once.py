@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import jaxlib.version
 import numpy as np
 import pytest
-from helpers import assert_same, child_command, child_environment, normal
+from helpers import assert_same, child_command, child_environment, normal, run_child
 
 import parajax
 from parajax._base import _version
@@ -70,7 +70,7 @@ def entries(folder):
 
 
 @pytest.mark.parametrize("engine", ["simd", "row"])
-def test_a_new_function_reuses_the_code(engine):
+def test_a_new_function_reuses_the_code(engine, fixed_lanes):
     assert work(engine=engine) == ALL
     assert work(engine=engine) == []
     assert "LLVM" not in work(engine=engine, x=X[:99])
@@ -80,7 +80,7 @@ def test_jax_clears_what_is_in_memory():
     run = "parajax.vmap(abs, engine='simd', max_devices=1)(np.ones(3, 'f4'))"
     code = f"{run}\nfrom parajax._simd._reuse import recent\nassert recent.cache_keys()\n"
     code += "jax.clear_caches()\nassert not recent.cache_keys()"
-    subprocess.run(child_command(code, 1), env=child_environment(), check=True)
+    run_child(code, devices=None)
 
 
 def test_memory_is_bounded(monkeypatch):
@@ -93,7 +93,7 @@ def test_memory_is_bounded(monkeypatch):
     assert (work(scale=5.0), work()) == ([], ALL)
 
 
-def test_each_part_of_the_key_counts(folder, monkeypatch):
+def test_each_part_of_the_key_counts(folder, monkeypatch, fixed_lanes):
     assert (work(), work_afresh()) == (ALL, [])
     other = np.where(np.arange(70) == 40, np.nextafter(TABLE, 9), TABLE)
     for changes in [{"scale": 3.0}, {"table": other}, {"engine": "row"}, {"out_axes": "sum"}]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
-from helpers import assert_same, check_simd, normal, on_simd
+from helpers import assert_same, check_simd, normal, on_simd, on_xla
 from jax import lax
 
 from parajax._simd._front._stablehlo import lower
@@ -29,7 +29,8 @@ def adjoint(a):
 
 
 def check(row, *args):
-    check_simd(row, *args, rtol=1e-4, atol=1e-4)
+    """Matrices with two rows come as a function of a batch."""
+    check_simd(row, *args, rtol=1e-4, atol=1e-4, batched=args[0].shape[1:2] == (2,))
 
 
 @sides
@@ -129,7 +130,7 @@ def test_tridiagonal_systems(size, kind):
             return lax.linalg.tridiagonal_solve(*bands, b)
 
         actual = np.asarray(on_simd(row, bands, b))
-        assert_same(actual, jax.jit(jax.vmap(row))(bands, b), 1e-9, 1e-9)
+        assert_same(actual, on_xla(row, bands, b), 1e-9, 1e-9)
     assert np.isnan(actual[1:3]).all()
     below, diagonal, above = bands[0]
     dense = np.diag(below[1:], -1) + np.diag(diagonal) + np.diag(above[:-1], 1)

@@ -1,5 +1,6 @@
 """Each elementwise rule against XLA on edge values, and the math functions against more digits."""
 
+import functools
 import itertools
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
-from helpers import check_simd, normal, on_simd
+from helpers import check_simd, normal, on_simd, on_xla, shared, together
 from jax import lax
 
 pytestmark = pytest.mark.usefixtures("each_engine")
@@ -42,11 +43,8 @@ def combinations(dtype, count):
 
 def check(functions, *args, rtol=0):
     """Also the signs of zeros. Each function is compared on its own, so that a failure names it."""
-
-    def row(*xs):
-        return {name: func(*xs) for name, func in functions.items()}
-
-    actual, expected = on_simd(row, *args), jax.jit(jax.vmap(row))(*args)
+    row = together(functions)
+    actual, expected = on_simd(row, *args), on_xla(row, *args)
     for name in functions:
         a, b = np.asarray(actual[name]), np.asarray(expected[name])
         assert a.dtype == b.dtype
@@ -136,6 +134,7 @@ def test_math_at_the_edges(dtype):
     check(named("pow"), x, y, rtol=1e-6)
 
 
+@functools.cache
 def spread(dtype, count=60_000, seed=0):
     """Every exponent, and many numbers of everyday size."""
     random, info = np.random.default_rng(seed), np.finfo(dtype)
@@ -173,7 +172,7 @@ FUNCTIONS = {
 def test_math_is_within_4_ulp(name, dtype):
     x = spread(dtype)
     with np.errstate(all="ignore"):
-        exact = FUNCTIONS[name](x.astype(np.longdouble))
+        exact = shared.once(lambda: FUNCTIONS[name](x.astype(np.longdouble)))
     error = ulps(np.asarray(on_simd(getattr(lax, name.replace("arc", "a")), x)), exact)
     assert error.max() <= 4, x[error.argmax()]
 
@@ -189,7 +188,8 @@ def test_math_of_two_numbers_is_within_4_ulp(dtype):
             (lax.pow, np.power, np.abs(x), in_range),
             (lax.pow, np.power, np.abs(x), -in_range),
         ]:
-            error = ulps(np.asarray(on_simd(ours, a, b)), exact(a.astype(np.longdouble), b))
+            expected = shared.once(functools.partial(exact, a.astype(np.longdouble), b))
+            error = ulps(np.asarray(on_simd(ours, a, b)), expected)
             assert error.max() <= 4, (a[error.argmax()], b[error.argmax()])
 
 

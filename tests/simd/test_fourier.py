@@ -26,8 +26,9 @@ def assert_accurate(actual, expected):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=allowed)
 
 
-def check_transforms(row, z):
-    assert_accurate(on_simd(lambda z: row(jnp.fft, z), z), row(np.fft, z.astype(complex)))
+def check_transforms(row, z, **options):
+    actual = on_simd(lambda z: row(jnp.fft, z), z, **options)
+    assert_accurate(actual, row(np.fft, z.astype(complex)))
 
 
 def four_kinds(fft, z):
@@ -45,8 +46,8 @@ def test_double_precision(length):
         check_transforms(four_kinds, signals(length, dtype=np.float64))
 
 
-@pytest.mark.parametrize("shape", [(2, 6, 5), (3, 1, 18)], ids=str)
-def test_several_axes(shape):
+@pytest.mark.parametrize(("shape", "batched"), [((2, 6, 5), False), ((3, 1, 18), True)], ids=str)
+def test_several_axes(shape, batched):
     def row(fft, z):
         axes = (-3, -2, -1)
         return (
@@ -56,7 +57,7 @@ def test_several_axes(shape):
             fft.irfftn(z, shape, axes),
         )
 
-    check_transforms(row, signals(*shape))
+    check_transforms(row, signals(*shape), batched=batched)
 
 
 def test_a_real_signal_s_ends_have_xla_s_phase():

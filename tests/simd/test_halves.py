@@ -4,14 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, check_simd, normal, on_simd
+from helpers import assert_same, check_simd, normal, on_simd, on_xla
 from jax import lax
 
 import parajax
 
-pytestmark = pytest.mark.usefixtures("each_engine")
-
 pytestmark = pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+on_each_engine = pytest.mark.usefixtures("each_engine")
 
 
 def all_numbers(dtype):
@@ -30,10 +29,11 @@ def assert_same_bits(actual, expected):
 
 
 def check_bits(row, *args):
-    assert_same_bits(on_simd(row, *args), jax.jit(jax.vmap(row))(*args))
+    assert_same_bits(on_simd(row, *args), on_xla(row, *args))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@on_each_engine
 def test_every_number_and_every_tie_converts(dtype):
     x = all_numbers(dtype)
     wide = x.astype(np.float32)
@@ -45,6 +45,7 @@ def test_every_number_and_every_tie_converts(dtype):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@on_each_engine
 def test_arithmetic_has_xla_s_bits(dtype):
     def row(x, y):
         rounded = x + y, x * y, x / 3, x / y, jnp.sqrt(x), jnp.maximum(x, y), (x - y).astype("f4")
@@ -56,6 +57,7 @@ def test_arithmetic_has_xla_s_bits(dtype):
     check_bits(row, x, np.random.default_rng(0).permutation(x))
 
 
+@on_each_engine
 def test_functions_and_products(dtype):
     def row(w, x):
         hidden = jax.nn.gelu(x @ w)
@@ -66,6 +68,7 @@ def test_functions_and_products(dtype):
     check_simd(row, w, x, in_axes=(None, 0), rtol=4 * eps, atol=eps)
 
 
+@on_each_engine
 def test_moving_and_sorting_and_control(dtype):
     table = np.append(normal(200), [np.inf, np.nan]).astype(dtype)
 
@@ -81,11 +84,13 @@ def test_moving_and_sorting_and_control(dtype):
     check_bits(row, normal(19, 30).astype(dtype), np.arange(183, 202))
 
 
+@on_each_engine
 def test_random_numbers(dtype):
     keys = jax.random.split(jax.random.key(0), 19)
     check_bits(lambda key: jax.random.uniform(key, (5,), dtype), keys)
 
 
+@on_each_engine
 def test_a_long_sum_does_not_stall(dtype):
     def row(x):
         return lax.reduce(x, dtype(0), lax.add, (0,)), jnp.cumsum(x)[-1]
@@ -101,5 +106,5 @@ def test_the_gradient_of_a_shared_weight(dtype):
         return jax.grad(lambda w: func(w, x).sum())(jnp.asarray(0.5, dtype))
 
     x = np.linspace(1, 2, 500).astype(dtype)
-    expected = gradient(jax.vmap(row, (None, 0)))
+    expected = jax.jit(lambda: gradient(jax.vmap(row, (None, 0))))()
     assert_same(gradient(parajax.vmap(row, (None, 0))), expected, rtol=0.05)

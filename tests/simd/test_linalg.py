@@ -9,7 +9,7 @@ import pytest
 from helpers import check_simd, normal, on_simd
 from jax import lax
 
-from parajax import parallelize
+import parajax
 
 pytestmark = pytest.mark.usefixtures("each_engine")
 
@@ -23,8 +23,10 @@ def dtype(request):
 
 
 def check(row, *args):
+    """One size and dtype of each test comes as a function of a batch."""
     tolerance = 2e-3 if args[0].dtype == np.float32 else 1e-9
-    check_simd(row, *args, rtol=tolerance, atol=tolerance)
+    batched = args[0].shape[1:] == (3, 3) and args[0].dtype == np.float64
+    check_simd(row, *args, rtol=tolerance, atol=tolerance, batched=batched)
 
 
 def positive(side, dtype):
@@ -67,9 +69,12 @@ def test_triangular_solves(side, dtype):
 def test_qr(shape, dtype):
     a = normal(19, *shape, dtype=dtype)
     a[1], a[2], a[3, :, 0] = 0, np.eye(*shape), 0
-    check(lambda a: [tuple(jnp.linalg.qr(a, mode)) for mode in ("reduced", "complete")], a)
-    for scale in (1e-30, 1e30):
-        check(lambda a, scale=scale: jnp.linalg.qr(a * scale).R / scale, a)
+
+    def row(a):
+        scaled = [jnp.linalg.qr(a * scale).R / scale for scale in (1e-30, 1e30)]
+        return [tuple(jnp.linalg.qr(a, mode)) for mode in ("reduced", "complete")], scaled
+
+    check(row, a)
 
 
 @pytest.mark.skipif(not hasattr(lax.linalg, "ormqr"), reason="this JAX has no ormqr")
@@ -128,7 +133,7 @@ def test_svd(shape, dtype):
 
 def test_auto_leaves_large_matrices_and_signs_to_lapack():
     def plan(row, side):
-        return parallelize(jax.vmap(row)).plan(jax.ShapeDtypeStruct((5000, side, side), "f4"))
+        return parajax.vmap(row).plan(jax.ShapeDtypeStruct((5000, side, side), "f4"))
 
     assert plan(jnp.linalg.inv, 6).engine == plan(jnp.linalg.eigvalsh, 4).engine == "simd"
     assert "LAPACK is faster" in plan(jnp.linalg.cholesky, 300).reason

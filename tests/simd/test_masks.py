@@ -18,6 +18,7 @@ def test_causal_attention():
     check_simd(row, *normal(3, 20, 12, 8), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_numpyro_s_mask():
     numpyro = needs("numpyro")
     seen, data = np.arange(100) % 3 == 0, normal(100)

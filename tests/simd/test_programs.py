@@ -1,11 +1,12 @@
 """The engines agree with XLA on random programs. `--programs` sets how many."""
 
 import importlib
+import itertools
 from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import needs, run_child
+from helpers import needs, run_child, seeds
 from on_engine import RefusedError, StandInError, call_on_engine
 from programs import check, checking, random_program, script, shrink
 from programs.program import EXACT, LAW, ROUNDED, Block, Input, Program, Step, Value, input_data
@@ -13,15 +14,25 @@ from programs.program import EXACT, LAW, ROUNDED, Block, Input, Program, Step, V
 import parajax
 from parajax._simd import _ffi, _kernel, _llvm
 
-ENGINES = ["simd", "row"]
+
+@pytest.fixture
+def one_program(monkeypatch):
+    """For a test that checks one program several times: XLA computes its results once."""
+    compute, copies = checking._references, []
+
+    def references(*program):
+        copies[:] = itertools.tee(copies[0] if copies else compute(*program))
+        return copies[1]
+
+    monkeypatch.setattr(checking, "_references", references)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_random_programs(program_seed, engine):
+def test_random_programs(program_seed, engines, one_program):
     program = random_program(program_seed)
-    failure = check(program, engine)
-    command = f"tools/fuzz.py --engine {engine} --seeds {program_seed}:{program_seed + 1}"
-    assert failure is None, f"{failure}. `{command}` shrinks it:\n{script(program, engine)}"
+    for engine in engines:
+        failure = check(program, engine)
+        command = f"tools/fuzz.py --engine {engine} --seeds {program_seed}:{program_seed + 1}"
+        assert failure is None, f"{failure}. `{command}` shrinks it:\n{script(program, engine)}"
 
 
 @pytest.fixture
@@ -33,9 +44,9 @@ def emulator(monkeypatch):
     return importlib.import_module("emulator")
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_random_programs_for_other_processors(engine, emulator):
-    for seed in range(1000, 1006):
+@pytest.mark.parametrize("seed", seeds(range(1000, 1006), quick=1))
+def test_random_programs_for_other_processors(seed, engines, emulator, one_program):
+    for engine in engines:
         with mock.patch.object(emulator, "_run", wraps=emulator._run) as emulated:
             assert check(random_program(seed), engine, processors=["sse4.2", "aarch64"]) is None
         assert emulated.called

@@ -3,14 +3,13 @@
 import ctypes
 import mmap
 import signal
-import subprocess
-import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, child_command, child_environment, normal
+from helpers import QUICK_XLA, assert_same, check_simd, normal, on_simd, run_child
 
 import parajax
 from parajax._simd import Compiler
@@ -18,9 +17,8 @@ from parajax._simd import Compiler
 LENGTHS = [5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 97, 129]
 
 
-def agrees(row, *args, in_axes=0, engine="row", tolerance=1e-4):
-    expected = jax.jit(jax.vmap(row, in_axes))(*args)
-    assert_same(parajax.vmap(row, in_axes, engine=engine)(*args), expected, tolerance, tolerance)
+def agrees(row, *args, tolerance=1e-4):
+    check_simd(row, *args, rtol=tolerance, atol=tolerance, engine="row")
 
 
 def along_one_axis(x):
@@ -51,13 +49,13 @@ def test_the_first_of_several_extremes_is_found(length):
 
 
 @pytest.mark.parametrize("size", [2, 8, 13, 17, 32, 33, 75, 128, 129])
-@pytest.mark.parametrize("engine", ["simd", "row"])
-def test_a_small_table_is_read_at_any_index(size, engine):
+@pytest.mark.usefixtures("each_engine")
+def test_a_small_table_is_read_at_any_index(size):
     def row(table, places):
         return table[places], (99 * table).astype(int)[places], jnp.interp(places / 3, grid, table)
 
     grid, places = np.arange(size, dtype="f4"), (size * normal(70, 37)).astype(int)
-    agrees(row, normal(size, seed=1), places, in_axes=(None, 0), engine=engine)
+    check_simd(row, normal(size, seed=1), places, in_axes=(None, 0), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("length", [9, 33, 129])
@@ -85,15 +83,15 @@ def test_points_with_three_coordinates(length):
 
 
 @pytest.mark.parametrize("sides", [(7, 9, 33), (33, 17, 7), (13, 200, 17), (100, 110, 97)], ids=str)
-@pytest.mark.parametrize("engine", ["simd", "row"])
-def test_products(sides, engine):
+@pytest.mark.usefixtures("each_engine")
+def test_products(sides):
     m, k, n = sides
 
     def row(a, x, b):
         return a @ b, b.T @ a.T, x @ b, b @ b[0], b.T @ b + x[0], a @ x
 
     args = normal(3, m, k), normal(3, k, seed=1), normal(k, n, seed=2)
-    agrees(row, *args, in_axes=(0, 0, None), engine=engine, tolerance=3e-4)
+    check_simd(row, *args, in_axes=(0, 0, None), rtol=3e-4, atol=3e-4)
 
 
 @pytest.mark.parametrize("columns", [6, 11, 12, 14])
@@ -118,24 +116,27 @@ def test_factorizations(size):
 
 
 @pytest.mark.parametrize("rows", [5, 5000])
-@pytest.mark.parametrize("engine", ["simd", "row"])
-def test_the_gradient_of_a_shared_matrix(rows, engine):
+def test_the_gradient_of_a_shared_matrix(rows, engines):
     def row(weights, x):
         return jnp.log(1 + jnp.sum((weights[1] @ jnp.tanh(x @ weights[0]).T) ** 2))
 
     def gradient(vmap, **options):
-        return jax.grad(lambda w: vmap(row, (None, 0), **options)(w, x).mean())(weights)
+        return jax.grad(lambda w, x: vmap(row, (None, 0), **options)(w, x).mean())
 
     weights = [normal(19, 33), normal(9, 33, seed=1)]
-    for x in (normal(rows, 19), normal(rows, 2, 19)):  # noqa: B007
-        assert_same(gradient(parajax.vmap, engine=engine), gradient(jax.vmap), 1e-3, 1e-5)
+    for x in (normal(rows, 19), normal(rows, 2, 19)):
+        expected = jax.jit(gradient(jax.vmap))(weights, x)
+        for engine in engines:
+            assert_same(gradient(parajax.vmap, engine=engine)(weights, x), expected, 1e-3, 1e-5)
 
 
 def test_a_row_s_bits_depend_on_neither_the_batch_nor_the_threads():
-    x = normal(37, 129)
-    whole = parajax.vmap(along_one_axis, engine="row")(x)
-    alone = parajax.vmap(along_one_axis, engine="row", max_devices=1)(x[5:6])
-    assert_same(alone, jax.tree.map(lambda y: y[5:6], whole), 0, 0)
+    x = normal(3700, 129)
+    assert parajax.vmap(along_one_axis, engine="row").plan(x).threads == 2
+    whole = on_simd(along_one_axis, x, engine="row")
+    alone = parajax.vmap(along_one_axis, engine="row", max_devices=1)
+    assert_same(alone(x), whole, 0, 0)
+    assert_same(alone(x[5:6]), jax.tree.map(lambda y: np.asarray(y)[5:6], whole), 0, 0)
 
 
 def fenced(data, before):
@@ -176,7 +177,7 @@ def run_fenced(row, x, before, rows=1):
 
 def test_a_tail_touches_nothing_out_of_bounds(pytestconfig):
     code = f"""
-        sys.path[:0] = {sys.path!r}
+        sys.path.append({str(Path(__file__).parent)!r})
         from processors import imitate
         from test_vectors import along_one_axis, along_two_axes, normal, run_fenced
         imitate({pytestconfig.getoption("--processor")!r})
@@ -188,8 +189,6 @@ def test_a_tail_touches_nothing_out_of_bounds(pytestconfig):
         print("clean", flush=True)
         run_fenced(along_one_axis, normal(9), before=False, rows=2)  # past the end
     """
-    done = subprocess.run(
-        child_command(code, 1), env=child_environment(), capture_output=True, text=True
-    )
+    done = run_child(code, devices=None, status=None, XLA_FLAGS=QUICK_XLA)
     assert done.stdout == "clean\n", done.stderr[-3000:]
     assert done.returncode in (-signal.SIGSEGV, -signal.SIGBUS)

@@ -9,7 +9,6 @@ import random
 import shutil
 import signal
 import subprocess
-import time
 import types
 import warnings
 from pathlib import Path
@@ -18,7 +17,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Spy, assert_same, child_command, child_environment, halvings, rows
+from helpers import (
+    QUICK_XLA,
+    Spy,
+    assert_same,
+    child_command,
+    child_environment,
+    halvings,
+    rows,
+    run_child,
+)
 
 import parajax
 from parajax import stream
@@ -131,6 +139,7 @@ def test_a_different_job_is_refused(tmp_path, change, words):
     assert_same(run().collect(), X + 1)
 
 
+@pytest.mark.usefixtures("optimized_xla")
 def test_other_chunks_do_not_loosen_the_check_of_the_function(tmp_path):
     stream(lambda x: 2 * x, checkpoint=tmp_path, chunk_size=8)(X).collect()
     assert_same(stream(lambda x: 2 * x, checkpoint=tmp_path, block_size=1)(X).collect(), 2 * X)
@@ -262,25 +271,29 @@ parajax.stream(func, out_axes=(0, "sum"), **options)(np.arange(400.0)).collect()
 """
 
 
+def finish(spy, **options):
+    func = stream(lambda x: (spy(x) * 0.1,) * 2, out_axes=(0, "sum"), **options)
+    return func(np.arange(400.0)).collect()
+
+
+@pytest.fixture(scope="module")
+def undisturbed():
+    return finish(Spy(), max_devices=1)
+
+
 @pytest.mark.parametrize("seed", range(20))
-def test_sigkill_loses_no_finished_block(seed, tmp_path):
+def test_sigkill_loses_no_finished_block(seed, tmp_path, undisturbed):
     draw, folder, log = random.Random(seed), tmp_path / "run", tmp_path / "log"
     where, most = [("compute", 100), ("fsync", 30), ("write", 150)][seed % 3]
     arguments = folder, log, where, 1 if seed < 3 else draw.randint(2, most), draw.choice([1, 2])
-    command = [*child_command(KILLED, 2), *map(str, arguments)]
-    child = subprocess.run(command, env=child_environment(), capture_output=True, check=False)
-    assert child.returncode == -signal.SIGKILL, child.stderr.decode()
+    run_child(KILLED, 2, arguments=arguments, status=-signal.SIGKILL, XLA_FLAGS=QUICK_XLA)
     done = stored_rows(folder)
     started = set(map(int, log.read_text().split())) if log.exists() else set()
     assert len(started - done) <= 2 * 12  # one block on each device
 
-    def finish(spy, **options):
-        func = stream(lambda x: (spy(x) * 0.1,) * 2, out_axes=(0, "sum"), **options)
-        return func(np.arange(400.0)).collect()
-
     spy = Spy()
     options = {"max_devices": draw.choice([1, 3]), "block_size": draw.choice(["auto", 20])}
-    assert_same(finish(spy, checkpoint=folder, **options), finish(Spy(), max_devices=1), 0, 0)
+    assert_same(finish(spy, checkpoint=folder, **options), undisturbed, 0, 0)
     assert len(done.intersection(spy.seen)) <= 6  # the check of the function
 
 
@@ -366,6 +379,7 @@ def test_a_version_1_folder_goes_on_with_xla_and_can_be_extended(tmp_path):
     assert all(snapshot(folder)[name] == before[name] for name in before if name.startswith("rows"))
 
 
+@pytest.mark.usefixtures("optimized_xla")
 def test_a_checkpoint_resumes_on_its_engine(tmp_path):
     def func(x):
         return jax.lax.fori_loop(0, 50, lambda _, v: 3.9 * jnp.sin(v) * jnp.cos(v), x)
@@ -554,7 +568,8 @@ def test_running_out_of_memory_is_no_fault_of_a_row(tmp_path):
 
 
 SWEEP = """
-folder, rows, engine = sys.argv[1:]
+import subprocess
+folder, rows, engine, delay = sys.argv[1:]
 
 def row(x):
     return (jax.lax.fori_loop(0, 300, lambda _, v: v * 1664525 + 1013904223, x),) * 2
@@ -562,7 +577,7 @@ def row(x):
 options = dict(engine=engine, block_size=50)
 run = parajax.stream(jax.vmap(row), out_axes=(0, "sum"), checkpoint=folder, **options)
 parajax.stream(jax.vmap(row), **options)(np.arange(200, dtype="u4")).collect()
-print(flush=True)
+killer = subprocess.Popen(["sh", "-c", f"sleep {delay}; kill -KILL {os.getpid()}"])
 run(np.arange(int(rows), dtype="u4")).collect()
 time.sleep(60)
 """
@@ -576,12 +591,8 @@ def test_kills_at_random_moments(kill_seed, tmp_path):
         expected = expected * np.uint32(1664525) + np.uint32(1013904223)
     blocks = {}
     for count in (20_000, 20_000, 40_000):
-        command = [*child_command(SWEEP, 2), str(tmp_path), str(count), engine]
-        with subprocess.Popen(command, env=child_environment(), stdout=subprocess.PIPE) as child:
-            child.stdout.readline()
-            time.sleep(draw.uniform(0, 0.35))
-            child.kill()
-        assert child.returncode == -signal.SIGKILL
+        arguments = tmp_path, count, engine, f"{draw.uniform(0, 0.35):.3f}"
+        run_child(SWEEP, 2, arguments=arguments, status=-signal.SIGKILL, XLA_FLAGS=QUICK_XLA)
         now = {path.name: path.read_bytes() for path in tmp_path.glob("*.npz")}
         assert blocks.items() <= now.items()
         if blocks := now:

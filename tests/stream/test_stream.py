@@ -216,6 +216,7 @@ def test_hopeless_runs_fail_fast():
         stream(lambda x: x.reshape(-1, 3, 7919), on_error="skip")(rows(10))
 
 
+@pytest.mark.slow
 def test_skips_solves_that_exceed_max_steps_quietly(caplog, capfd):
     @stream(on_error="skip", max_devices=2)
     @jax.vmap

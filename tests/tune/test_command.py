@@ -6,7 +6,7 @@ import sys
 import time
 
 import pytest
-from helpers import child_environment
+from helpers import child_environment, run_child
 
 from parajax._tune._config import ConfigError, read_config
 
@@ -35,13 +35,19 @@ def write(folder, text=None, **changes):
     return folder / "config.json"
 
 
+# A shell starts background jobs, such as these tests may be, with Ctrl-C ignored.
+AS_MODULE = (
+    "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    "runpy.run_module('parajax', run_name='__main__')"
+)
+
+
+def run(config, status):
+    return run_child(AS_MODULE, devices=None, arguments=["tune", config], status=status)
+
+
 def start(config):
-    # A shell starts background jobs, such as these tests may be, with Ctrl-C ignored.
-    as_module = (
-        "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
-        "runpy.run_module('parajax', run_name='__main__')"
-    )
-    command = [sys.executable, "-c", as_module, "tune", str(config)]
+    command = [sys.executable, "-c", AS_MODULE, "tune", str(config)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(command, env=child_environment(), **pipes)
 
@@ -54,9 +60,7 @@ def results(folder):
 
 def test_crashes_and_wrong_results_are_rows(tmp_path):
     modes = {"mode": ["good", "crash", "wrong"]}
-    process = start(write(tmp_path, hyperparams=modes, cpu_devices=3, save_best_k=1))
-    output, errors = process.communicate()
-    assert process.returncode == 0, errors
+    output = run(write(tmp_path, hyperparams=modes, cpu_devices=3, save_best_k=1), status=0).stdout
     rows = results(tmp_path)
     assert rows[0]["mode"] == "good"
     statuses = {row["mode"]: row["status"] for row in rows}
@@ -69,9 +73,7 @@ def test_crashes_and_wrong_results_are_rows(tmp_path):
 
 
 def test_a_time_out_is_a_row(tmp_path):
-    process = start(write(tmp_path, hyperparams={"mode": "hang"}, timeout=1))
-    process.communicate()
-    assert process.returncode == 1
+    run(write(tmp_path, hyperparams={"mode": "hang"}, timeout=1), status=1)
     assert [row["status"] for row in results(tmp_path)] == ["timed out"]
 
 
@@ -114,9 +116,7 @@ def test_bad_configs(tmp_path, changes, words):
 
 
 def test_a_bad_config_is_one_line_and_a_failure(tmp_path):
-    process = start(tmp_path / "missing.json")
-    _, errors = process.communicate()
-    assert process.returncode == 2
+    errors = run(tmp_path / "missing.json", status=2).stderr
     assert errors == f"{tmp_path / 'missing.json'}: No such file or directory\n"
 
 

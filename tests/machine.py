@@ -1,0 +1,23 @@
+"""A fixed description of a machine, so that parajax chooses the same on every one.
+
+It enters choices alone. Code is still made for the processor at hand.
+"""
+
+from parajax._base import _cpu
+from parajax._simd import _compiler, _llvm
+from parajax._simd._model import Model
+from parajax._simd._widths import Widths
+
+PROCESSOR = _llvm.Processor("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma")
+CACHE_BYTES = 1 << 20
+CORES = 2
+
+
+def widths(program, _):
+    return Widths(program, PROCESSOR)
+
+
+def fix_estimates():
+    """For auto's choice of an engine and of a chunk size."""
+    _compiler.Model = lambda program, *_: Model(program, PROCESSOR, Widths(program, PROCESSOR))
+    _cpu.cache_bytes = lambda: CACHE_BYTES

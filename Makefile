@@ -26,7 +26,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= GLIBC_TUNABLES=$(MALLOC):glibc.malloc.mmap_th
 # A process has one number of devices, so the compiler's tests get a run of their own. ARGS may
 # leave one of the two with no test, for which pytest's status is 5.
 define run_tests
-	$(PYTEST) $(1) --devices=1 $(ARGS); one=$$?; \
+	@$(PYTEST) $(1) --devices=1 $(ARGS); one=$$?; \
 	$(PYTEST) $(1) --devices=4 $(ARGS); case $$one$$? in 00|05|50) ;; *) exit 1;; esac
 endef
 

@@ -67,6 +67,7 @@ def _serve():
     for name in _IMPORTED:
         importlib.import_module(name)
     gc.freeze()  # or each fork's collections would copy all pages
+    gc.set_threshold(100_000)
     for request in sys.stdin:
         (code, *arguments), variables, folder, outputs = json.loads(request)
         if child := os.fork():

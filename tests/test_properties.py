@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import pytest
 from helpers import assert_same, never_light, rows  # noqa: F401
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -31,8 +32,7 @@ trees = st.recursive(
 )
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
-@given(
+CASES = dict(
     tree=trees,
     size=st.integers(1, 23),
     devices=st.integers(1, 4),
@@ -41,7 +41,15 @@ trees = st.recursive(
     out_axis=st.sampled_from([0, -1, "sum", "mean"]),
     jit=st.booleans(),
 )
-def test_values_and_gradients(tree, size, devices, strategy, chunk_size, out_axis, jit):
+
+
+@pytest.mark.parametrize("examples", [12, pytest.param(40, marks=pytest.mark.slow)])
+def test_values_and_gradients(examples):
+    drawing = settings(max_examples=examples, derandomize=True, deadline=None, database=None)
+    drawing(given(**CASES)(values_and_gradients_agree))()
+
+
+def values_and_gradients_agree(tree, size, devices, strategy, chunk_size, out_axis, jit):
     remainder = size % devices if size > devices else 0
     size -= remainder if strategy == "strict" else 0
     kept = size - remainder if strategy == "drop" else size

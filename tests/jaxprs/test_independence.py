@@ -170,10 +170,10 @@ INDEPENDENT = {
 @pytest.mark.parametrize("name", INDEPENDENT)
 def test_independent_code_stays_on_all_devices(name):
     func, x = INDEPENDENT[name], rows(9, 4, 4)
-    assert parallelize(func).plan(x).devices == 4
-    expected = jax.jit(func)(x)
-    for options in ({}, {"chunk_size": 1}, {"chunk_size": 2}):
-        assert_same(parallelize(func, **options)(x), expected, 1e-3, 1e-4)
+    expected, variants = jax.jit(func)(x), [parallelize(func, chunk_size=n) for n in ("auto", 1, 2)]
+    assert variants[0].plan(x).devices == 4
+    for parallel in variants:
+        assert_same(parallel(x), expected, 1e-3, 1e-4)
 
 
 KEEPS = [

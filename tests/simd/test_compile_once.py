@@ -1,9 +1,9 @@
 """Machine code is reused in a process, and through the folder of JAX's compilation cache."""
 
+import concurrent.futures
 import contextlib
 import errno
 import os
-import subprocess
 from unittest import mock
 
 import jax
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import jaxlib.version
 import numpy as np
 import pytest
-from helpers import assert_same, child_command, child_environment, normal, run_child
+from helpers import assert_same, normal, run_child
 
 import parajax
 from parajax._base import _version
@@ -186,11 +186,16 @@ def test_a_file_in_the_folder_s_place_costs_one_warning(folder):
 
 
 RACE = """
+import pathlib, warnings
 from parajax._simd import _compiler, _llvm
-if sys.argv[1:] == ["reader"]:
+role, folder, arrivals = sys.argv[1:]
+warnings.simplefilter("error")
+jax.config.update("jax_compilation_cache_dir", folder)
+if role == "reader":
     _compiler.read_program = _llvm._object_file = None
-print(flush=True)
-input()
+pathlib.Path(arrivals, str(os.getpid())).touch()
+while len(os.listdir(arrivals)) < 2:  # so that the writers start together
+    time.sleep(0.001)
 x = np.linspace(0, 1, 500, dtype="f4")
 for n in range(1, 9):
     func = parajax.vmap(lambda x: jnp.sin(n * x) ** 2, engine="simd")
@@ -199,17 +204,13 @@ for n in range(1, 9):
 """
 
 
-def test_processes_share_the_folder(tmp_path):
-    environment = child_environment(JAX_COMPILATION_CACHE_DIR=str(tmp_path), PYTHONWARNINGS="error")
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    for roles in (["writer"] * 2, ["reader"]):
-        commands = ([*child_command(RACE, 2), role] for role in roles)
-        children = [subprocess.Popen(x, env=environment, **pipes) for x in commands]
-        for child in children:
-            child.stdout.readline()
-        for child in children:
-            print(file=child.stdin, flush=True)
-        for child in children:
-            child.communicate(timeout=100)
-        assert [child.returncode for child in children] == [0] * len(roles)
-    assert not list(tmp_path.glob("*tmp"))
+def test_processes_share_the_folder(tmp_path_factory):
+    folder, arrivals = map(tmp_path_factory.mktemp, ["cache", "arrivals"])
+
+    def run(role):
+        run_child(RACE, devices=2, arguments=[role, folder, arrivals])
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        list(pool.map(run, ["writer"] * 2))
+    run("reader")
+    assert not list(folder.glob("*tmp"))

@@ -17,6 +17,7 @@ import sys
 import tempfile
 import threading
 import time
+import types
 from pathlib import Path
 
 _IMPORTED = "jax.numpy", "llvmlite.binding", "numpy.testing", "parajax"
@@ -85,4 +86,6 @@ def _serve():
 
 
 if __name__ == "__main__":
-    exec(_serve(), {"__name__": "__main__"})
+    script, server = _serve(), sys.modules["__main__"]
+    sys.modules["__main__"] = main = types.ModuleType("__main__")  # where pickle looks
+    exec(script, vars(main))

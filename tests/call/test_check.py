@@ -58,6 +58,24 @@ def test_it_catches_a_small_error_in_few_rows(monkeypatch):
     assert verdicts(func.check(rows(1000))) == ["DIFFERS"]
 
 
+@pytest.mark.parametrize(
+    "dtype", [jnp.bfloat16, jnp.float16, jnp.float32, jnp.complex64, jnp.int32]
+)
+def test_a_result_that_is_off_by_half_differs(dtype, monkeypatch):
+    def halving(read):
+        return lambda x: np.where(read(x) == 14, 7, read(x)).astype(read(x).dtype)
+
+    for name in ("_data", "_parsed_data"):
+        monkeypatch.setattr(_stablehlo, name, halving(getattr(_stablehlo, name)))
+
+    def row(x):
+        long = lax.cumlogsumexp(x.real.astype(dtype if x.itemsize == 2 else "f4"))[-1]
+        return [14 * y.astype(dtype) for y in (x[0], x.mean(), long)]
+
+    x = np.random.default_rng(0).uniform(1, 3, (20, 4096)).astype(dtype)
+    assert verdicts(parajax.vmap(row, engine="simd").check(x)) == ["DIFFERS"] * 3
+
+
 def residual(matrix, vector):
     """Nothing but rounding errors, which XLA's trials must explain."""
     return matrix @ jnp.linalg.solve(matrix, vector) - vector

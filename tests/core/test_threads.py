@@ -248,9 +248,9 @@ def test_a_forked_child_has_threads_of_its_own():
         row = lambda x: jax.lax.while_loop(lambda v: v > 1, lambda v: v / 2, x)
         func, x = parajax.vmap(row, out_axes="sum", engine="simd"), np.full(9000, 8, "f4")
         assert np.asarray(func(x)) == 9000
-        if not os.fork():  # which leaves one thread
+        if not os.fork():  # which leaves one thread, for two helpers and a timer to join
             right = np.asarray(func(x)) == 9000
-            os._exit(0 if right and len(os.listdir("/proc/self/task")) == 3 else 1)
+            os._exit(0 if right and len(os.listdir("/proc/self/task")) == 4 else 1)
         assert os.wait()[1] == 0
         """,
         devices=None,

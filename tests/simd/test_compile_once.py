@@ -15,7 +15,7 @@ from helpers import assert_same, normal, run_child
 
 import parajax
 from parajax._base import _version
-from parajax._simd import _compiler, _llvm, _reuse, _runtime
+from parajax._simd import _compiler, _llvm, _reuse, _runtime, _store
 
 X, TABLE = normal(100, 70), normal(70, seed=1)
 ALL = ["reading", "LLVM"]
@@ -168,14 +168,24 @@ def test_the_size_limit_drops_what_was_used_least_recently(folder):
 
 
 def test_a_full_disk_costs_one_warning(folder, monkeypatch):
-    def full(_):
+    def full(path, entry):
+        path.write_bytes(entry[:9])
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr(_store, "_write", full)
     with pytest.warns(UserWarning, match="cannot keep its machine code.*No space") as caught:
         assert (work(), work(), work(scale=3.0)) == (ALL, [], ALL)
     assert len(caught) == 1
     assert not list(folder.iterdir())
+
+
+def test_writing_waits_for_no_disk_and_clears_what_a_killed_writer_left(folder, monkeypatch):
+    monkeypatch.setattr(os, "fsync", mock.Mock())
+    folder.mkdir()
+    (left := folder / "x.parajax-tmp").touch()
+    assert (work(), work_afresh()) == (ALL, [])
+    assert not left.exists()
+    assert not os.fsync.called
 
 
 def test_a_file_in_the_folder_s_place_costs_one_warning(folder):

@@ -17,6 +17,7 @@ from parajax._simd import Compiler, _llvm
 pytestmark = pytest.mark.usefixtures("each_engine")
 
 
+@pytest.mark.filterwarnings("ignore:JAX has only one device")
 def test_candidates_whose_number_depends_on_the_rank(each_engine):
     def row(x):
         values, places = lax.approx_max_k(x, 3, aggregate_to_topk=False)

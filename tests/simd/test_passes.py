@@ -74,6 +74,11 @@ CLAIMS = {
         (5,),
         lambda g: names(g)["multiply"] == names(g)["fixed_power"] == 1,
     ),
+    "add_in_place": (
+        lambda x: x + jnp.zeros(100).at[x[:3].astype(int)].add(1),
+        (100,),
+        lambda g: g.results[0].made_by("scatter"),
+    ),
     "simplify": (
         lambda x: lax.fori_loop(0, 3, lambda _, y: y + jnp.sin(x), x),
         (),

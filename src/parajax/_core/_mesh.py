@@ -92,14 +92,20 @@ class Executor:
 
         def start() -> list[Array]:
             with jax.enable_x64(x64):
-                return self._wait(program(*arguments))
+                return program(*arguments)
 
         def cancel() -> None:
             arguments[0][_chunks.FLAGS] = 0
             # XLA's client waits for its work when it is freed, and one chunk may take hours.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._destination.device.client))
 
-        return _threads.interruptibly(start, cancel)
+        outputs = _threads.interruptibly(start, cancel)
+        try:
+            # This takes the GIL now and then, which in another thread would abort an ending script.
+            return self._wait(outputs)
+        except BaseException:
+            cancel()
+            raise
 
     def _finish(self, port: Port, y: jax.Array) -> Array:
         schedule, destination = self._schedule, self._destination

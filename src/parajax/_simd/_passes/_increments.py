@@ -49,8 +49,8 @@ def _writes_a_part(op: Op) -> bool:
     if op.name not in (*UPDATES, "pad") or len(op.outputs) > 1:
         return False
     if op.name == "pad":
-        edges = (*op["edge_padding_low"], *op["edge_padding_high"])
-        if any(op["interior_padding"]) or min(edges, default=0) < 0:
+        axes = zip(op["edge_padding_low"], op.shapes[0], op.shape, strict=True)
+        if any(op["interior_padding"]) or not all(0 <= low <= end - n for low, n, end in axes):
             return False
     part = op.inputs[0] if op.name == "pad" else update_of(op)
     return op.outputs[0].size >= max(_LEAST_SIZE, _LEAST_RATIO * part.size) and part.size > 0

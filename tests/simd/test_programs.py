@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import sys
 from unittest import mock
 
 import numpy as np
@@ -13,6 +14,7 @@ from programs.program import EXACT, LAW, ROUNDED, Block, Input, Program, Step, V
 
 import parajax
 from parajax._simd import _ffi, _kernel, _llvm
+from parajax._simd._lanes import _builder
 
 
 @pytest.fixture
@@ -33,6 +35,17 @@ def test_random_programs(program_seed, engines, one_program):
         failure = check(program, engine)
         command = f"tools/fuzz.py --engine {engine} --seeds {program_seed}:{program_seed + 1}"
         assert failure is None, f"{failure}. `{command}` shrinks it:\n{script(program, engine)}"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it calls sched_yield")
+@pytest.mark.parametrize("seed", seeds(range(2000, 2020), quick=3))
+def test_a_kernel_goes_on_after_each_poll(seed, engines, one_program, monkeypatch):
+    """Every loop polls and finds its word set, and what it then calls lets it go on."""
+    monkeypatch.setattr(_builder, "_MOST_BETWEEN_POLLS", 0)
+    monkeypatch.setattr(_builder, "_POLL", "or i32 1, 0")
+    monkeypatch.setattr(_kernel, "ATTEND", "sched_yield")
+    for engine in engines:
+        assert check(random_program(seed), engine) is None
 
 
 @pytest.fixture

@@ -305,6 +305,10 @@ class Builder:
         self._allocations.append(f"{name} = alloca {type_}, align {_STACK_ALIGNMENT}")
         return self.argument(name, POINTER)
 
+    def variable_place(self, type_: str) -> str:
+        """The end of a `load` or `store` of a new variable."""
+        return f"{self.allocate(type_).parts[0]}, align {_STACK_ALIGNMENT}"
+
     @contextlib.contextmanager
     def _nested(self, before: str, after: str, *, conditional: bool) -> Iterator[None]:
         """If the body raises, nothing of it is written."""
@@ -389,11 +393,23 @@ class Builder:
         self.do(f"ret i32 {status}\n{self.name()[1:]}:")
 
     def poll(self) -> None:
-        """Let the runtime handle a signal, or end the call after an error in another thread."""
+        """Let the runtime handle a signal, or end the call after an error in another thread.
+
+        No vector register survives that call. What a loop carries in one is set aside here, or
+        LLVM would keep it in memory in every step.
+        """
+        carried = self.scope.carried
         with self.when(self.write(I32, False, lambda *_: _POLL).ne(0), rarely=True):
+            spares = [(x, self.variable_place(type_), type_) for x, type_ in carried.items()]
+            for place, spare, type_ in spares:
+                self.do(f"{(value := self.name())} = load {type_}, ptr {place}")
+                self.do(f"store volatile {type_} {value}, ptr {spare}")
             ends = self.write(I32, False, lambda *_: "call i32 @attend(ptr %stop)")
             with self.when(ends.ne(0)):
                 self.leave_function(2)
+            for place, spare, type_ in spares:
+                self.do(f"{(value := self.name())} = load volatile {type_}, ptr {spare}")
+                self.do(f"store {type_} {value}, ptr {place}")
         self.scope.repeated = -len(self.scope.lines)
 
     def library_call(self, function: str, operands: Sequence[Scalar]) -> Scalar:
@@ -455,10 +471,8 @@ class Variable:
         self._builder, self.dtype, self.varying = builder, dtype, varying
         self._type = builder.type(dtype, varying)
         count = builder.lanes.parts if varying else 1
-        self._places = [
-            f"{builder.allocate(self._type).parts[0]}, align {_STACK_ALIGNMENT}"
-            for _ in range(count)
-        ]
+        self._places = [builder.variable_place(self._type) for _ in range(count)]
+        self._depth = builder.scope.depth
 
     @classmethod
     def of(cls, builder: Builder, value: Scalar, varying: bool = False) -> "Variable":
@@ -480,3 +494,8 @@ class Variable:
         new = builder.spread(new) if self.varying else new
         for part, place in zip(new.parts, self._places, strict=True):
             builder.do(f"store {self._type} {part}, ptr {place}")
+        is_mask = self.dtype == BOOL and builder.has_mask_registers
+        scope, in_vector = builder.scope, (self.varying or self.dtype.kind == "f") and not is_mask
+        while in_vector and scope.parent is not None and scope.depth > self._depth:
+            scope.carried.update(dict.fromkeys(self._places, self._type))
+            scope = scope.parent

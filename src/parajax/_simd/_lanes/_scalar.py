@@ -56,6 +56,7 @@ class Scope:
         self.floor: Scope = self if conditional or parent is None else parent.floor
         self.lines: list[Line] = []
         self.repeated: float = 0  # what its loops add to its `work`, less what came before a poll
+        self.carried: dict[str, str] = {}  # outer vector variables that it assigns: types by place
 
     @property
     def work(self) -> float:

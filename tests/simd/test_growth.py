@@ -53,6 +53,18 @@ def test_such_a_gradient_takes_linear_work(name, dtype):
     assert all(x.replaces is not None for op in loops for x in op.outputs if x.size == 500)
 
 
+def test_a_large_constant_is_copied_whole(each_engine):
+    table = np.arange(3 * 1_500_001, dtype="i4").reshape(-1, 3).T  # enough for two threads
+    func, places = (
+        parajax.vmap(lambda i: jnp.asarray(table)[:, i], engine=each_engine),
+        table[0] // 3,
+    )
+    expected = table.T.copy()
+    assert_same(func(places), expected)
+    table[...] = 0
+    assert_same(func(expected[:, 0] // 3), expected)
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jitted"])
 def test_large_constants_are_not_kept_with_the_code(wrap, each_engine):
     def mapped(seed):

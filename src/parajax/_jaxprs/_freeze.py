@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from .._base import _cpu, _threads
 from .._base._arrays import Array, aligned_empty
 from .._base._compat import open_jaxpr, without_trace_or_mesh
 from . import _walk
@@ -15,6 +16,8 @@ from ._walk import Atom, Equation, Jaxpr
 
 # Smaller closed-over arrays are compiled in as constants, which saves placing them at each call.
 LARGE_BYTES = 1 << 20
+# Most of a large copy's time goes to page faults, which threads can share.
+_BYTES_PER_THREAD, _MOST_THREADS = 1 << 23, 8
 
 
 def frozen(
@@ -72,7 +75,12 @@ def _copy(x: Array) -> Array:
     if not _can_change(x):
         return x
     copy = aligned_empty(np.shape(x), x.dtype)  # so that compiled code can use it in place
-    copy[...] = x
+    if (threads := min(copy.nbytes // _BYTES_PER_THREAD, _MOST_THREADS)) > 1:
+        threads = min(threads, _cpu.usable_cores())
+        parts = [np.array_split(y, threads, np.argmax(y.shape)) for y in (copy, np.asarray(x))]
+        _threads.at_once(lambda i: np.copyto(parts[0][i], parts[1][i]), threads)
+    else:
+        copy[...] = x
     copy.flags.writeable = False
     return copy
 

@@ -1,6 +1,7 @@
 """From a function of one row to kernels for this processor."""
 
 import functools
+import platform
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -144,7 +145,8 @@ def unavailable(through_xla: bool) -> str | None:
     """What keeps the engine from running here, if anything."""
     if (problem := _llvm.missing()) is not None:
         return problem
-    if not (_llvm.host().is_x86 or _llvm.host().is_arm):
+    # Asking LLVM would load it, which a call that stays on XLA is spared.
+    if platform.machine().lower() not in ("x86_64", "amd64", "aarch64", "arm64"):
         return "the SIMD engine writes code for x86-64 and AArch64 only"
     if through_xla and not _ffi_works():
         return "the SIMD engine does not know this version of XLA's FFI; upgrade parajax"

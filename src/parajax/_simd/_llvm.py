@@ -108,15 +108,15 @@ def provide(symbol: str, address: int) -> None:
         _binding().add_symbol(symbol, address)
 
 
-def _machine(processor: Processor) -> Any:
+def _machine(processor: Processor, level: int = 2) -> Any:
     target = _binding().Target.from_triple(processor.triple)
     return target.create_target_machine(
-        processor.name, processor.features, opt=2, codemodel="jitdefault", jit=True
+        processor.name, processor.features, opt=level, codemodel="jitdefault", jit=True
     )
 
 
-def _prepare(source: str, processor: Processor) -> tuple[Any, Any]:
-    llvm, machine = _binding(), _machine(processor)
+def _prepare(source: str, processor: Processor, level: int = 2) -> tuple[Any, Any]:
+    llvm, machine = _binding(), _machine(processor, level)
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = processor.triple, str(machine.target_data)
     module.verify()
@@ -137,13 +137,18 @@ def assembly(source: str, processor: Processor) -> str:
         return str(machine.emit_assembly(module))
 
 
-def _object_file(source: str, processor: Processor) -> bytes:
+def _object_file(source: str, processor: Processor, level: int = 2) -> bytes:
     def compile_() -> bytes:
         with _lock:
-            module, machine = _prepare(source, processor)
+            module, machine = _prepare(source, processor, level)
             return bytes(machine.emit_object(module))
 
     return compile_() if len(source) < _QUICK_CHARACTERS else interruptibly(compile_)
+
+
+def unoptimized_code(source: str, processor: Processor) -> bytes:
+    """A `Library`'s code that takes a third of the time to make, for a source with no hot loop."""
+    return _object_file(source, processor, 0)
 
 
 class Library:

@@ -120,11 +120,9 @@ def _library(load_image: Any) -> _llvm.Library:
         _llvm.provide(f"parajax_{name}", ctypes.cast(function, _Pointer).value or 0)
     source, processor = _source(), _llvm.host()
     memo = Memo(source, processor)
-    known = memo.load("threads") or []
-    library = _llvm.Library(source, processor, *known)
-    if not known:
-        memo.save("threads", [library.code])
-    return library
+    if not (code := memo.load("threads")):
+        memo.save("threads", code := [_llvm.unoptimized_code(source, processor)])
+    return _llvm.Library(source, processor, *code)
 
 
 def _source() -> str:

@@ -6,6 +6,7 @@ The exit status is 1 if any program fails.
 import argparse
 import collections
 import gc
+import math
 import os
 import re
 import sys
@@ -18,28 +19,36 @@ from worker import CrashError, Worker
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "simd"))
 from processors import PROCESSORS
-from programs import Failure, check, random_program, script, shrink
+from programs import Failure, check, large, random_program, script, shrink
 
 # JAX keeps what it has traced. That makes later programs cheaper, but takes memory.
-PROGRAMS_PER_CACHE = 500
+PROGRAMS_PER_CACHE, LARGE_PROGRAMS_PER_CACHE = 500, 5
 
 
-def _check_in_worker(jobs, *job):
-    if jobs % PROGRAMS_PER_CACHE == 0:
+def _check_in_worker(clears_caches, checker, *job):
+    if clears_caches:
         jax.clear_caches()
         gc.collect()
         gc.set_threshold(100_000)  # at the default, collecting takes a tenth of the time
-    return check(*job)
+    return checker(*job)
 
 
 class Checker:
+    """Draws ordinary programs, checks them in a worker, and shrinks those that fail."""
+
+    draw, script = staticmethod(random_program), staticmethod(script)
+
     def __init__(self, worker, engine, processors):
         self._worker, self._engine, self._processors = worker, engine, processors
 
     def __call__(self, program, confirm=True):
-        job = self._worker.jobs, program, self._engine, confirm, self._processors
+        return self._run(
+            PROGRAMS_PER_CACHE, check, program, self._engine, confirm, self._processors
+        )
+
+    def _run(self, period, *job):
         try:
-            return self._worker.call(_check_in_worker, *job)
+            return self._worker.call(_check_in_worker, self._worker.jobs % period == 0, *job)
         except CrashError as error:
             return Failure("crashed", str(error))
 
@@ -49,13 +58,28 @@ class Checker:
         def is_alike(other):
             return other is not None and other.kind == failure.kind
 
-        # The quick reference can be the one that is wrong, and lead the search astray.
-        for confirm in (False, True):
-            small = shrink(program, lambda x, confirm=confirm: is_alike(self(x, confirm)))
+        for small in self._smaller(program, is_alike):
             if is_alike(found := self(small)):
                 return small, found
         note = "; it did not fail again, so an earlier program may have damaged memory"
         return program, failure._replace(detail=failure.detail + note)
+
+    def _smaller(self, program, is_alike):
+        # The quick reference can be the one that is wrong, and lead the search astray.
+        for confirm in (False, True):
+            yield shrink(program, lambda x, confirm=confirm: is_alike(self(x, confirm)))
+
+
+class LargeChecker(Checker):
+    """The same for programs with one very long axis or loop."""
+
+    draw, script = staticmethod(large.random_program), staticmethod(large.script)
+
+    def __call__(self, program):
+        return self._run(LARGE_PROGRAMS_PER_CACHE, large.check, program, self._engine)
+
+    def _smaller(self, program, is_alike):
+        yield large.shrink(program, lambda x: is_alike(self(x)))
 
 
 def _seeds(text):
@@ -68,41 +92,50 @@ def _seeds(text):
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", default="simd")
-    parser.add_argument(
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument(
+        "--large",
+        action="store_true",
+        help="draw programs with one axis or loop of 1e5 to 1e7, and check accuracy and growth",
+    )
+    kind.add_argument(
         "--processor", nargs="+", choices=PROCESSORS, default=(), help="make code for each of these"
     )
     parser.add_argument("--seeds", type=_seeds, default="0:1000", metavar="A:B", help="without B")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="stop after so long")
     parser.add_argument("--out", type=Path, default="build/fuzz", help="the scripts' folder")
     parser.add_argument("--shrink", type=int, default=20, help="the most failures to shrink")
     parser.add_argument("--timeout", type=int, default=120, help="seconds for one program")
     return parser.parse_args()
 
 
-def _save(options, seed, program, failure):
+def _save(options, seed, text, failure):
     options.out.mkdir(parents=True, exist_ok=True)
-    path = options.out / f"{options.engine}_{seed}.py"
-    heading = f"# Seed {seed}, {failure.kind}: {failure.detail}\n"
-    path.write_text(heading + script(program, options.engine))
-    steps = sum(1 for _ in program.body.walk())
-    print(f"seed {seed}, {failure.kind}: {failure.detail} ({steps} steps, {path})", flush=True)
+    path = options.out / f"{options.engine}_{'large_' * options.large}{seed}.py"
+    path.write_text(f"# Seed {seed}, {failure.kind}: {failure.detail}\n{text}")
+    print(f"seed {seed}, {failure.kind}: {failure.detail} ({path})", flush=True)
 
 
 def main():
     options, kinds, start = parse_options(), collections.Counter(), time.monotonic()
     os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
     with Worker(options.timeout) as worker:
-        checker = Checker(worker, options.engine, options.processor)
+        kind = LargeChecker if options.large else Checker
+        checker = kind(worker, options.engine, options.processor)
         for done, seed in enumerate(options.seeds, 1):
-            program = random_program(seed)
+            program = checker.draw(seed)
             if failure := checker(program):
                 if kinds.total() < options.shrink:
                     program, failure = checker.shrunk(program, failure)
                 kinds[failure.kind] += 1
-                _save(options, seed, program, failure)
-            if done % 100 == 0 or done == len(options.seeds):
-                each = (time.monotonic() - start) / done
+                _save(options, seed, checker.script(program, options.engine), failure)
+            taken = time.monotonic() - start
+            is_last = done == len(options.seeds) or taken > 60 * options.minutes
+            if done % 100 == 0 or is_last:
                 counts = f"{done} of {len(options.seeds)} programs, {kinds.total()} failed"
-                print(f"{counts}, {each:.2f} s each", flush=True)
+                print(f"{counts}, {taken / done:.2f} s each", flush=True)
+            if is_last:
+                break
     for kind, count in kinds.most_common():
         print(f"{kind}: {count}")
     return 1 if kinds else 0

@@ -27,6 +27,12 @@ class Failure(NamedTuple):
     detail: str
 
 
+def failure_of(error):
+    kinds = {RefusedError: "refused", StandInError: "ran on XLA"}
+    first_line = str(error).strip().partition("\n")[0][:200]
+    return Failure(kinds.get(type(error), f"raised {type(error).__name__}"), first_line)
+
+
 @functools.cache
 def _quick_options():
     """XLA compiles several times as fast with these, of which each version knows only some."""
@@ -44,7 +50,7 @@ def _quick_options():
     return known
 
 
-def _load(text, **names):
+def load(text, **names):
     exec(text, names)
     return names
 
@@ -110,7 +116,7 @@ def _spreads(program):
             noise = jnp.sin((phase + 1) * trial) * (1 + abs(jax.lax.stop_gradient(x)).max())
             return x + (amount * noise * (1 + 1j if jnp.iscomplexobj(x) else 1)).astype(x.dtype)
 
-        names = _load(source.definitions(program, disturb=True), disturb=disturb)
+        names = load(source.definitions(program, disturb=True), disturb=disturb)
         return jax.vmap(names["row"], names["in_axes"])(*names["args"])
 
     compiled = jax.jit(run, compiler_options=_quick_options())
@@ -193,9 +199,7 @@ def _check(program, engine, names, judge):
             other = call_on_engine(func, names["other_args"], engine)
     except Exception as error:
         jax.eval_shape(jax.vmap(row, in_axes), *args)  # an invalid program is not a fault
-        kinds = {RefusedError: "refused", StandInError: "ran on XLA"}
-        first_line = str(error).strip().partition("\n")[0][:200]
-        return Failure(kinds.get(type(error), f"raised {type(error).__name__}"), first_line)
+        return failure_of(error)
     failure = judge(actual)
     if failure is None and other is not None:
         return _compare_batches(program, actual, other, names["places"])
@@ -208,7 +212,7 @@ def check(program, engine, confirm=True, processors=()):
     If `processors` are named, it imitates each in turn, and XLA's results serve them all.
     """
     with jax.enable_x64(program.x64), np.errstate(all="ignore"), _quiet_callbacks():
-        names = _load(source.definitions(program), parajax=parajax)
+        names = load(source.definitions(program), parajax=parajax)
         references = _references(names["row"], names["in_axes"], names["args"])
         copies = list(
             itertools.tee(

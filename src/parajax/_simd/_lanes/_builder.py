@@ -396,7 +396,8 @@ class Builder:
         """Let the runtime handle a signal, or end the call after an error in another thread.
 
         No vector register survives that call. What a loop carries in one is set aside here, or
-        LLVM would keep it in memory in every step.
+        LLVM would keep it in memory in every step. `preserve_allcc` is no way out: with AVX, such a
+        function ends in `vzeroupper`, which clears half of each register that it has restored.
         """
         carried = self.scope.carried
         with self.when(self.write(I32, False, lambda *_: _POLL).ne(0), rarely=True):

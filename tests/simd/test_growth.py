@@ -16,6 +16,7 @@ from parajax._simd._program import read_program
 STEPS = {
     "gather": lambda t, i, pair: t.at[i].set(jnp.tanh(t[pair].sum(0))),
     "slices": lambda t, i, pair: t.at[i].add(jnp.tanh(t[pair[0]] * t[pair[1]] + t[0])),
+    "flat": lambda t, i, pair: t.ravel().at[5 * i].add(t[pair[0], 1] / 2).reshape(t.shape),
     "window": lambda t, i, pair: lax.dynamic_update_slice(
         t, jnp.sin(lax.dynamic_slice(t, (pair[0], 1), (2, 3))), (i, 0)
     ),
@@ -36,6 +37,21 @@ def test_the_gradients_of_updates_in_a_loop(each_engine):
     x = normal(3, 40, 5) / 3
     check_simd(lambda t: [gradient(name, 40)(t) for name in STEPS], x, rtol=1e-4, atol=1e-4)
     check_simd(gradient("gather", 40), x * np.complex64(1 + 0.1j), rtol=1e-4, atol=1e-4)
+
+
+def test_an_update_through_a_reshape_leaves_what_is_read_later(each_engine):
+    def step(i, state):
+        y, total = state
+        grid = y.reshape(-1, 4)
+        new = lax.cond(y[i] > 0, lambda: grid.at[i // 4, 1].add(y[i - 1]).ravel(), lambda: y)
+        newer = new.reshape(2, -1).at[1, i // 2].set(total / 9)
+        return newer.ravel(), total + y[i] + grid[i // 4, 1] + new[(new[i] > 0) + 40 + i // 2]
+
+    def row(y):
+        fixed = lax.fori_loop(1, 70, step, (y, 0.0))
+        return fixed, lax.fori_loop(1, 30 + 9 * (y[0] > 0), step, (y, 0.0)), y
+
+    check_simd(row, normal(19, 80), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(

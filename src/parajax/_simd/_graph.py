@@ -160,13 +160,19 @@ def _replaced(op: Op) -> Sequence[Value | None]:
 
 
 def _first_versions(region: Region) -> list[Value]:
-    """Its results as they were before it updated them."""
+    """Its results as they were before it updated or reshaped them."""
     first: dict[Value, Value] = {}
     for op in region.ops:
         for value in op.outputs:
-            if value.replaces is not None:
-                first[value] = first.get(value.replaces, value.replaces)
+            if (old := op.inputs[0] if op.name == "reshape" else value.replaces) is not None:
+                first[value] = first.get(old, old)
     return [first.get(value, value) for value in region.results]
+
+
+def aliases(value: Value) -> list[Value]:
+    """It and the arrays that it was reshaped from, all of which may have one buffer."""
+    op = value.made_by("reshape")
+    return [value] if op is None else [value, *aliases(op.inputs[0])]
 
 
 def invariants(loop: Op) -> Iterator[tuple[Value, Value]]:

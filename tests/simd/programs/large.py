@@ -98,6 +98,7 @@ _UPDATES = [
     "t.at[i].add(t[pair[0]] * t[pair[1]] / 9)",
     "t.at[i, 1].add(t[i - 1, 1] / 2)",
     "t.at[pair].add(t[i] / 16)",
+    "t.ravel().at[4 * i].add(t[pair[0], 1] / 2).reshape(t.shape)",
     "lax.dynamic_update_slice(t, jnp.cos(lax.dynamic_slice(t, (i - 2, 0), (1, 3))), (i, 1))",
     "lax.cond(i % 3 == 0, lambda: t.at[i].set(t[pair[0]] / 2), lambda: t)",
 ]

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from .._graph import I32, Op, Region, Type, Value, invariants, simple_reducer
+from .._graph import I32, Op, Region, Type, Value, aliases, invariants, simple_reducer
 from .._operations import CONTROL, MOVES, UPDATES
 from ._cost import update_of
 from ._terms import Rewriter, Term, add
@@ -57,7 +57,8 @@ def _writes_a_part(op: Op) -> bool:
 
 
 def _is_stored(value: Value) -> bool:
-    return value.op is None or value.op.name in (*UPDATES, *CONTROL)
+    op = aliases(value)[-1].op
+    return op is None or op.name in (*UPDATES, *CONTROL)
 
 
 class _Increments:
@@ -68,6 +69,10 @@ class _Increments:
     def rule(self, rewriter: Rewriter, op: Op, inputs: list[Term]) -> Sequence[Term] | None:
         if op.name == "add":
             return self._add(*inputs)
+        if op.name == "reshape" and inputs[0].value in self._sparse:
+            reshaped = inputs[0].reshape(*op.shape)
+            self._sparse[reshaped.value] = self._sparse[inputs[0].value]
+            return [reshaped]
         if op not in self._parts:
             return None
         adds = op.name == "scatter" and simple_reducer(op.regions[0]) == "add"
@@ -88,10 +93,11 @@ class _Increments:
         part = min(known, key=lambda x: len(self._sparse[x.value]))
         whole = total = b if part is a else a
         # An array that is yet to be computed takes the addition into the loop that does so.
-        if len(known) == 1 and not _is_stored(whole.value) and not part.value.made_by("scatter"):
+        is_scattered = aliases(part.value)[-1].made_by("scatter")
+        if len(known) == 1 and not _is_stored(whole.value) and not is_scattered:
             return None
         for increment in self._sparse[part.value]:
-            total = increment(total)
+            total = increment(total).reshape(*whole.shape)
         if len(known) == 2:
             self._sparse[total.value] = self._sparse[whole.value] + self._sparse[part.value]
         return [total]

@@ -3,7 +3,7 @@
 import collections
 import heapq
 
-from .._graph import Op, Region, Value
+from .._graph import Op, Region, Value, aliases
 
 _WORTH_MOVING = 32  # elements
 
@@ -33,7 +33,7 @@ def delay_updates(region: Region) -> Region:
         order.append(ops[step])
         for value in set(ops[step].uses):
             readers[value] -= 1
-            for update in waiting.pop(value, []) if readers[value] == 1 else []:
+            for update in waiting.pop(value, []) if readers[value] <= 1 else []:
                 if update in delayed:
                     del delayed[update]
                     heapq.heappush(ready, update)
@@ -47,4 +47,5 @@ def delay_updates(region: Region) -> Region:
 def _still_read(op: Op, readers: collections.Counter[Value]) -> Value | None:
     """An array that `op` would overwrite if no other operation needed it."""
     replaced = (x.replaces for x in op.outputs if x.size > _WORTH_MOVING)
-    return next((x for x in replaced if x is not None and readers[x] > 1), None)
+    names = (name for x in replaced if x is not None for name in aliases(x))
+    return next((x for x in names if readers[x] > (x in op.uses)), None)

@@ -88,6 +88,7 @@ def residual(matrix, vector):
         (lambda x: jnp.tanh(x).cumsum() / jnp.exp(x).sum(), [normal(300, 70)], {"rounding"}),
         (lambda x: jnp.log(x), [normal(300)], {"rounding", "equal"}),
         (jnp.linalg.solve, [normal(300, 6, 6), normal(300, 6)], {"rounding"}),
+        (lambda r: (jnp.prod(1 + r), jnp.cumprod(r - 1)), [normal(3, 30_011) / 3e4], {"rounding"}),
         (residual, [normal(300, 6, 6), normal(300, 6)], {"cannot tell"}),
     ],
 )

@@ -42,6 +42,15 @@ def test_equal_terms_do_not_drift(dtype):
     assert_within(actual, (*folds, sums, sums[:, ::-1] * (1 + 2j), x[:, None] + np.log(counts)), 8)
 
 
+def test_dot_products_of_equal_terms_do_not_drift():
+    def row(value):
+        x = jnp.full((2, 30_011), value)
+        return (x[0] @ x[1]) / value**2, jnp.einsum("ij,ij->i", x, x) / value**2
+
+    actual = on_simd(row, np.random.default_rng(0).uniform(0.05, 1, 200).astype("f4"))
+    assert_within(actual, (np.full(200, 30_011.0), np.full((200, 2), 30_011.0)), 9)
+
+
 def test_products_of_factors_near_one():
     x = 1 + 1e-5 * normal(2, LENGTH)
     z = np.exp(1e-3j * normal(2, LENGTH)).astype(np.complex64)

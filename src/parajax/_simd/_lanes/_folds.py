@@ -17,6 +17,7 @@ IndexStep: TypeAlias = Callable[[Index, State], State]
 # A long fold is a tree of partial results. An accumulator takes at most `RUN` elements, or else
 # `_FAN_IN` partial results. Equal terms round alike, so its error grows with their number.
 RUN, _FAN_IN = 128, 16
+_SHORT_RUN = 32  # elements; XLA has longer ones only in products with a matrix
 _MOST_STRAIGHT = 48  # instructions
 _CHAINS = 4  # independent accumulators, where a step is too short to hide its latency
 
@@ -36,6 +37,10 @@ class Merge(NamedTuple):
     ) -> "Merge":
         """For a state whose parts have nothing to do with each other."""
         return cls(neutral, lambda a, b: list(map(operation, a, b)), rounds)
+
+    def in_short_runs(self, length: int) -> "Merge":
+        """For a fold of `length` elements that is to be as accurate as one of XLA's reductions."""
+        return self if length <= RUN else self._replace(run=_SHORT_RUN)
 
     def __call__(self, a: State, b: Sequence[Scalar]) -> State:
         return self.combine(a, b)

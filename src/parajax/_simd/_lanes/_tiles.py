@@ -26,12 +26,13 @@ class Product(NamedTuple):
     inner: Shape
     dtype: DType
     factors: Callable[[Position, Position], tuple[Scalar, Scalar]]
+    of_vectors: bool = False  # whether each result has factors of its own
 
     def merge(self, count: int) -> Merge:
         add = Scalar.__or__ if self.dtype.kind == "b" else Scalar.__add__
-        return Merge.each(
-            [self.builder.constant(0, self.dtype)] * count, add, self.dtype.kind == "f"
-        )
+        zeros = [self.builder.constant(0, self.dtype)] * count
+        merge = Merge.each(zeros, add, self.dtype.kind == "f")
+        return merge.in_short_runs(math.prod(self.inner)) if self.of_vectors else merge
 
     def step(self, places: Sequence[Position]) -> _folds.Step:
         def step(offset: Position, state: State) -> State:

@@ -72,7 +72,8 @@ def _product(factors: Sequence[Factor], shape: Shape, inner: Shape, dtype: DType
         x, y = (convert(x.at(tuple(indices[i] for i in places)), dtype) for x, places in factors)
         return x, y
 
-    return Product(factors[0].array.builder, shape, inner, dtype, pair)
+    of_vectors = all(x.own_axis(y, shape) is None for x, y in (factors, factors[::-1]))
+    return Product(factors[0].array.builder, shape, inner, dtype, pair, of_vectors)
 
 
 def dot_general(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:

@@ -17,7 +17,6 @@ _NEUTRAL = {
     "xor": 0,
     "multiply": 1,
 }  # the others may take their start any number of times
-_SHORT_RUN = 32  # elements; XLA has longer ones only in matrix products
 
 
 class Reducer(NamedTuple):
@@ -32,9 +31,7 @@ class Reducer(NamedTuple):
 def reducer(emitter: Emitter, op: Op, start: State, length: int) -> Reducer:
     """For a fold of `length` elements."""
     found = _reducer(emitter, op, start, length)
-    if found.merge is None or length <= RUN:
-        return found
-    return found._replace(merge=found.merge._replace(run=_SHORT_RUN))
+    return found._replace(merge=found.merge and found.merge.in_short_runs(length))
 
 
 def _reducer(emitter: Emitter, op: Op, start: State, length: int) -> Reducer:

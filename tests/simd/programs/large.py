@@ -257,8 +257,10 @@ def check(program, engine):
         try:
             for length in (x for x in lengths if x >= 300):
                 run = _Run(program, engine, length)
-                if before and (failure := _explosion(before, run)):
-                    return failure
+                if before and _explosion(before, run):  # a busy machine can fake one for a while
+                    before, run = (_Run(program, engine, x.length) for x in (before, run))
+                    if failure := _explosion(before, run):
+                        return failure
                 growth = np.maximum(run.seconds / (before or run).seconds, 10)
                 if (growth * (before := run).seconds).max() > _MOST_SECONDS:
                     break

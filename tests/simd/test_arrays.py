@@ -166,6 +166,14 @@ def test_sorting_is_stable_at_any_length(length):
     np.testing.assert_array_equal(on_simd(jnp.argsort, x), np.argsort(x, kind="stable"))
 
 
+@pytest.mark.parametrize("length", [32_769, 65_536, 70_001])
+def test_long_sorts(length):
+    x = np.round(normal(3, length) * 999)
+    x[1], x[2] = np.sort(x[1])[::-1], x[2] > 0
+    expected = np.argsort(x, kind="stable").astype("i4"), np.sort(x).astype("i4")
+    assert_same(on_simd(lambda x: (x.argsort(), x.astype(int).sort()), x), expected)
+
+
 @pytest.mark.parametrize("length", [129, 16_385, 1_000_003])
 def test_long_sums_stay_accurate(length):
     def row(x):

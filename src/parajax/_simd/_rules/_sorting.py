@@ -1,31 +1,25 @@
-"""Sorting by Batcher's network, whose comparisons are the same for all lanes."""
+"""Sorting by a network, whose comparisons are the same for all lanes."""
 
-from collections.abc import Callable, Iterator
+import functools
+import itertools
+from collections.abc import Callable
 
 import numpy as np
 
+from ..._base._arrays import ceil_div
 from .._emitter import Emitter, Mutable
-from .._graph import I32, Op, Region, Value, is_straight
+from .._graph import I32, I64, Op, Region, Value, is_straight
 from .._lanes import _index
 from .._lanes._arrays import Lazy, Tensor
 from .._lanes._index import Index, Position
 from .._lanes._scalar import Scalar
 from .._passes._cost import SCATTERED, region_cost
 from ._elementwise import total_order
+from ._networks import Stage, network
 
 Pairs = list[tuple[Scalar, Scalar]]  # of each array, the two elements that may change places
 
 _MOST_UNROLLED = 6  # elements
-
-
-def _passes(length: int) -> Iterator[tuple[int, int, int, int]]:
-    """Each pass compares `i` and `i + distance` for the first `count` of `i & bit == match`."""
-    top = 1 << (length - 1).bit_length() >> 1
-    for bit in (top >> n for n in range(top.bit_length())):
-        distances = [(top >> n) - bit for n in range((top // bit).bit_length() - 1)]
-        for match, distance in [(0, bit), *((bit, distance) for distance in distances)]:
-            pairs, rest = divmod(length - distance, 2 * bit)
-            yield bit, match, distance, pairs * bit + min(max(rest - match, 0), bit)
 
 
 def sort(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
@@ -126,28 +120,57 @@ def _network(
             array.set(first, swap.select(b, a))
             array.set(second, swap.select(a, b))
 
-    passes = list(_passes(length))
+    stages = network(length)
 
     def unrolled(others: Position) -> None:
-        for bit, match, distance, count in passes:
-            for n in range(count):
+        for bit, match, distance, mirror, pairs in (x for stage in stages for x in stage.passes):
+            for n in range(pairs):
                 i = n + (n & -bit) + match
-                exchange(others, i, i + distance)
+                exchange(others, i ^ mirror, i + distance)
 
     def looped(others: Position) -> None:
-        def one_pass(number: Index) -> None:
-            bit, match, distance, count = (table.load(number * 4 + k) for k in range(4))
-
-            def step(index: Index) -> None:
-                n = _index.scalar(builder, index)
-                i = n + (n & -bit) + match
-                exchange(others, *(_index.within(x, 0, length - 1) for x in (i, i + distance)))
-
-            _index.repeat(builder, 0, _index.within(count, 0, length), step)
-
-        table = emitter.memory.constant(np.array(passes, np.int64))
-        _index.repeat(builder, 0, len(passes), one_pass)
+        _for_each_pair(emitter, stages, length, functools.partial(exchange, others))
 
     others = op.shape[:axis] + op.shape[axis + 1 :]
     _index.for_each(builder, others, unrolled if unroll else looped, unroll=unroll)
     return list(arrays)
+
+
+def _for_each_pair(
+    emitter: Emitter, stages: list[Stage], length: int, body: Callable[[Index, Index], None]
+) -> None:
+    """Loops that read the network from tables, so that their code is the same at any length."""
+    builder, passes = emitter.builder, [x for stage in stages for x in stage.passes]
+    ends = itertools.pairwise([0, *itertools.accumulate(len(x.passes) for x in stages)])
+    most = max((x.pairs for x in passes), default=0)
+    lines = [(*own, x.pairs, ceil_div(most, x.pairs)) for own, x in zip(ends, stages, strict=True)]
+    pass_table, stage_table = (emitter.memory.constant(np.array(x, I64)) for x in (passes, lines))
+    mirrors = any(x.mirror for x in passes)
+
+    def one_pass(number: Index, start: Index, stop: Index) -> None:
+        bit, match, distance, mirror, pairs = (pass_table.load(number * 5 + k) for k in range(5))
+
+        def step(index: Index) -> None:
+            n = _index.scalar(builder, index)
+            i = n + (n & -bit) + match
+            pair = i ^ mirror if mirrors else i, i + distance
+            body(*(_index.within(x, 0, length - 1) for x in pair))
+
+        last = pairs.min(_index.scalar(builder, stop))
+        _index.repeat(builder, start, _index.within(last, 0, length), step)
+
+    def one_stage(number: Index) -> None:
+        first, last, pairs, blocks = (stage_table.load(number * 4 + k) for k in range(4))
+
+        def one_block(block: Index) -> None:
+            start = _index.scalar(builder, block) * pairs
+            span = _index.within(start, 0, length), _index.within(start + pairs, 0, 2 * length)
+            low, high = (_index.within(x, 0, len(passes)) for x in (first, last))
+            _index.repeat(builder, low, high, lambda number: one_pass(number, *span))
+
+        _index.repeat(builder, 0, _index.within(blocks, 0, length), one_block)
+
+    if len(stages) == 1:
+        _index.repeat(builder, 0, len(passes), lambda number: one_pass(number, 0, length))
+    else:
+        _index.repeat(builder, 0, len(stages), one_stage)

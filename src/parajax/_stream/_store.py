@@ -225,7 +225,7 @@ class Folder:
                 f"the rows in {name} were computed with {next(iter(rounded.values()))}, and the "
                 f"rest will be with {evaluator.setting}, which rounds differently. The function is "
                 "the same, so the run goes on."
-                + f" Those that were checked are right, but {_SEE_THE_NOTE}."
+                + f" A sample showed no wrong row, but {_SEE_THE_NOTE}."
                 * bool(early)
             )
 

@@ -17,6 +17,7 @@ PyTree: TypeAlias = Any
 # XLA's CPU devices use a NumPy array in place if it starts at a multiple of this.
 _ALIGNMENT = 64
 WORTH_ALIGNING_BYTES = 1 << 16
+_COMPARED_BYTES = 1 << 20  # at a time, so that no array of flags is as large as the two compared
 
 
 def aligned_empty(shape: Shape, dtype: DType) -> HostArray:
@@ -32,6 +33,13 @@ def aligned_with_address(shape: Shape, dtype: DType) -> tuple[HostArray, int]:
     address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))  # `raw.ctypes` is slower
     start = -address % _ALIGNMENT
     return np.ndarray(shape, dtype, raw, start), address + start
+
+
+def same_bits(a: HostArray, b: HostArray) -> bool:
+    """For two arrays of one shape and dtype."""
+    a, b = (np.ravel(x).view(np.uint8) for x in (a, b))
+    pieces = (slice(i, i + _COMPARED_BYTES) for i in range(0, len(a), _COMPARED_BYTES))
+    return all(np.array_equal(a[piece], b[piece]) for piece in pieces)
 
 
 def aligned(x: HostArray) -> HostArray:

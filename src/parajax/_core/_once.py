@@ -9,9 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-import numpy as np
-
-from .._base._arrays import HostArray
+from .._base._arrays import HostArray, same_bits
 
 Results = list[HostArray] | None
 
@@ -26,7 +24,7 @@ class Once:
     def __call__(self, inputs: Sequence[HostArray]) -> Results:
         own = Future[Results]()
         with self._lock:  # which also keeps the first device's inputs alive
-            runs = (run for run, x in self._running.items() if all(map(_are_same, x, inputs)))
+            runs = (run for run, x in self._running.items() if all(map(same_bits, x, inputs)))
             if (run := next(runs, own)) is own:
                 self._running[own] = inputs
         if run is own:
@@ -37,7 +35,3 @@ class Once:
             with self._lock:
                 del self._running[own]
         return run.result()
-
-
-def _are_same(a: HostArray, b: HostArray) -> bool:
-    return np.array_equal(a.reshape(-1).view(np.uint8), b.reshape(-1).view(np.uint8))

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from .._base import _cpu, _threads
-from .._base._arrays import Array, aligned_empty
+from .._base._arrays import Array, aligned_empty, same_bits
 from .._base._compat import open_jaxpr, without_trace_or_mesh
 from . import _walk
 from ._walk import Atom, Equation, Jaxpr
@@ -61,9 +61,7 @@ def _is_copy_of(copy: Array, x: Array) -> bool:
     is_held = isinstance(copy, jax.Array) and not isinstance(copy, jax.core.Tracer)
     if not is_held or (copy.shape, copy.dtype) != (x.shape, x.dtype) or copy.committed:
         return False
-    a, b = (np.ravel(np.asarray(y)).view(np.uint8) for y in (copy, x))
-    starts = range(0, len(a), LARGE_BYTES)  # so that no array of flags is as large as they are
-    return all(np.array_equal(a[i : i + LARGE_BYTES], b[i : i + LARGE_BYTES]) for i in starts)
+    return same_bits(np.asarray(copy), np.asarray(x))
 
 
 def _can_change(x: object) -> bool:

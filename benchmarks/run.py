@@ -13,7 +13,7 @@ import rivals
 
 import parajax
 from parajax._base._describe import describe_build
-from parajax._simd import _llvm
+from parajax._compiler._llvm import _target
 
 CHART = Path(__file__).parent.parent / "docs" / "images" / "speed.png"
 # Each is imported only when it runs, since some libraries start JAX.
@@ -61,7 +61,7 @@ def describe_machine():
     versions = (f"{x} {importlib.metadata.version(x)}" for x in ("jaxlib", "llvmlite"))
     return (
         f"{describe_build(jax.devices()[0])}, {rivals.threads()} cores, "
-        f"{8 * _llvm.host().vector_bytes}-bit vectors, {platform.system()} {platform.machine()}, "
+        f"{8 * _target.host().vector_bytes}-bit vectors, {platform.system()} {platform.machine()}, "
         f"Python {platform.python_version()}, {', '.join(versions)}, "
         f"parajax {importlib.metadata.version('parajax')}"
     )

@@ -10,7 +10,8 @@ import pytest
 from processors import PROCESSORS, imitate
 
 from parajax._base import _cpu
-from parajax._simd import _compiler, _reuse
+from parajax._compiler import _driver
+from parajax._compiler._runtime import _cache
 
 ENGINES = ("simd", "row")
 COMPILER_TESTS = Path(__file__).parent / "simd"
@@ -97,7 +98,7 @@ def pytest_runtest_setup():
 @pytest.fixture(autouse=True)
 def _same_start(request, monkeypatch):
     """Tests count compiles and threads, and change the compiler."""
-    _reuse.recent.cache_clear()
+    _cache.recent.cache_clear()
     monkeypatch.setattr(_cpu, "usable_cores", lambda: machine.CORES)
     knows_its_engine = "each_engine" in inspect.signature(request.function).parameters
     helpers.shared.begin(request.node if knows_its_engine else case_of(request.node))
@@ -116,7 +117,7 @@ def optimized_xla():
 @pytest.fixture
 def fixed_lanes(monkeypatch):
     """The SIMD engine takes as many lanes as on the fixed machine, however wide this one is."""
-    monkeypatch.setattr(_compiler, "Widths", machine.widths)
+    monkeypatch.setattr(_driver, "Widths", machine.widths)
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ import unicorn
 from llvmlite import binding
 from unicorn import arm64_const as arm
 
-from parajax._simd import _llvm
+from parajax._compiler._llvm import _machine_code
 
 _PAGE, _ADDRESSES = 1 << 12, 1 << 47
 _RETURN = _PAGE  # where nothing is ever mapped
@@ -54,7 +54,7 @@ def _native_functions(code):
     return set(map(binding.address_of_symbol, endings)) - {None}
 
 
-class Library(_llvm.Library):
+class Library(_machine_code.Library):
     """Code for AArch64 gets an entrance that runs it in the emulator, on one thread at a time."""
 
     def __init__(self, source, processor, code=b""):

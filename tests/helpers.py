@@ -14,9 +14,10 @@ import pytest
 from children import run_forked
 
 import parajax
-from parajax import _simd, parallelize
+from parajax import _compiler, parallelize
+from parajax._compiler._llvm import _machine_code
+from parajax._compiler._runtime import _threads
 from parajax._core import _chunks, _planner
-from parajax._simd import _llvm, _runtime
 
 # With these flags, XLA makes machine code for the same programs in half the time.
 QUICK_XLA = "--xla_cpu_parallel_codegen_split_count=1"
@@ -161,7 +162,7 @@ shared = Shared()
 
 def _one_reading():
     """As under auto, one reading of a row serves both engines, unless it holds callbacks."""
-    known, read = shared.once(list), _simd.Compiler
+    known, read = shared.once(list), _compiler.Compiler
     earlier = list(known)
 
     def compiler(*args, **options):
@@ -170,7 +171,7 @@ def _one_reading():
         known.append(read(*args, **options))
         return known[-1]
 
-    return mock.patch.object(_simd, "Compiler", compiler)
+    return mock.patch.object(_compiler, "Compiler", compiler)
 
 
 def on_simd(row, *args, in_axes=0, batched=False, **options):
@@ -215,8 +216,8 @@ def normal(*shape, seed=0, dtype=np.float32):
 def compiles():
     """Yields a list that gets an entry for each program that XLA or the SIMD engine compiles."""
     parallelize(abs).eval_shape(np.ones(1))  # the first call of a process compiles a small helper
-    _runtime.runtime()  # and the code of the engine's threads
-    seen, build = [], _llvm.Library.__init__
+    _threads.runtime()  # and the code of the engine's threads
+    seen, build = [], _machine_code.Library.__init__
 
     def listen(event, seconds, **_):
         if event.endswith("backend_compile_duration"):
@@ -225,7 +226,7 @@ def compiles():
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         with mock.patch.object(
-            _llvm.Library, "__init__", lambda *x: seen.append("simd") or build(*x)
+            _machine_code.Library, "__init__", lambda *x: seen.append("simd") or build(*x)
         ):
             yield seen
     finally:

@@ -4,11 +4,12 @@ It enters choices alone. Code is still made for the processor at hand.
 """
 
 from parajax._base import _cpu
-from parajax._simd import _compiler, _llvm
-from parajax._simd._model import Model
-from parajax._simd._widths import Widths
+from parajax._compiler import _driver
+from parajax._compiler._cost._model import Model
+from parajax._compiler._cost._widths import Widths
+from parajax._compiler._llvm import _target
 
-PROCESSOR = _llvm.Processor("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma")
+PROCESSOR = _target.Processor("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma")
 CACHE_BYTES = 1 << 20
 CORES = 2
 
@@ -19,5 +20,5 @@ def widths(program, _):
 
 def fix_estimates():
     """For auto's choice of an engine and of a chunk size."""
-    _compiler.Model = lambda program, *_: Model(program, PROCESSOR, Widths(program, PROCESSOR))
+    _driver.Model = lambda program, *_: Model(program, PROCESSOR, Widths(program, PROCESSOR))
     _cpu.cache_bytes = lambda: CACHE_BYTES

@@ -1,6 +1,7 @@
 """Making code for another processor than this one, which must be an x86-64 with AVX2."""
 
-from parajax._simd import _ffi, _kernel, _llvm, _runtime
+from parajax._compiler._llvm import _target
+from parajax._compiler._runtime import _ffi, _kernel, _threads
 
 PROCESSORS = {
     "sse4.2": (None, "nehalem", "+sse4.2"),
@@ -8,19 +9,19 @@ PROCESSORS = {
     "aarch64": ("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
 }
 
-_host = _llvm.host
+_host = _target.host
 
 
 def imitate(name):
     """Holds until the next call. With None, code is for this processor."""
-    _llvm.host = _host
+    _target.host = _host
     if name is None:
         return
     triple, *model = PROCESSORS[name]
-    processor = _llvm.Processor(triple or _host().triple, *model)
+    processor = _target.Processor(triple or _host().triple, *model)
     if processor.is_arm:
         from emulator import Library
 
-        _runtime.runtime()  # the threads are not emulated
+        _threads.runtime()  # the threads are not emulated
         _kernel.Library = _ffi.Library = Library
-    _llvm.host = lambda: processor
+    _target.host = lambda: processor

@@ -1,4 +1,4 @@
-"""Fit the cost model to the corpus, and write src/parajax/_simd/_fitted.py.
+"""Fit the cost model to the corpus, and write src/parajax/_compiler/_cost/_fitted.py.
 
     python tools/fit_costs.py time build/times.json   times each engine on each program
     python tools/fit_costs.py fit build/*.json        fits on two thirds, and reports on both parts
@@ -26,11 +26,12 @@ import numpy as np
 import scipy.optimize
 
 import parajax
+from parajax._compiler._cost import _model
+from parajax._compiler._llvm import _target
 from parajax._core import _engines
-from parajax._simd import _llvm, _model
 
 ROOT = Path(__file__).parent.parent
-TARGET = ROOT / "src/parajax/_simd/_fitted.py"
+TARGET = ROOT / "src/parajax/_compiler/_cost/_fitted.py"
 sys.path[:0] = [str(ROOT / "benchmarks"), str(ROOT / "tests")]
 os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # before XLA starts its threads
 processors = importlib.import_module("processors")
@@ -235,11 +236,11 @@ def main():
         return
     if len(arguments.files) > 1:
         parser.error(f"`{arguments.action}` takes one file")
-    (path,), name = arguments.files, _llvm.host().name
+    (path,), name = arguments.files, _target.host().name
     if arguments.processor:
         processors.imitate(arguments.processor)
         os.environ["XLA_FLAGS"] = f"--xla_cpu_max_isa={arguments.processor.upper()}"
-    source = f"{name} with {8 * _llvm.host().vector_bytes}-bit vectors and JAX {jax.__version__}"
+    source = f"{name} with {8 * _target.host().vector_bytes}-bit vectors and JAX {jax.__version__}"
     file = json.loads(path.read_text()) if path.exists() else {"processor": source, "programs": {}}
     if file["processor"] != source:
         parser.error(f"{path} is for {file['processor']}, and this is {source}; name another file")

@@ -1,4 +1,4 @@
-"""Fit the SIMD engine's polynomials, and write src/parajax/_simd/_lanes/_coefficients.py.
+"""Fit the SIMD engine's polynomials, and write src/parajax/_compiler/_math/_coefficients.py.
 
 Each is a least-squares fit at Chebyshev points, in 60 digits, which is close to the best possible.
 The degree is the lowest whose error is well below the dtype's rounding. It needs mpmath.
@@ -10,7 +10,7 @@ import mpmath as mp
 import numpy as np
 
 mp.mp.dps = 60
-TARGET = Path(__file__).parent.parent / "src/parajax/_simd/_lanes/_coefficients.py"
+TARGET = Path(__file__).parent.parent / "src/parajax/_compiler/_math/_coefficients.py"
 HALF_LOG_2, QUARTER_TURN = mp.log(2) / 2 * 1.01, (mp.pi / 4 * 1.02) ** 2
 LOG_RANGE = (3 - 2 * mp.sqrt(2)) ** 2 * 1.01
 

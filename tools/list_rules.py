@@ -4,8 +4,8 @@ import collections
 import re
 from pathlib import Path
 
-from parajax._simd._passes._expand import EXPANSIONS
-from parajax._simd._rules import RULES
+from parajax._compiler._passes._expand import EXPANSIONS
+from parajax._compiler._rules import RULES
 
 PAGE = Path(__file__).parent.parent / "docs" / "operations.md"
 

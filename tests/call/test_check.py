@@ -8,8 +8,8 @@ from helpers import halvings, normal, rows
 from jax import lax
 
 import parajax
-from parajax._simd import _reuse
-from parajax._simd._front import _stablehlo
+from parajax._compiler._frontend import _stablehlo
+from parajax._compiler._runtime import _cache
 
 pytestmark = pytest.mark.usefixtures("optimized_xla")
 
@@ -39,7 +39,7 @@ def test_it_catches_a_mask_that_is_read_wrongly(monkeypatch):
         return data.astype(np.int64).ravel().view(bool)[: data.size].reshape(data.shape)
 
     monkeypatch.setattr(_stablehlo, "_data", as_release_0_1_did)
-    _reuse.recent.cache_clear()  # which has the right code
+    _cache.recent.cache_clear()  # which has the right code
     check = parajax.vmap(masked).check(rows(5000))
     assert isinstance(check, parajax.Check)
     assert (check.ok, bool(check), verdicts(check)) == (False, False, ["rounding", "DIFFERS"])

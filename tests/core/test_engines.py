@@ -17,9 +17,11 @@ from jax.experimental import checkify, io_callback
 
 import parajax
 from parajax import RowMixingWarning, parallelize, stream, tune, vectorize
-from parajax._simd import Compiler, _compiler, _ffi, _kernel, _llvm
-from parajax._simd._passes._expand import EXPANSIONS
-from parajax._simd._rules import RULES
+from parajax._compiler import Compiler, _driver
+from parajax._compiler._llvm import _machine_code, _target
+from parajax._compiler._passes._expand import EXPANSIONS
+from parajax._compiler._rules import RULES
+from parajax._compiler._runtime import _ffi, _kernel
 
 X, W = rows(1001, 3), rows(3, seed=1)
 
@@ -271,15 +273,15 @@ def test_tune_does_not_split_a_function_that_mixes_rows():
 def test_an_unknown_ffi(monkeypatch):
     for version, engine in [((0, 99), True), (None, False)]:
         monkeypatch.setattr(_ffi, "version", lambda version=version: version)
-        _compiler._ffi_works.cache_clear()
+        _driver._ffi_works.cache_clear()
         func = jax.jit(parallelize(plain, in_axes=(None, 0)))
         assert ("custom_call @parajax_" in func.lower(W, X).as_text()) == engine
-    _compiler._ffi_works.cache_clear()
+    _driver._ffi_works.cache_clear()
 
 
 def test_the_code_compiles_for_aarch64(monkeypatch):
-    arm = _llvm.Processor("aarch64-unknown-linux-gnu", "generic", "+neon")
-    monkeypatch.setattr(_llvm, "host", lambda: arm)
+    arm = _target.Processor("aarch64-unknown-linux-gnu", "generic", "+neon")
+    monkeypatch.setattr(_target, "host", lambda: arm)
 
     def func(index, x):
         solved = jnp.linalg.solve(x[0] + jnp.eye(3), jnp.sort(jnp.exp(x[0, 0])))
@@ -287,7 +289,7 @@ def test_the_code_compiles_for_aarch64(monkeypatch):
 
     types = np.zeros(1, "int32"), normal(1, 3, 3)
     source = Compiler(func, types, [True], [True, False]).kernel("simd", 1000).source
-    assert "fmla" in _llvm.assembly(source, arm)
+    assert "fmla" in _machine_code.assembly(source, arm)
 
 
 def test_the_manual_lists_the_rules():
@@ -303,7 +305,7 @@ def broken(*_, **__):
 
 @pytest.mark.parametrize(
     ("owner", "step"),
-    [(Compiler, "__init__"), (Compiler, "kernel"), (_llvm.Library, "__init__")],
+    [(Compiler, "__init__"), (Compiler, "kernel"), (_machine_code.Library, "__init__")],
     ids=["reading", "writing", "LLVM"],
 )
 @pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit"])

@@ -10,7 +10,7 @@ import pytest
 from helpers import rows, run_child
 
 import parajax
-from parajax._simd import Compiler
+from parajax._compiler import Compiler
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="it needs timers")
 
@@ -230,6 +230,6 @@ def test_a_thread_that_cannot_start_costs_a_warning():
         assert "1 of its 2" in str(caught[0].message)
         ctypes.pythonapi.PyThread_start_new_thread = start
         func(x, 100)
-        assert parajax._simd._runtime.runtime()._workers == 1
+        assert parajax._compiler._runtime._threads.runtime()._workers == 1
         """
     )

@@ -15,10 +15,11 @@ from helpers import assert_same, halvings, rows, run_child
 
 import parajax
 from parajax._base._cpu import usable_cores
-from parajax._simd import Compiler, _compiler, _llvm
-from parajax._simd._ffi_header import version_if_fitting
+from parajax._compiler import Compiler, _driver
+from parajax._compiler._llvm import _machine_code, _target
+from parajax._compiler._runtime._ffi_header import version_if_fitting
 
-HOST = _llvm.host.__wrapped__
+HOST = _target.host.__wrapped__
 
 
 def test_a_function_of_a_script_reaches_a_worker(tmp_path):
@@ -142,14 +143,14 @@ def test_an_ffi_whose_fields_have_moved(tmp_path, monkeypatch):
     (tmp_path / place).parent.mkdir(parents=True)
     (tmp_path / place).write_text(header.replace("void* data;", "void* new; void* data;"))
     monkeypatch.setattr(jax.ffi, "include_dir", lambda: str(tmp_path))
-    monkeypatch.setattr(_compiler._ffi, "version", _compiler._ffi.version.__wrapped__)
-    monkeypatch.setattr(_compiler, "_ffi_works", _compiler._ffi_works.__wrapped__)
+    monkeypatch.setattr(_driver._ffi, "version", _driver._ffi.version.__wrapped__)
+    monkeypatch.setattr(_driver, "_ffi_works", _driver._ffi_works.__wrapped__)
     with pytest.raises(ValueError, match="FFI"):
         jax.jit(parajax.vmap(jnp.sin, engine="simd"))(rows(9))
 
 
 def test_sve2_without_sve_is_not_used():
-    llvm = mock.Mock(wraps=_llvm._binding())
+    llvm = mock.Mock(wraps=_target.binding())
     llvm.get_process_triple.return_value = "aarch64-unknown-linux-gnu"
     llvm.get_host_cpu_name.return_value = "neoverse-v2"
     source = """define void @f(ptr %p) #0 {
@@ -161,19 +162,19 @@ def test_sve2_without_sve_is_not_used():
     attributes #0 = { nounwind }"""
     for features, uses_sve in [("+neon,+sve,+sve2", True), ("+neon,-sve,+sve2", False)]:
         llvm.get_host_cpu_features.return_value = mock.Mock(flatten=lambda x=features: x)
-        with mock.patch.object(_llvm, "_binding", return_value=llvm):
+        with mock.patch.object(_target, "binding", return_value=llvm):
             processor = HOST()
-        assert ("z0." in _llvm.assembly(source, processor)) == uses_sve
+        assert ("z0." in _machine_code.assembly(source, processor)) == uses_sve
 
 
 def test_an_old_llvmlite_is_upgraded_with_its_numba(monkeypatch):
     monkeypatch.setattr(sys.modules["llvmlite"], "__version__", "0.44.0")
-    assert "--upgrade llvmlite" in _llvm.missing()
+    assert "--upgrade llvmlite" in _target.missing()
     numba = types.ModuleType("numba")
     numba.__spec__ = mock.Mock()
     monkeypatch.setitem(sys.modules, "numba", numba)
-    assert "--upgrade numba" in _llvm.missing()
-    assert "--upgrade llvmlite" not in _llvm.missing()
+    assert "--upgrade numba" in _target.missing()
+    assert "--upgrade llvmlite" not in _target.missing()
 
 
 def test_a_quota_under_cgroup_v1_with_no_link(tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from jax.experimental.serialize_executable import serialize
 
 import parajax
 from parajax._base import _cpu
-from parajax._simd import _ffi
+from parajax._compiler._runtime import _ffi
 
 X = rows(3001)
 ON_LINUX = pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="it reads /proc")

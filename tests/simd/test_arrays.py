@@ -10,7 +10,7 @@ import scipy.stats
 from helpers import assert_same, check_simd, normal, on_simd, on_xla, together
 from jax import lax
 
-from parajax._simd import _compiler
+from parajax._compiler import _driver
 
 pytestmark = pytest.mark.usefixtures("each_engine")
 
@@ -273,7 +273,7 @@ def test_a_row_s_cond_reaches_the_compiler_as_a_branch(batched, branches, each_e
     def row(x):
         return lax.cond(x > 0, jnp.sin, jnp.cos, x)
 
-    with mock.patch.object(_compiler, "read_program", wraps=_compiler.read_program) as read:
+    with mock.patch.object(_driver, "read_program", wraps=_driver.read_program) as read:
         check_simd(row, normal(ROWS), batched=batched)
     assert read.call_args.args[0].text().count("stablehlo.case") == branches
 

@@ -15,7 +15,9 @@ from helpers import assert_same, normal, run_child
 
 import parajax
 from parajax._base import _version
-from parajax._simd import _compiler, _llvm, _reuse, _runtime, _store
+from parajax._compiler import _driver
+from parajax._compiler._llvm import _machine_code, _target
+from parajax._compiler._runtime import _cache, _disk, _threads
 
 X, TABLE = normal(100, 70), normal(70, seed=1)
 ALL = ["reading", "LLVM"]
@@ -37,21 +39,21 @@ def settings(**values):
 def folder(tmp_path):
     """JAX would go on using the first folder that it sees, so XLA compiles nothing here."""
     parajax.vmap(abs, engine="simd")(X)
-    _reuse.recent.cache_clear()
+    _cache.recent.cache_clear()
     with settings(jax_compilation_cache_dir=str(tmp_path / "cache")):
         yield tmp_path / "cache"
 
 
 def work(table=TABLE, scale=2.0, x=X, in_axes=0, **options):
     """The steps that a new function's call takes. Its result is checked."""
-    _runtime.runtime()
+    _threads.runtime()
     options, steps = {"engine": "simd", "max_devices": 1, **options}, []
-    read, make = _compiler.read_program, _llvm._object_file
+    read, make = _driver.read_program, _machine_code._object_file
     with (
+        mock.patch.object(_driver, "read_program", lambda *x: steps.append("reading") or read(*x)),
         mock.patch.object(
-            _compiler, "read_program", lambda *x: steps.append("reading") or read(*x)
+            _machine_code, "_object_file", lambda *x: steps.append("LLVM") or make(*x)
         ),
-        mock.patch.object(_llvm, "_object_file", lambda *x: steps.append("LLVM") or make(*x)),
     ):
         result = parajax.vmap(lambda x: jnp.sin(x * scale) * table, in_axes, **options)(x)
     expected = np.sin(x * scale) * table
@@ -61,7 +63,7 @@ def work(table=TABLE, scale=2.0, x=X, in_axes=0, **options):
 
 
 def work_afresh(**changes):
-    _reuse.recent.cache_clear()
+    _cache.recent.cache_clear()
     return work(**changes)
 
 
@@ -78,18 +80,20 @@ def test_a_new_function_reuses_the_code(engine, fixed_lanes):
 
 def test_jax_clears_what_is_in_memory():
     run = "parajax.vmap(abs, engine='simd', max_devices=1)(np.ones(3, 'f4'))"
-    code = f"{run}\nfrom parajax._simd._reuse import recent\nassert recent.cache_keys()\n"
+    code = (
+        f"{run}\nfrom parajax._compiler._runtime._cache import recent\nassert recent.cache_keys()\n"
+    )
     code += "jax.clear_caches()\nassert not recent.cache_keys()"
     run_child(code, devices=None)
 
 
 def test_memory_is_bounded(monkeypatch):
-    _runtime.runtime()
+    _threads.runtime()
     work_afresh()
-    monkeypatch.setattr(_reuse, "_MOST_BYTES", limit := int(2.5 * _reuse.recent.cache_info().bytes))
+    monkeypatch.setattr(_cache, "_MOST_BYTES", limit := int(2.5 * _cache.recent.cache_info().bytes))
     for scale in (3.0, 4.0, 5.0):
         work(scale=scale)
-    assert _reuse.recent.cache_info().bytes <= limit
+    assert _cache.recent.cache_info().bytes <= limit
     assert (work(scale=5.0), work()) == ([], ALL)
 
 
@@ -99,12 +103,12 @@ def test_each_part_of_the_key_counts(folder, monkeypatch, fixed_lanes):
     for changes in [{"scale": 3.0}, {"table": other}, {"engine": "row"}, {"out_axes": "sum"}]:
         assert work_afresh(**changes) == ALL
     assert work_afresh(max_memory=5000) == ALL  # which leaves room for fewer lanes
-    host = _llvm.host()
+    host = _target.host()
     for owner, name, value in [
-        (_llvm, "host", lambda: host._replace(features=host.features + ",-sha")),
-        (_llvm, "version", lambda: ("0.0", 1)),
+        (_target, "host", lambda: host._replace(features=host.features + ",-sha")),
+        (_target, "version", lambda: ("0.0", 1)),
         (_version, "VERSION", "0.0"),
-        (_reuse, "_SOURCE", "edited"),
+        (_cache, "_SOURCE", "edited"),
         (jax, "__version__", "0.0"),
         (jaxlib.version, "__version__", "0.0"),
     ]:
@@ -172,7 +176,7 @@ def test_a_full_disk_costs_one_warning(folder, monkeypatch):
         path.write_bytes(entry[:9])
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(_store, "_write", full)
+    monkeypatch.setattr(_disk, "_write", full)
     with pytest.warns(UserWarning, match="cannot keep its machine code.*No space") as caught:
         assert (work(), work(), work(scale=3.0)) == (ALL, [], ALL)
     assert len(caught) == 1
@@ -197,12 +201,13 @@ def test_a_file_in_the_folder_s_place_costs_one_warning(folder):
 
 RACE = """
 import pathlib, warnings
-from parajax._simd import _compiler, _llvm
+from parajax._compiler import _driver
+from parajax._compiler._llvm import _machine_code
 role, folder, arrivals = sys.argv[1:]
 warnings.simplefilter("error")
 jax.config.update("jax_compilation_cache_dir", folder)
 if role == "reader":
-    _compiler.read_program = _llvm._object_file = None
+    _driver.read_program = _machine_code._object_file = None
 pathlib.Path(arrivals, str(os.getpid())).touch()
 while len(os.listdir(arrivals)) < 2:  # so that the writers start together
     time.sleep(0.001)

@@ -10,8 +10,8 @@ import scipy.linalg
 from helpers import assert_same, check_simd, normal, on_simd, on_xla
 from jax import lax
 
-from parajax._simd._front._stablehlo import lower
-from parajax._simd._program import read_program
+from parajax._compiler._frontend._stablehlo import lower
+from parajax._compiler._pipeline import read_program
 
 pytestmark = pytest.mark.usefixtures("each_engine")
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from helpers import assert_same, check_simd, normal, on_simd
 
-from parajax._simd._front._stablehlo import lower
-from parajax._simd._passes._cost import region_cost
-from parajax._simd._program import read_program
+from parajax._compiler._cost._instructions import region_cost
+from parajax._compiler._frontend._stablehlo import lower
+from parajax._compiler._pipeline import read_program
 
 pytestmark = pytest.mark.usefixtures("each_engine")
 

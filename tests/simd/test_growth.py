@@ -8,10 +8,10 @@ from helpers import assert_same, check_simd, normal
 from jax import lax
 
 import parajax
-from parajax._simd import _reuse
-from parajax._simd._front._stablehlo import lower
-from parajax._simd._passes._cost import region_cost
-from parajax._simd._program import read_program
+from parajax._compiler._cost._instructions import region_cost
+from parajax._compiler._frontend._stablehlo import lower
+from parajax._compiler._pipeline import read_program
+from parajax._compiler._runtime import _cache
 
 STEPS = {
     "gather": lambda t, i, pair: t.at[i].set(jnp.tanh(t[pair].sum(0))),
@@ -102,7 +102,7 @@ def test_large_constants_are_not_kept_with_the_code(wrap, each_engine):
 
     places = np.arange(0, 100_000, 999)
     mapped(seed=0)
-    assert _reuse.recent.cache_info().bytes < 1_200_000
+    assert _cache.recent.cache_info().bytes < 1_200_000
     mapped(seed=2)
 
 

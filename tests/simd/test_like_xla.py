@@ -12,7 +12,8 @@ from jax import lax
 from jax.experimental import io_callback
 
 import parajax
-from parajax._simd import Compiler, _llvm
+from parajax._compiler import Compiler
+from parajax._compiler._llvm import _machine_code, _target
 
 pytestmark = pytest.mark.usefixtures("each_engine")
 
@@ -135,10 +136,10 @@ def test_each_vector_in_memory_states_its_alignment(each_engine):
 
 def test_no_vector_is_truncated_or_frozen_to_flags(each_engine):
     """On AVX-512, LLVM miscompiles those where they are then cast to an integer (issue 191304)."""
-    processor = _llvm.Processor(
+    processor = _target.Processor(
         "x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f,+avx512bw,+avx512dq,+avx512vl,+fma"
     )
-    with mock.patch.object(_llvm, "host", return_value=processor):
-        optimized = str(_llvm._prepare(source_of(each_engine), processor)[0])
+    with mock.patch.object(_target, "host", return_value=processor):
+        optimized = str(_machine_code._prepare(source_of(each_engine), processor)[0])
     assert re.search(r"<\d+ x i1>", optimized)
     assert not re.search(r"trunc .* to <\d+ x i1>|freeze <\d+ x i1>", optimized)

@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 from jax import lax
 
-from parajax._simd import _passes
-from parajax._simd._front._stablehlo import lower
-from parajax._simd._graph import F32, I32, Op, Region, Type, UnsupportedError, Value
-from parajax._simd._program import read_program
-from parajax._simd._verify import InvalidGraphError, verify
+from parajax._compiler import _passes
+from parajax._compiler._frontend._stablehlo import lower
+from parajax._compiler._ir._graph import F32, I32, Op, Region, Type, UnsupportedError, Value
+from parajax._compiler._ir._verify import InvalidGraphError, verify
+from parajax._compiler._pipeline import across_rows, read_program
 
 
 def program_of(row, shape=()):
     types = [jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct(shape, np.float32)]
-    return read_program(lower(lambda _, x: [row(x)], types), [True], [True]).across_rows()
+    return across_rows(read_program(lower(lambda _, x: [row(x)], types), [True], [True]))
 
 
 def names(region):

@@ -13,8 +13,9 @@ from programs import check, checking, random_program, script, shrink
 from programs.program import EXACT, LAW, ROUNDED, Block, Input, Program, Step, Value, input_data
 
 import parajax
-from parajax._simd import _ffi, _kernel, _llvm
-from parajax._simd._lanes import _builder
+from parajax._compiler import _source
+from parajax._compiler._llvm import _builder, _target
+from parajax._compiler._runtime import _ffi, _kernel
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def test_a_kernel_goes_on_after_each_poll(seed, engines, one_program, monkeypatc
     """Every loop polls and finds its word set, and what it then calls lets it go on."""
     monkeypatch.setattr(_builder, "_MOST_BETWEEN_POLLS", 0)
     monkeypatch.setattr(_builder, "_POLL", "or i32 1, 0")
-    monkeypatch.setattr(_kernel, "ATTEND", "sched_yield")
+    monkeypatch.setattr(_source, "ATTEND", "sched_yield")
     for engine in engines:
         assert check(random_program(seed), engine) is None
 
@@ -52,7 +53,7 @@ def test_a_kernel_goes_on_after_each_poll(seed, engines, one_program, monkeypatc
 def emulator(monkeypatch):
     """Undoes what `imitate` changes."""
     needs("unicorn")
-    for owner, name in [(_llvm, "host"), (_kernel, "Library"), (_ffi, "Library")]:
+    for owner, name in [(_target, "host"), (_kernel, "Library"), (_ffi, "Library")]:
         monkeypatch.setattr(owner, name, getattr(owner, name))
     return importlib.import_module("emulator")
 
@@ -66,7 +67,7 @@ def test_random_programs_for_other_processors(seed, engines, emulator, one_progr
 
 
 def test_a_fault_on_one_processor_is_found(emulator, spoil):
-    spoil(lambda x: x + _llvm.host().is_arm)
+    spoil(lambda x: x + _target.host().is_arm)
     failure = check(chain("{0} * 3"), "row", processors=["sse4.2", "aarch64"])
     assert failure.detail.startswith("on aarch64")
 

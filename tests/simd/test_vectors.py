@@ -12,7 +12,7 @@ import pytest
 from helpers import QUICK_XLA, assert_same, check_simd, normal, on_simd, run_child
 
 import parajax
-from parajax._simd import Compiler
+from parajax._compiler import Compiler
 
 LENGTHS = [5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 97, 129]
 

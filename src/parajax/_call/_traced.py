@@ -19,8 +19,8 @@ from .._core._devices import Offer, kept_rows
 from .._core._engines import requested
 from .._core._job import COMPILED, ChunkFunction, Job, Port, Task
 from .._jaxprs import _context, _walk
-from .._jaxprs._cost import has_costly_branches, read_cost
 from .._jaxprs._derivatives import read_rules
+from .._jaxprs._estimate import has_costly_branches, read_cost
 from ._arguments import Call, Flattener
 from ._flat import Flat
 from ._options import Options

@@ -8,7 +8,7 @@ import jax
 from .._base import _compat, _cpu
 from .._base._arrays import ceil_div
 from .._base._messages import format_bytes
-from .._jaxprs._cost import MATRIX_WORK_LIMIT, Cost, MainLoop
+from .._jaxprs._estimate import MATRIX_WORK_LIMIT, Cost, MainLoop
 from ._job import Job, row_bytes
 
 # A few values of this size fit a level-1 cache.

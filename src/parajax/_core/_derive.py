@@ -16,7 +16,7 @@ from jax.experimental import checkify
 from .._base._arrays import Array
 from .._base._compat import jax_vmap
 from .._jaxprs import _context, _sizes
-from .._jaxprs._cost import Cost, read_cost
+from .._jaxprs._estimate import Cost, read_cost
 from .._jaxprs._walk import Jaxpr
 from ._job import ChunkFunction, Job, Port, kept_with_job
 from ._sums import weigh

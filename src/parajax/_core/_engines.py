@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .. import _simd
+from .. import _compiler
 from .._base import _signals
 from .._base._arrays import Array, ceil_div
 from .._base._checks import check_choice
@@ -30,7 +30,7 @@ _LEAST_WORK_OF_A_COPY = 4_000_000
 
 class EngineChoice(NamedTuple):
     engine: str
-    kernel: _simd.Kernel | None  # None for XLA
+    kernel: _compiler.Kernel | None  # None for XLA
     reason: str
 
 
@@ -99,31 +99,31 @@ def refusal(job: Job, platform: str) -> str | None:
     try:
         if requested(job.engine).engine == "auto":
             _check_setting(job, platform, in_program=False, forced=False)
-            _compiler(job, forced=False)
+            _compiler_of(job, forced=False)
     except _ObstacleError as error:
         return str(error)
     return None
 
 
-def compiler_if_any(job: Job, platform: str) -> _simd.Compiler | None:
+def compiler_if_any(job: Job, platform: str) -> _compiler.Compiler | None:
     """The job's compiler, where an engine could run it."""
     if requested(job.engine).engine == "xla" or refusal(job, platform) is not None:
         return None
-    return _compiler(job, forced=False)
+    return _compiler_of(job, forced=False)
 
 
 def _auto(job: Job, rows: int, threads: int, in_trace: bool, dry: bool) -> EngineChoice:
     """The engine that the cost model expects to be fastest."""
     if (reason := _preference_for_xla(job, rows, in_trace)) is not None:
         return EngineChoice("xla", None, reason)
-    compiler = _compiler(job, forced=False)
+    compiler = _compiler_of(job, forced=False)
     with _guard(job, forced=False):
         if compiler.has_other_signs():
             reason = "the engines' vectors from `eigh` or `svd` could differ from XLA's in sign"
             return EngineChoice("xla", None, reason)
         times = dict(compiler.seconds(rows, threads, in_trace))
     obstacle = ""
-    while (engine := _simd.fastest(times)) != "xla":
+    while (engine := _compiler.fastest(times)) != "xla":
         why = "it is expected to be the fastest" + f" that is left, as {obstacle}" * bool(obstacle)
         try:
             return _compiled(job, engine, rows, threads, why, forced=False, dry=dry)
@@ -145,7 +145,7 @@ def _check_setting(job: Job, platform: str, in_program: bool, *, forced: bool) -
     if job.whole:
         raise _ObstacleError("the function has a derivative rule that must see the whole batch")
     with _guard(job, forced=forced):
-        problem = _simd.unavailable(in_program)
+        problem = _compiler.unavailable(in_program)
     if problem is not None:
         raise _ObstacleError(problem)
 
@@ -169,7 +169,7 @@ def _preference_for_xla(job: Job, rows: int, in_trace: bool) -> str | None:
 def _compiled(
     job: Job, engine: str, rows: int, threads: int, why: str, *, forced: bool, dry: bool
 ) -> EngineChoice:
-    compiler, limit = _compiler(job, forced=forced), job.max_memory
+    compiler, limit = _compiler_of(job, forced=forced), job.max_memory
     if (problem := _found(job).problems.get(engine)) is not None:
         raise _ObstacleError(problem)
     with _guard(job, [engine], forced=forced):
@@ -194,7 +194,7 @@ def _compiled(
 class _Findings:
     """What trying to compile a job has shown."""
 
-    compiler: _simd.Compiler | None = None
+    compiler: _compiler.Compiler | None = None
     problems: dict[str, str] = dataclasses.field(default_factory=dict)  # by the engine ruled out
     has_warned: bool = False
 
@@ -204,7 +204,7 @@ def _found(job: Job) -> _Findings:
     return _Findings()
 
 
-def _compiler(job: Job, *, forced: bool) -> _simd.Compiler:
+def _compiler_of(job: Job, *, forced: bool) -> _compiler.Compiler:
     found = _found(job)
     if len(found.problems) == len(COMPILED):
         raise _ObstacleError(next(iter(found.problems.values())))
@@ -214,14 +214,14 @@ def _compiler(job: Job, *, forced: bool) -> _simd.Compiler:
     return found.compiler
 
 
-def _read(job: Job) -> _simd.Compiler:
+def _read(job: Job) -> _compiler.Compiler:
     if job.effects - {"callback", "ordered"}:
-        raise _simd.UnsupportedError("checks, or other effects")
+        raise _compiler.UnsupportedError("checks, or other effects")
     try:
         compute = job.function(1)
     except Exception as error:  # which is the function's, so it is no fault of the engine's
         _signals.raise_if_from_handler(error)
-        raise _simd.UnsupportedError(
+        raise _compiler.UnsupportedError(
             f"a function that it cannot trace for one row: {summarize(error)}"
         ) from None
 
@@ -231,7 +231,7 @@ def _read(job: Job) -> _simd.Compiler:
     types = [jax.ShapeDtypeStruct((1,), jnp.int32), *(port.type(1) for port in job.inputs)]
     mapped, has_rows = ([port.mapped for port in ports] for ports in (job.inputs, job.outputs))
     with _context.detached():
-        compiler = _simd.Compiler(one_row, types, mapped, has_rows)
+        compiler = _compiler.Compiler(one_row, types, mapped, has_rows)
     # The buffers are made from the ports, and a kernel writes to them unchecked.
     if compiler.results != (room := [(x.full_shape(1), x.dtype) for x in job.outputs]):
         raise TypeError(f"a row has the results {compiler.results}, and room for {room}")
@@ -244,11 +244,11 @@ def _guard(job: Job, engines: Sequence[str] = COMPILED, *, forced: bool) -> Iter
     found = _found(job)
     try:
         yield
-    except _simd.DumpError:
+    except _compiler.DumpError:
         raise
     except Exception as error:
         _signals.raise_if_from_handler(error)
-        is_bug = not isinstance(error, _simd.UnsupportedError)
+        is_bug = not isinstance(error, _compiler.UnsupportedError)
         report = (
             "Please report it in the project's issue tracker, with the function and the files "
             "that PARAJAX_DUMP=folder writes."

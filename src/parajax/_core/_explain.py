@@ -2,7 +2,7 @@
 
 import math
 
-from .. import _simd
+from .. import _compiler
 from .._base._messages import counted, format_bytes
 from . import _derive, _engines, _planner
 from ._devices import Context
@@ -35,11 +35,11 @@ def details(job: Job, rows: int, context: Context, schedule: Schedule) -> Detail
     )
     guess = "" if job.root.cost.bounded else "; the length of a loop is a guess"
     lines.append(("estimates", times + guess))
-    now, changes = _simd.fastest(seconds(rows)), []
+    now, changes = _compiler.fastest(seconds(rows)), []
     fewer = [rows >> k for k in range(1, rows.bit_length())]
     more = [rows << k for k in range(1, (_MOST_ROWS // rows).bit_length())]
     for sizes in (fewer, more):
-        choices = ((size, _simd.fastest(seconds(size))) for size in sizes)
+        choices = ((size, _compiler.fastest(seconds(size))) for size in sizes)
         if (other := next((x for x in choices if x[1] != now), None)) is not None:
             changes.append(f"with {counted(other[0], 'row')}, {other[1]} would be ahead")
     lines.append(("other sizes", "; ".join(changes) or f"{now} is ahead for any number of rows"))

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from .._base._arrays import Array, DType, Shape
 from .._base._cache import RecentCache
 from .._base._compat import EffectKind
-from .._jaxprs._cost import Cost
 from .._jaxprs._derivatives import CustomRules
+from .._jaxprs._estimate import Cost
 
 P = ParamSpec("P")
 T = TypeVar("T")

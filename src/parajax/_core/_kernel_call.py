@@ -13,7 +13,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from .. import _simd
+from .. import _compiler
 from .._base import _compat, _cpu
 from .._base._arrays import Array, ceil_div, deinterleave
 from . import _sums
@@ -28,7 +28,7 @@ _LINE_ROWS = 64  # so many rows of any dtype fill whole cache lines
 _MOST_WORK_BEFORE_A_COLLECTIVE = 1e9
 
 
-def stripe(kernel: _simd.Kernel, rows: int, threads: int) -> int:
+def stripe(kernel: _compiler.Kernel, rows: int, threads: int) -> int:
     """The rows that a thread takes at a time."""
     if threads == 1:
         return rows
@@ -36,22 +36,22 @@ def stripe(kernel: _simd.Kernel, rows: int, threads: int) -> int:
     return share // lines * lines or max(share // kernel.lanes, 1) * kernel.lanes
 
 
-def sinks(job: Job, rows: int) -> tuple[_simd.Sink, ...]:
-    return tuple(_simd.Sink(p.full_shape(rows), p.dtype, p.mapped) for p in job.outputs)
+def sinks(job: Job, rows: int) -> tuple[_compiler.Sink, ...]:
+    return tuple(_compiler.Sink(p.full_shape(rows), p.dtype, p.mapped) for p in job.outputs)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Call:
     """JAX's caches hold on to a primitive's parameters, unless they are callable."""
 
-    kernel: _simd.Kernel
-    sinks: tuple[_simd.Sink, ...]
+    kernel: _compiler.Kernel
+    sinks: tuple[_compiler.Sink, ...]
     threads: int
     rows: int | None  # if it computes them all, and not a device's part
     may_take_long: bool = False
 
     def __call__(self, limits: Array, *inputs: Array) -> list[Array]:
-        parts, failed = _simd.call(
+        parts, failed = _compiler.call(
             self.kernel, inputs, self.sinks, self.threads, limits, padded=self.rows is None
         )
         pairs = zip(self.sinks, parts, strict=True)
@@ -59,7 +59,7 @@ class _Call:
 
 
 def on_all_rows(
-    job: Job, kernel: _simd.Kernel, threads: int, rows: int, operands: Sequence[Array]
+    job: Job, kernel: _compiler.Kernel, threads: int, rows: int, operands: Sequence[Array]
 ) -> tuple[list[Array], Array]:
     """The outputs, and a flag that is set if they are void and XLA has to compute them."""
     size = stripe(kernel, rows, threads)
@@ -71,7 +71,11 @@ def on_all_rows(
 
 
 def on_some_rows(
-    job: Job, kernel: _simd.Kernel, limits: Sequence[Array], rows: int, operands: Sequence[Array]
+    job: Job,
+    kernel: _compiler.Kernel,
+    limits: Sequence[Array],
+    rows: int,
+    operands: Sequence[Array],
 ) -> tuple[list[Array], Array]:
     """The same for the stripes of one device, whose outputs have room for `rows` rows."""
     range_ = jnp.stack([jnp.asarray(x, jnp.int32) for x in limits])

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple, TypeAlias
 
-from .. import _simd
+from .. import _compiler
 from .._base._arrays import ceil_div
 from .._base._messages import counted
 from ._devices import Layout
@@ -66,7 +66,7 @@ class Schedule(NamedTuple):
     chunk: int  # of XLA's program or, if a kernel runs without one, its lanes
     reason: str
     engine: str = "xla"
-    kernel: _simd.Kernel | None = None
+    kernel: _compiler.Kernel | None = None
     threads: int = 1  # for the kernel, on each device
     flexible: bool = False  # the program is told its number of rows, up to `capacity`
     stoppable: bool = False  # it may take long, so it watches a flag between chunks

@@ -1,0 +1,1 @@
+"""What rules are written with: tensors, indices, memory, and loops with lanes."""

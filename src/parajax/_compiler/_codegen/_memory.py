@@ -1,0 +1,196 @@
+"""Buffers, in which the lanes of each element lie side by side, and the scratch memory for them."""
+
+import collections
+from collections.abc import Hashable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._ir._graph import BOOL, I32, DType, UnsupportedError
+from .._llvm._builder import Builder
+from .._llvm._values import POINTER, Scalar
+from . import _index, _patterns, _tables
+from ._index import Affine, Index
+
+ALIGNMENT = 64
+_SMALL = 64  # elements
+_BYTE = np.dtype(np.uint8)
+
+
+def advance(builder: Builder, pointer: Scalar, index: Index, step: int) -> Scalar:
+    """The address `index * step` bytes further on. Each lane's own offset is left out."""
+    terms = index.terms if isinstance(index, Affine) else {}
+    offsets = [x * (terms[x] * step) for x in sorted(terms, key=lambda x: x.scope.depth)]
+    if constant := index.constant if isinstance(index, Affine) else index:
+        offsets.append(_index.scalar(builder, constant * step))
+    for offset in offsets:
+        pointer = builder.pure(POINTER, "getelementptr i8, ptr {0}, i64 {1}", pointer, offset)
+    return pointer
+
+
+class Buffer:
+    """`size` elements in memory. Flags take a byte each."""
+
+    def __init__(
+        self, builder: Builder, pointer: Scalar, size: int, dtype: DType, varying: bool
+    ) -> None:
+        if size * (builder.lanes.total if varying else 1) >= 2**31:
+            raise UnsupportedError(f"an array of {size:,} elements")
+        self._builder, self.pointer = builder, pointer
+        self.size, self.dtype, self.varying = size, dtype, varying
+        self._stored = _BYTE if dtype == BOOL else dtype
+        self._width = builder.lanes.total if varying else 1
+        self.extents: list[tuple[int, int]] = []  # of the scratch memory: offsets and lengths
+        self.mask = builder.active  # the lanes whose content anyone will look at
+        self.version, self.written_in = object(), pointer.scope
+
+    def touch(self) -> None:
+        """Say that the content may have changed here."""
+        self.version, self.written_in = object(), self._builder.scope
+
+    def is_valid(self) -> bool:
+        """Whether the code that is being written is sure to run after the last write."""
+        return self.written_in.is_open
+
+    def load(self, index: Index, *, settled: bool = True) -> Scalar:
+        """An element. Unless `settled`, the loop around may be writing to this buffer."""
+        builder = self._builder
+        key = self.version, index, _index.is_varying(index) and (builder.lanes, builder.live)
+        if settled and (found := builder.recall(key)) is not None:
+            return found
+        pointer, offsets = self._address(index)
+        pattern = self._pattern(index)
+        is_table = not self.varying and _tables.suits(builder, self.size, self.dtype)
+        if is_table and offsets is not None:
+            pointer, offsets = self.pointer, _index.scalar(builder, index)
+        varying = self.varying or _index.is_varying(index)
+        type_ = builder.type(self._stored, varying)
+        align = f"align {self.dtype.itemsize}"
+
+        def text(name: str, part: int) -> str:
+            if pattern is not None:
+                grid = (
+                    None if pattern.terms or self.size > _SMALL else (-pattern.constant, self.size)
+                )
+                return _patterns.load(
+                    builder, pointer, self._stored, pattern.offsets, grid, name, part
+                )
+            if is_table and offsets is not None:
+                own = offsets.parts[part]
+                return _tables.look_up(builder, pointer, self.size, self.dtype, own, name)
+            at = self._at(name, part, pointer, offsets)
+            if offsets is None:
+                return f"{at}\nload {type_}, ptr {name}.p, {align}"
+            return (
+                f"{at}\ncall {type_} @llvm.masked.gather({builder.vector('ptr')} {name}.p, "
+                f"i32 1, {builder.vector('i1')} splat (i1 true), {type_} poison)"
+            )
+
+        needed = [x.scope for x in (pointer, offsets) if x is not None]
+        scope = builder.outermost(self.written_in, *needed) if settled else None
+        value = builder.write(self._stored, varying, text, scope).to(self.dtype)
+        if settled:
+            builder.known[key] = value
+        return value
+
+    def store(self, index: Index, value: Scalar, mask: Scalar | None = None) -> None:
+        builder = self._builder
+        mask = None if mask is None or mask.const else mask
+        pointer, offsets = self._address(index)
+        if mask is not None and offsets is None:
+            value = mask.select(value, self.load(index, settled=False))
+        value = value.to(self._stored)
+        if (pattern := self._pattern(index)) is not None:
+            plain = mask is None or builder.has_mask_registers
+            instruction = "store" if plain else "store volatile"
+            _patterns.store(builder, pointer, pattern.offsets, builder.spread(value), instruction)
+            self.touch()
+            return
+        if builder.live == 1:  # the end of an array, whose position is then the same in all lanes
+            value = builder.first_lane(value)
+        assert self.varying or not (value.varying or offsets is not None)
+        value = builder.spread(value) if self.varying else value
+        type_ = builder.type(self._stored, self.varying)
+        # LLVM would make a select and a store into AVX's masked store, which is slow on AMD.
+        store = "store volatile" if self.varying and not builder.has_mask_registers else "store"
+        for part, content in enumerate(value.parts):
+            name = builder.name()
+            builder.do(self._at(name, part, pointer, offsets))
+            if offsets is None:
+                builder.do(f"{store} {type_} {content}, ptr {name}.p, align {self.dtype.itemsize}")
+                continue
+            flags = builder.flags(builder.constant(True, BOOL) if mask is None else mask, part)
+            builder.do(
+                f"call void @llvm.masked.scatter({type_} {content}, {builder.vector('ptr')} "
+                f"{name}.p, i32 1, {builder.vector('i1')} {flags})"
+            )
+        self.touch()
+
+    def _pattern(self, index: Index) -> Affine | None:
+        """The index, if its lanes are at known offsets from each other."""
+        known = (
+            isinstance(index, Affine) and index.offsets and not any(x.varying for x in index.terms)
+        )
+        return index if known and isinstance(index, Affine) else None
+
+    def _address(self, index: Index) -> tuple[Scalar, Scalar | None]:
+        """A pointer, and if the lanes have computed indices, each one's offset from it."""
+        builder, step = self._builder, self._width * self.dtype.itemsize
+        if isinstance(index, int) or not any(x.varying for x in index.terms):
+            return advance(builder, self.pointer, index, step), None
+        own = Affine({x: n for x, n in index.terms.items() if x.varying}, 0, index.offsets)
+        offsets = _index.scalar(builder, own * self._width)
+        offsets = offsets + builder.lane_numbers() if self.varying else offsets
+        return advance(builder, self.pointer, index - own, step), offsets
+
+    def _at(self, name: str, part: int, pointer: Scalar, offsets: Scalar | None) -> str:
+        builder = self._builder
+        offset = f"i64 {part * builder.lanes.per_part}"
+        if offsets is not None:
+            offset = f"{builder.type(I32, True)} {offsets.parts[part]}"
+        element = builder.type(self._stored)
+        return f"{name}.p = getelementptr {element}, ptr {pointer.parts[0]}, {offset}"
+
+    def by_lane(self) -> "Buffer":
+        """The same memory as uniform elements: that of `lane` is at `index * lanes + lane`."""
+        return Buffer(self._builder, self.pointer, self.size * self._width, self.dtype, False)
+
+
+class Memory:
+    """Lays out a call's scratch memory and its table of constants."""
+
+    def __init__(self, builder: Builder, scratch: Scalar, table: Scalar) -> None:
+        self.builder, self._scratch, self.table_pointer = builder, scratch, table
+        self.scratch_bytes, self.table = 0, bytearray()
+        self.copies: dict[Hashable, Buffer] = {}  # of arrays in another order
+        self._free: dict[int, list[int]] = collections.defaultdict(list)  # offsets, by length
+
+    def allocate(self, size: int, dtype: DType, varying: bool, *, fresh: bool = False) -> Buffer:
+        """A buffer. A `fresh` one shares its memory with no earlier one."""
+        builder = self.builder
+        length = size * dtype.itemsize * (builder.lanes.total if varying else 1)
+        # An odd number of cache lines keeps equal positions of two buffers from colliding.
+        length = (-(-length // ALIGNMENT) | 1) * ALIGNMENT
+        if self._free[length] and not fresh:
+            offset = self._free[length].pop()
+        else:
+            offset, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + length
+        buffer = Buffer(builder, self._pointer(self._scratch, offset), size, dtype, varying)
+        buffer.extents.append((offset, length))
+        return buffer
+
+    def release(self, buffer: Buffer) -> None:
+        for offset, length in buffer.extents:
+            self._free[length].append(offset)
+        buffer.extents = []
+
+    def constant(self, content: ArrayLike) -> Buffer:
+        data = np.asarray(content)
+        self.table += bytes(-len(self.table) % ALIGNMENT)
+        pointer = self._pointer(self.table_pointer, len(self.table))
+        self.table += data.tobytes()
+        return Buffer(self.builder, pointer, data.size, data.dtype, False)
+
+    def _pointer(self, base: Scalar, offset: int) -> Scalar:
+        text = f"getelementptr i8, ptr {base.parts[0]}, i64 {offset}"
+        return self.builder.write(POINTER, False, lambda *_: text, self.builder.root)

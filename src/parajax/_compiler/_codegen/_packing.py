@@ -1,0 +1,87 @@
+"""Copies of uniform arrays in the order in which a loop wants to read them."""
+
+import math
+
+from .._llvm._values import Scalar, Scope
+from . import _index, _tensors
+from ._index import Index, Position
+from ._memory import Memory
+from ._tensors import Lazy, Stored, Tensor
+
+_BAND = 8  # lines
+
+
+def home(x: Tensor) -> Scope:
+    """The outermost place at which the elements of `x` are known."""
+    if x.view is None:
+        return x.builder.scope
+    (buffer,) = x.reads
+    scope = buffer.written_in
+    while not scope.is_open and scope.parent is not None:
+        scope = scope.parent
+    return scope
+
+
+def is_invariant(x: Tensor) -> bool:
+    """Whether a copy of `x` would be made outside the loop that is being written."""
+    scope, outer = x.builder.scope, home(x)
+    while scope is not outer and scope.floor is scope and scope.parent is not None:
+        scope = scope.parent
+    return scope is not outer
+
+
+def packed(memory: Memory, x: Tensor, axis: int, panel: int | None = None) -> Tensor:
+    """`x` in memory with `axis` last, and in panels of `panel` indices of that axis."""
+    builder, length = x.builder, x.shape[axis]
+    panel = min(panel or length, length)
+    others = x.shape[:axis] + x.shape[axis + 1 :]
+    shape = (-(-length // panel), *others, panel)
+    key = (x.view, axis, panel, *(y.version for y in x.reads))
+    buffer = memory.copies.get(key)
+    if x.view is None or buffer is None or not buffer.is_valid():
+        buffer = memory.copies[key] = memory.allocate(math.prod(shape), x.dtype, False, fresh=True)
+        with builder.back_in(home(x)):
+            _fill(Stored(builder, shape, buffer), x, axis)
+            buffer.touch()
+    stored = Stored(builder, shape, buffer)
+
+    def element(at: Position) -> Scalar:
+        number, index = (
+            _index.divide(builder, at[axis], shape[-1]) if shape[0] > 1 else (0, at[axis])
+        )
+        return stored.at((number, *at[:axis], *at[axis + 1 :], index))
+
+    result = Lazy(builder, x.shape, x.dtype, False, element, [stored], 0)
+    axes = [(1 + i, 1) for i in range(len(others))]
+    result.moves(stored, [*axes[:axis], (len(x.shape), 1), *axes[axis:]])
+    return result
+
+
+def _fill(target: Stored, x: Tensor, axis: int) -> None:
+    _, *others, panel = target.shape
+    whole, rest = divmod(x.shape[axis], panel)
+    axes = [(axis, panel), *((i, 1) for i in range(len(x.shape)) if i != axis), (axis, 1)]
+    # A panel takes a short piece of each line, so a few lines go to all panels before the next.
+    bands = 1
+    if whole > 1 and axis > 0:
+        lines = max(n for n in range(1, _BAND + 1) if others[0] % n == 0)
+        bands, others[0] = others[0] // lines, lines
+
+    def fill(band: Index, first: int, count: int, length: int) -> None:
+        def place(at: Position) -> Position:
+            own = [at[1] + band * others[0], *at[2:]] if bands > 1 else at[1:]
+            return at[0] + first, *own
+
+        def element(at: Position) -> Scalar:
+            number, *own, index = place(at)
+            return x.at((*own[:axis], number * panel + index, *own[axis:]))
+
+        part = Lazy(x.builder, (count, *others, length), x.dtype, False, element, [x], 0)
+        part.moves(x, axes)
+        _tensors.for_each([part], [target], lambda at: target.set(place(at), part.at(at)))
+
+    def fill_band(band: Index) -> None:
+        fill(band, 0, whole, panel)
+        fill(band, whole, 1, rest)
+
+    _index.repeat(x.builder, 0, bands, fill_band)

@@ -1,0 +1,307 @@
+"""The three forms of an array: in registers, in memory, or lazy.
+
+Each answers `at(position)`. A rule only says what an element of its result is, and the same rule
+then gives straight code for a small array and a fused loop for a large one.
+"""
+
+import abc
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+from .._ir._graph import Data, DType, Shape, squeezed
+from .._llvm._builder import Builder
+from .._llvm._values import Scalar
+from . import _index, _vectors
+from ._index import Index, Position
+from ._memory import Buffer, Memory
+from ._vectors import Strides
+
+MOST_IN_REGISTERS = 64  # elements
+
+_MOST_SCALARS = 4
+_MOST_UNROLLED = 400  # instructions
+_MOST_SELECTS = 16  # to pick an element from registers; beyond that, it is loaded
+# Loops are cut at the seams of a concatenation only if their body is this short.
+_MOST_CUT = 80
+
+
+def unrolls(size: int, cost: float) -> bool:
+    """Whether `size` elements of this cost are better written out than looped over."""
+    return size <= 1 or (size <= MOST_IN_REGISTERS and size * cost <= _MOST_UNROLLED)
+
+
+def most_scalars(builder: Builder) -> int:
+    """The largest array whose elements each get a register. One row's are better side by side."""
+    return 1 if builder.compact else _MOST_SCALARS if builder.one_row else MOST_IN_REGISTERS
+
+
+def fits_registers(builder: Builder, size: int, cost: float) -> bool:
+    return size <= most_scalars(builder) and unrolls(size, cost)
+
+
+def may_cut(cost: float) -> bool:
+    return cost <= _MOST_CUT
+
+
+def positions(shape: Sequence[int]) -> Iterable[tuple[int, ...]]:
+    return itertools.product(*map(range, shape))
+
+
+class Tensor(abc.ABC):
+    def __init__(self, builder: Builder, shape: Shape, dtype: DType, varying: bool) -> None:
+        self.builder, self.shape, self.dtype, self.varying = builder, shape, dtype, varying
+        self.size = math.prod(shape)
+        self.pending: dict[object, float] = {}  # the cost of each step that `at` will compute
+        self.reads: frozenset[Buffer] = frozenset()
+        self.strides: frozenset[Strides] = frozenset()  # of the memory that `at` reads
+        self.view: Hashable = None  # says how it rearranges one buffer, if that is all that it does
+        self.depth = 0  # of the calls that `at` makes
+        self.copies = 1  # of the code for its sources, which `at` reads at several positions
+        self.has_seams = False  # at which `at` passes from one source to another
+
+    @property
+    def cost(self) -> float:
+        return sum(self.pending.values())
+
+    @abc.abstractmethod
+    def at(self, position: Position) -> Scalar: ...
+
+    @abc.abstractmethod
+    def _as(self, shape: Shape) -> "Tensor": ...
+
+    def get(self, position: Position) -> Scalar:
+        """Like `at`, for use while the array is being changed."""
+        return self.at(position)
+
+    def reshape(self, shape: Shape) -> "Tensor":
+        return self if shape == self.shape else self._as(shape)
+
+    def elements(self) -> list[Scalar]:
+        return list(map(self.at, positions(self.shape)))
+
+
+class Stored(Tensor):
+    def __init__(self, builder: Builder, shape: Shape, buffer: Buffer) -> None:
+        super().__init__(builder, shape, buffer.dtype, buffer.varying)
+        self.buffer, self.reads = buffer, frozenset([buffer])
+        self.strides, self.view = frozenset([_vectors.row_major(shape)]), shape
+
+    def at(self, position: Position) -> Scalar:
+        return self.buffer.load(_index.flatten(position, self.shape))
+
+    def _as(self, shape: Shape) -> Tensor:
+        return Stored(self.builder, shape, self.buffer)
+
+    def get(self, position: Position) -> Scalar:
+        return self.buffer.load(_index.flatten(position, self.shape), settled=False)
+
+    def set(self, position: Position, value: Scalar, mask: Scalar | None = None) -> None:
+        self.buffer.store(_index.flatten(position, self.shape), value, mask)
+
+    def fill(self, source: Tensor, mask: Scalar | None = None) -> None:
+        store_together([self], [source], mask)
+
+
+def store_together(
+    targets: Sequence[Stored], sources: Sequence[Tensor], mask: Scalar | None
+) -> None:
+    """Store arrays of one shape in one loop, so that they share what they have in common."""
+    shape, cost = sources[0].shape, joint_cost(sources)
+
+    def store(position: Position) -> None:
+        values = [source.at(position) for source in sources]
+        for target, value in zip(targets, values, strict=True):
+            target.buffer.store(_index.flatten(position, shape), value, mask)
+
+    builder = sources[0].builder
+    if builder.compact and sources[0].size > 1:
+        with builder.outlined():
+            for_each(sources, targets, store)
+        return
+    short = sources[0].size * (cost + 2) <= 32 and sources[0].size <= most_scalars(builder)
+    for_each(sources, targets, store, unroll=isinstance(sources[0], Registers) or short)
+
+
+def for_each(
+    sources: Sequence[Tensor],
+    targets: Sequence[Tensor],
+    body: Callable[[Position], None],
+    *,
+    unroll: bool = False,
+) -> None:
+    """Run `body`, which takes an element of each source to the targets, in any order."""
+    builder, shape, cost = sources[0].builder, sources[0].shape, joint_cost(sources)
+    uniform = all(isinstance(x, Stored) and not x.varying for x in targets)
+    if uniform and (not unroll or (builder.one_row and sources[0].size > most_scalars(builder))):
+        writes = [_vectors.row_major(x.shape) for x in targets]
+        plan = _vectors.plan(builder, shape, widest(sources), cost, joint_strides(sources), writes)
+        if plan is not None and not (unroll and plan.outer(shape)):
+            _vectors.for_each(builder, shape, plan, body, cost, may_cut(cost))
+            return
+    _index.for_each(builder, shape, body, unroll=unroll, cut=may_cut(cost))
+
+
+def widest(arrays: Iterable[Tensor]) -> DType:
+    return max((x.dtype for x in arrays), key=lambda dtype: dtype.itemsize)
+
+
+def joint_strides(arrays: Iterable[Tensor]) -> frozenset[Strides]:
+    return frozenset().union(*(x.strides for x in arrays))
+
+
+def joint_cost(arrays: Iterable[Tensor]) -> float:
+    return sum({step: cost for x in arrays for step, cost in x.pending.items()}.values())
+
+
+class Registers(Tensor):
+    """One scalar for each element."""
+
+    def __init__(
+        self, memory: Memory, shape: Shape, dtype: DType, varying: bool, values: list[Scalar]
+    ) -> None:
+        super().__init__(memory.builder, shape, dtype, varying)
+        self._memory, self.values = memory, values
+        self.strides = frozenset([_vectors.row_major(shape)])
+        self._copies: list[Buffer] = []  # in memory, once something has needed one
+
+    def _as(self, shape: Shape) -> Tensor:
+        other = Registers(self._memory, shape, self.dtype, self.varying, self.values)
+        other._copies = self._copies
+        return other
+
+    def at(self, position: Position) -> Scalar:
+        flat = _index.flatten(position, self.shape)
+        if isinstance(flat, int):
+            return self.values[flat]
+        if all(x is self.values[0] for x in self.values):
+            return self.values[0]
+        if (places := _index.known(flat)) is not None:
+            return self.builder.pack([self.values[i] for i in places])
+        count = math.prod(len(_candidates(index)) for index in position)
+        if flat.offsets or count > (_MOST_SELECTS if _index.is_varying(flat) else 2):
+            return self._in_memory().load(flat)
+        (_, value), *others = ((flag, self.values[i]) for flag, i in self._places(position))
+        for flag, other in others:
+            value = flag.select(other, value)
+        return value
+
+    def set(self, position: Position, value: Scalar, mask: Scalar | None = None) -> None:
+        for flag, i in self._places(position):
+            self.values[i] = (flag if mask is None else flag & mask).select(value, self.values[i])
+        self._copies = []
+
+    def _places(self, position: Position) -> Iterable[tuple[Scalar, int]]:
+        """Each element that `position` may name, with the flag that says whether it does."""
+        builder = self.builder
+        ranges = [
+            [i for i in _candidates(x) if 0 <= i < n]
+            for x, n in zip(position, self.shape, strict=True)
+        ]
+        for place in itertools.product(*ranges):
+            flag = _index.scalar(builder, 0).eq(0)
+            for index, i in zip(position, place, strict=True):
+                flag &= _index.scalar(builder, index).eq(i)
+            flat = _index.flatten(place, self.shape)
+            assert isinstance(flat, int)
+            yield flag, flat
+
+    def _in_memory(self) -> Buffer:
+        """The elements are stored as far out as they exist, since a loop is likely to read them."""
+        builder = self.builder
+        if not self._copies or not self._copies[-1].is_valid():
+            if all(x.const is not None for x in self.values):
+                self._copies.append(self._memory.constant([x.const for x in self.values]))
+            else:
+                varying = any(x.varying for x in self.values)
+                buffer = self._memory.allocate(self.size, self.dtype, varying, fresh=True)
+                with builder.back_in(builder.outermost(*(x.scope for x in self.values))):
+                    for i, value in enumerate(self.values):
+                        buffer.store(i, value)
+                self._copies.append(buffer)
+        return self._copies[-1]
+
+
+def _candidates(index: Index) -> range:
+    low, high = _index.bounds(index)
+    return range(low, high + 1)
+
+
+class Lazy(Tensor):
+    """Computes each element where it is used. By default, it reads its sources in their order."""
+
+    def __init__(
+        self,
+        builder: Builder,
+        shape: Shape,
+        dtype: DType,
+        varying: bool,
+        element: Callable[[Position], Scalar],
+        sources: Iterable[Tensor],
+        cost: float,
+    ) -> None:
+        super().__init__(builder, shape, dtype, varying)
+        self._element = element
+        for source in sources:
+            self.pending.update(source.pending)
+            self.reads |= source.reads
+            self.strides |= source.strides if len(source.shape) == len(shape) else frozenset()
+            self.depth = max(self.depth, source.depth + 1)
+            self.copies = max(self.copies, source.copies)
+            self.has_seams |= source.has_seams
+        if cost:
+            self.pending[element] = cost
+
+    def at(self, position: Position) -> Scalar:
+        key = self, position, self.builder.lanes, self.builder.live
+        found = self.builder.recall(key)
+        if found is None:
+            found = self.builder.known[key] = self._element(position)
+        return found
+
+    def moves(self, source: Tensor, axes: Sequence[tuple[int, int] | None]) -> None:
+        """Say for each axis along which axis of `source` it runs, and in what steps."""
+        self.strides = moved(source.strides, axes)
+
+    def _as(self, shape: Shape) -> Tensor:
+        regrouped = squeezed(shape) != squeezed(self.shape)
+
+        def element(position: Position) -> Scalar:
+            if regrouped:
+                flat = _index.flatten(position, shape)
+                return self.at(_index.unflatten(self.builder, flat, self.shape))
+            kept = (index for index, size in zip(position, shape, strict=True) if size != 1)
+            return self.at(tuple(0 if size == 1 else next(kept) for size in self.shape))
+
+        result = Lazy(self.builder, shape, self.dtype, self.varying, element, [self], 0)
+        long = (axis for axis, size in enumerate(self.shape) if size != 1)
+        if regrouped:
+            result.strides = frozenset([_vectors.row_major(shape)])
+        else:
+            result.moves(self, [None if size == 1 else (next(long), 1) for size in shape])
+        result.view = None if self.view is None else (self.view, shape)
+        return result
+
+
+def moved(strides: Iterable[Strides], axes: Sequence[tuple[int, int] | None]) -> frozenset[Strides]:
+    return frozenset(tuple(own[x[0]] * x[1] if x else 0 for x in axes) for own in strides)
+
+
+def transposed(x: Tensor, order: Sequence[int]) -> Lazy:
+    """A view whose axes are those of `x` in this `order`."""
+    back = sorted(range(len(order)), key=order.__getitem__)
+    shape = tuple(x.shape[axis] for axis in order)
+    result = Lazy(
+        x.builder, shape, x.dtype, x.varying, lambda at: x.at(tuple(at[i] for i in back)), [x], 0
+    )
+    result.moves(x, [(axis, 1) for axis in order])
+    result.view = None if x.view is None else (x.view, "transposed", *order)
+    return result
+
+
+def constant(memory: Memory, data: Data) -> Tensor:
+    builder = memory.builder
+    if data.size > MOST_IN_REGISTERS:
+        return Stored(builder, data.shape, memory.constant(data))
+    values = [builder.constant(x, data.dtype) for x in data.flat]
+    return Registers(memory, data.shape, data.dtype, False, values)

@@ -1,0 +1,183 @@
+"""Moving rows between the caller's arrays and the lanes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._ir._graph import BOOL, I64, DType, Value
+from .._llvm._builder import Builder, function_text
+from .._llvm._values import POINTER, Scalar
+from . import _index
+from ._emitter import Emitter
+from ._index import Index, Position
+from ._memory import Buffer, advance
+from ._tensors import Stored, Tensor
+
+_MOST_INTERLEAVED = 4  # elements in a row
+
+
+class Column:
+    """An array of the caller's with its rows first, and the lanes' own copy of their rows.
+
+    With `outlined`, columns of one type share their code, which keeps a program with hundreds of
+    them quick to compile.
+    """
+
+    def __init__(self, emitter: Emitter, like: Value, place: int, *, outlined: bool) -> None:
+        self._emitter, self._like, self._place, self._outlined = emitter, like, place, outlined
+        self.staged: Stored | None = None
+
+    def stage(self) -> Stored:
+        self.staged = self._emitter.stored(self._like, varying=True)
+        return self.staged
+
+    def hold(self, result: Tensor) -> None:
+        """Make `result` the lanes' copy."""
+        if isinstance(result, Stored) and result.varying:
+            self.staged = result
+        else:
+            self.stage().fill(result)
+
+    def copy(self, row: Index, lane: "Index | None", *, inward: bool) -> None:
+        """Copy one lane's row, or without `lane` a row for each lane, from `row` on."""
+        assert self.staged is not None
+        builder, size = self._emitter.builder, self._like.size
+        dtype = np.dtype(np.uint8) if self._like.dtype == BOOL else self._like.dtype
+        pointers = caller_array(builder, self._place), self.staged.buffer.pointer
+        if not self._outlined:
+            _Copier(builder, *pointers, size, dtype).copy(row, lane, inward)
+            return
+        name = f"copy.{'in' if inward else 'out'}.{'all' if lane is None else 'one'}.{size}.{dtype}"
+        if name not in builder.definitions:
+            own = Builder(builder.processor, builder.lanes)
+            outside, inside = (own.argument(x, POINTER) for x in ("%outside", "%inside"))
+            first, which = (
+                _index.within(own.argument(x, I64), 0, 2**40) for x in ("%row", "%lane")
+            )
+            _Copier(own, outside, inside, size, dtype).copy(
+                first, None if lane is None else which, inward
+            )
+            text = function_text(
+                ["ptr %outside", "ptr %inside", "i64 %row", "i64 %lane"], own.body()
+            )
+            builder.definitions[name] = f"define internal i32 @{name}{text}"
+        numbers = (_index.scalar(builder, x) for x in (row, lane or 0))
+        builder.call(name, [f"{builder.type(x.dtype)} {x.parts[0]}" for x in (*pointers, *numbers)])
+
+
+def caller_array(builder: Builder, place: int) -> Scalar:
+    """The address of one of the call's buffers."""
+    buffers = Buffer(builder, builder.argument("%buffers", POINTER), 0, POINTER, False)
+    return buffers.load(place, settled=False)
+
+
+class _Copier:
+    def __init__(
+        self, builder: Builder, outside: Scalar, inside: Scalar, size: int, dtype: DType
+    ) -> None:
+        self._builder, self._pointer, self._inside = builder, outside, inside
+        self._size, self._dtype = size, dtype
+
+    def copy(self, row: Index, lane: "Index | None", inward: bool) -> None:
+        if lane is None:
+            self._copy_all(row, inward)
+        else:
+            self._copy_one(row, lane, inward)
+
+    def _row(self, row: Index) -> Scalar:
+        return advance(self._builder, self._pointer, row, self._size * self._dtype.itemsize)
+
+    def _copy_one(self, row: Index, lane: Index, inward: bool) -> None:
+        builder, width = self._builder, self._builder.lanes.total
+        outside, inside = (
+            Buffer(builder, pointer, self._size, self._dtype, False)
+            for pointer in (self._row(row), self._inside)
+        )
+
+        def copy(position: Position) -> None:
+            own, theirs = position[0] * width + lane, position[0]
+            if inward:
+                inside.store(own, outside.load(theirs, settled=False))
+            else:
+                outside.store(theirs, inside.load(own, settled=False))
+
+        _index.for_each(builder, [self._size], copy, unroll=self._size <= 8)
+
+    def _copy_all(self, first: Index, inward: bool) -> None:
+        builder, size, lanes = self._builder, self._size, self._builder.lanes
+        if 0 < size <= _MOST_INTERLEAVED:
+            self._interleave(first, inward)
+        elif size >= lanes.per_part:
+            _index.repeat(builder, 0, lanes.parts, lambda k: self._transpose(first, k, inward))
+        else:
+            _index.repeat(builder, 0, lanes.total, lambda i: self._copy_one(first + i, i, inward))
+
+    def _transpose(self, first: Index, part: Index, inward: bool) -> None:
+        """Copy one part's wide rows, in squares. The last square may overlap the one before."""
+        builder, lanes, itemsize = self._builder, self._builder.lanes, self._dtype.itemsize
+        count = lanes.per_part
+        type_ = builder.vector(builder.type(self._dtype))
+
+        def square(number: Index) -> None:
+            start = _index.clamp(builder, number * count, self._size - count)
+            outside = self._pointer, (first + part * count) * self._size + start, self._size
+            inside = self._inside, start * lanes.total + part * count, lanes.total
+            sources, targets = (
+                [advance(builder, base, at + i * step, itemsize).parts[0] for i in range(count)]
+                for base, at, step in ((outside, inside) if inward else (inside, outside))
+            )
+            lines = [self._write(f"load {type_}, ptr {x}, align {itemsize}") for x in sources]
+            for bit in (1 << k for k in range(count.bit_length() - 1)):
+                low = [j + (count - bit if j & bit else 0) for j in range(count)]
+                picks = low, [j + bit for j in low]
+                lines = [
+                    self._shuffle(type_, lines[i & ~bit], lines[i | bit], picks[bool(i & bit)])
+                    for i in range(count)
+                ]
+            for line, target in zip(lines, targets, strict=True):
+                builder.do(f"store {type_} {line}, ptr {target}, align {itemsize}")
+
+        _index.repeat(builder, 0, -(-self._size // count), square)
+
+    def _interleave(self, first: Index, inward: bool) -> None:
+        builder, size, lanes = self._builder, self._size, self._builder.lanes
+        count, element = lanes.per_part, builder.type(self._dtype)
+        one, whole = builder.vector(element), f"<{count * size} x {element}>"
+        align = f"align {self._dtype.itemsize}"
+        for part in range(lanes.parts):
+            rows = self._row(first + part * count).parts[0]
+            places = [
+                advance(
+                    builder,
+                    self._inside,
+                    j * lanes.total + part * count,
+                    self._dtype.itemsize,
+                )
+                for j in range(size)
+            ]
+            if inward:
+                loaded = self._write(f"load {whole}, ptr {rows}, {align}")
+                for j, place in enumerate(places):
+                    column = self._shuffle(whole, loaded, loaded, range(j, count * size, size))
+                    builder.do(f"store {one} {column}, ptr {place.parts[0]}, {align}")
+                continue
+            merged = "poison"
+            for j, place in enumerate(places):
+                column = self._write(f"load {one}, ptr {place.parts[0]}, {align}")
+                column = self._shuffle(
+                    one, column, column, [i // size for i in range(count * size)]
+                )
+                picks = [i + count * size * (i % size == j) for i in range(count * size)]
+                merged = self._shuffle(whole, merged, column, picks)
+            builder.do(f"store {whole} {merged}, ptr {rows}, {align}")
+
+    def _write(self, instruction: str) -> str:
+        name = self._builder.name()
+        self._builder.do(f"{name} = {instruction}")
+        return name
+
+    def _shuffle(self, type_: str, a: str, b: str, picks: Sequence[int]) -> str:
+        listed = ", ".join(f"i32 {pick}" for pick in picks)
+        return self._write(
+            f"shufflevector {type_} {a}, {type_} {b}, <{len(picks)} x i32> <{listed}>"
+        )

@@ -1,0 +1,1 @@
+"""What operations and whole programs cost, and the choice of lanes."""

@@ -1,0 +1,123 @@
+"""How many rows the SIMD engine computes at once."""
+
+import math
+import os
+
+from .._ir._graph import F64, Op, Region, Value, is_uneven
+from .._ir._operations import CONTROL, ELEMENTWISE
+from .._ir._program import Program
+from .._llvm._builder import Lanes
+from .._llvm._target import Processor
+from . import _instructions
+
+CACHE_BYTES = 1 << 20  # a core's own
+_ALWAYS_AFFORDABLE_BYTES = 64 << 20
+_FLOAT_LATENCY = 3.5  # cycles; that of an integer instruction is 1
+_PER_CYCLE = 3.3  # vector instructions that a core can start
+_MOST_UNROLLED = 64  # elements
+_LARGE_MATRIX = 4096  # elements
+
+
+def scratch_budget(batch_bytes: int) -> int:
+    """The scratch memory for all threads together, if all rows at once would take `batch_bytes`.
+
+    `jax.vmap` takes about that much, so a quarter of it is no burden.
+    """
+    pages = ("SC_PHYS_PAGES", "SC_PAGE_SIZE")
+    machine = math.prod(map(os.sysconf, pages)) if hasattr(os, "sysconf") else 8 << 30
+    return max(_ALWAYS_AFFORDABLE_BYTES, min(batch_bytes // 4, machine // 8))
+
+
+class Widths:
+    def __init__(self, program: Program, processor: Processor) -> None:
+        self._program, self._processor = program, processor
+        self._runs = [
+            (op, times, _instructions.op_cost(op))
+            for op, times in _instructions.runs(program.graph)
+        ]
+        varying = [(op, times * cost) for op, times, cost in self._runs if op.outputs[0].varying]
+        work = sum(cost for _, cost in varying)
+        wide = sum(cost for op, cost in varying if op.outputs[0].dtype.itemsize == F64.itemsize)
+        self.native = processor.vector_bytes // (8 if 3 * wide > work else 4)  # lanes in a register
+        # A row keeps some copies of its largest array that is read again or out of order.
+        streamed = (*ELEMENTWISE, "reduce", "sum_of_products", "broadcast_in_dim", "transpose")
+        stored = [x for op, _ in varying if op.name not in streamed for x in op.inputs]
+        stored += (x for op in program.graph.walk() if op.name == "while" for x in op.uses)
+        self.row_bytes = 2 * max(
+            (x.size * x.dtype.itemsize for x in stored if x.varying), default=0
+        )
+        small = sum(cost for op, cost in varying if _is_small_matrix_work(op))
+        # Unrolled matrix code fills the registers, and has enough to do meanwhile.
+        self._most_parts = 1 if 2 * small > work else self._parts_for_latency()
+
+    def lanes(self, rows: int) -> Lanes:
+        """For `rows` rows on each thread."""
+        per_part, parts = self.native, self._most_parts
+        while per_part > 2 and per_part >= 2 * rows:
+            per_part //= 2
+        # With few rows to refill from, most lanes wait for the slowest.
+        groups = 2 if self._program.refilled is None else 6
+        # A second part gains so much that it is worth spilling into the shared cache.
+        while parts > 1 and (
+            groups * parts * per_part > rows
+            or parts * per_part * self.row_bytes > CACHE_BYTES * (4 if parts == 2 else 0.5)
+        ):
+            parts -= 1
+        return Lanes(per_part, parts)
+
+    def waiting(self) -> list[Op]:
+        """The loops in which idle lanes wait for the slowest, and the branches."""
+        return [
+            op
+            for op in self._program.graph.walk()
+            if (op.name == "while" and is_uneven(op) and not op.attributes.get("refilled"))
+            or (op.name == "case" and op.inputs[0].varying)
+        ]
+
+    def _parts_for_latency(self) -> int:
+        graph, registers = self._program.graph, self._processor.registers
+        loops = [op for op in graph.walk() if op.name == "while"]
+        code = sum(min(cost, 8 * _instructions.per_element(op.name)) for op, _, cost in self._runs)
+        if code >= 4000 or any(_instructions.op_cost(op) > 300 for op in self.waiting()):
+            return 1
+        if code >= 1500 or any(_in_registers(op.outputs) > registers // 4 for op in loops):
+            return 2
+        hottest = max(loops, key=_instructions.op_cost).regions[1] if loops else graph
+        wanted = _PER_CYCLE * _chain(hottest) / max(_instructions.region_cost(hottest), 1)
+        parts = min(max(math.ceil(wanted), 2), 4)
+        if registers < 32 and any(op.name in ("dot_general", "sort") for op, _, _ in self._runs):
+            parts = min(parts, 3)
+        shared = (x for op, _, _ in self._runs if op.name == "dot_general" for x in op.inputs)
+        if registers < 32 and any(not x.varying and x.size > _LARGE_MATRIX for x in shared):
+            parts = 2  # which leaves room for the widest tile
+        for op in loops:  # a short step has no work behind which to hide a spill
+            live = _in_registers([*op.outputs, *op.captures]) + is_uneven(op)
+            if (
+                sum(map(_instructions.region_cost, op.regions)) <= 24
+                and parts * live > registers - 4
+            ):
+                parts = 2
+        return parts
+
+
+def _chain(region: Region) -> float:
+    """The cycles for its longest chain of instructions, each of which waits for the one before."""
+    ready: dict[Value, float] = {}
+    for op in region.ops:
+        size = max((x.size for x in op.outputs), default=1)
+        together = size if 0 < size <= _MOST_UNROLLED and op.name not in CONTROL else 1
+        latency = _FLOAT_LATENCY if any(x.dtype.kind == "f" for x in op.outputs) else 1
+        start = max((ready.get(x, 0) for x in op.uses), default=0)
+        ready.update(
+            dict.fromkeys(op.outputs, start + latency * _instructions.op_cost(op) / together)
+        )
+    return max(ready.values(), default=0)
+
+
+def _is_small_matrix_work(op: Op) -> bool:
+    is_product = op.name == "dot_general" and len(op.outputs[0].shape) == 2
+    return is_product and all(x.size <= _MOST_UNROLLED for x in (*op.inputs, *op.outputs))
+
+
+def _in_registers(values: list[Value]) -> int:
+    return sum(x.size for x in values if x.varying and x.size <= 16)

@@ -1,0 +1,175 @@
+"""From a function of one row to kernels for this processor."""
+
+import functools
+import platform
+import sys
+import threading
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from ._cost._model import Model
+from ._cost._widths import Widths, scratch_budget
+from ._frontend._stablehlo import Lowered, lower
+from ._ir._program import Program
+from ._llvm import _target
+from ._llvm._builder import ONE_ROW, Lanes
+from ._pipeline import across_rows, read_program
+from ._runtime import _ffi
+from ._runtime._cache import Memo
+from ._runtime._callbacks import Callbacks
+from ._runtime._kernel import Code, Kernel, Sink
+from ._source import write_code
+
+# In bytes. The factors of a long Fourier transform are computed sooner than they are compressed.
+_MOST_KEPT_TABLE = 2 << 20
+
+
+class Compiler:
+    """`func` takes a row's number and the inputs. Raises `UnsupportedError`.
+
+    An input that is not `mapped` is shared, and an output that is not `by_row` is summed.
+    """
+
+    def __init__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[object],
+        mapped: Sequence[bool],
+        by_row: Sequence[bool],
+    ) -> None:
+        self._processor = _target.host()
+        self._roles = tuple(mapped), tuple(by_row)
+        lowered = lower(func, types)
+        self.results, self._data = lowered.results, lowered.data
+        self._callbacks = Callbacks(lowered.callbacks) if lowered.callbacks else None
+        self._memo = Memo(lowered.text(), self._roles, self._processor)
+        self._lowered: Lowered | None = lowered  # until it is read
+        self._kernels: dict[Lanes, Kernel] = {}
+        self._lock = threading.RLock()
+        self._memo.answer(("compiles",), lambda: self._read() is not None)  # or else this raises
+
+    def _read(self) -> Program:
+        """Reading takes as long as LLVM, so it waits for a question that the memo cannot answer."""
+        with self._lock:
+            if self._lowered is not None:
+                self._program, self._lowered = read_program(self._lowered, *self._roles), None
+            return self._program
+
+    @functools.cached_property
+    def _across_rows(self) -> Program:
+        return across_rows(self._read())
+
+    @functools.cached_property
+    def _widths(self) -> Widths:
+        return Widths(self._across_rows, self._processor)
+
+    @functools.cached_property
+    def _model(self) -> Model:
+        return Model(self._across_rows, self._processor, self._widths)
+
+    def has_other_signs(self) -> bool:
+        """Whether it uses eigenvectors or singular vectors, whose signs may not be LAPACK's."""
+        return self._memo.answer(
+            ("signs",),
+            lambda: any(op.attributes.get("vectors") for op in self._read().graph.walk()),
+        )
+
+    def seconds(self, rows: int, threads: int, in_trace: bool) -> dict[str, float]:
+        """How long each engine is expected to take."""
+        question = rows, threads, in_trace
+        return self._memo.answer(("seconds", *question), lambda: self._model.seconds(*question))
+
+    def kernel(
+        self,
+        engine: str,
+        rows: int,
+        most_bytes: int | None = None,
+        *,
+        threads: int = 1,
+        narrow: bool = False,
+    ) -> Kernel:
+        """The kernel for `rows` rows on each of `threads` threads.
+
+        If a thread's scratch memory would pass `most_bytes`, it has fewer lanes, and with `narrow`
+        even part of one register. So it has if all threads together would pass their budget.
+        """
+        if engine == "row":
+            return self._with_lanes(ONE_ROW)
+        question = rows, most_bytes, threads, narrow
+        # The budget depends on the machine, and machines may share the answers.
+        lanes = self._memo.answer(
+            ("lanes", *question, scratch_budget(sys.maxsize)), lambda: self._lanes(*question)
+        )
+        return self._with_lanes(Lanes(*lanes))
+
+    def _with_lanes(self, lanes: Lanes) -> Kernel:
+        memo, name = self._memo, f"{lanes.per_part}x{lanes.parts}"
+
+        def keep(code: Code) -> None:
+            if len(code.table) <= _MOST_KEPT_TABLE:
+                memo.save(name, code.packed())
+
+        with self._lock:
+            if lanes not in self._kernels:
+                if (parts := memo.load(name)) is not None:
+                    code = Code.unpacked(parts)
+                else:
+                    program = self._read() if lanes == ONE_ROW else self._across_rows
+                    code = write_code(program, self._processor, lanes)
+                self._kernels[lanes] = Kernel(
+                    code,
+                    self._processor,
+                    lanes,
+                    self._callbacks,
+                    self._data,
+                    keep,
+                )
+            return self._kernels[lanes]
+
+    def _lanes(self, rows: int, most_bytes: int | None, threads: int, narrow: bool) -> Lanes:
+        lanes = self._widths.lanes(rows)
+        while True:
+            kernel = self._with_lanes(lanes)
+            per_part, parts = lanes
+            budget = scratch_budget(rows * threads * kernel.scratch_bytes // lanes.total)
+            over_budget = threads * kernel.scratch_bytes > budget
+            over_limit = most_bytes is not None and kernel.scratch_bytes > most_bytes
+            if parts > 1 and (over_budget or over_limit):
+                lanes = Lanes(per_part, min(parts - 1, 2))
+            elif per_part > 2 and (over_budget or (over_limit and narrow)):
+                lanes = Lanes(per_part // 2, 1)
+            else:
+                return lanes
+
+
+def unavailable(through_xla: bool) -> str | None:
+    """What keeps the engine from running here, if anything."""
+    if (problem := _target.missing()) is not None:
+        return problem
+    # Asking LLVM would load it, which a call that stays on XLA is spared.
+    if platform.machine().lower() not in ("x86_64", "amd64", "aarch64", "arm64"):
+        return "the SIMD engine writes code for x86-64 and AArch64 only"
+    if through_xla and not _ffi_works():
+        return "the SIMD engine does not know this version of XLA's FFI; upgrade parajax"
+    return None
+
+
+@functools.cache
+def _ffi_works() -> bool:
+    version = _ffi.version()
+    return version is not None and (version[1] <= _ffi.NEWEST_KNOWN or _passes_self_test())
+
+
+def _passes_self_test() -> bool:
+    x, one = np.arange(5, dtype=np.int32), jax.ShapeDtypeStruct((1,), np.int32)
+    compiler = Compiler(lambda row, value: [row * value], [one, one], [True], [True])
+    kernel = compiler.kernel("simd", len(x))
+    sinks = [Sink(x.shape, x.dtype, True)]
+    run = jax.jit(lambda x: _ffi.call(kernel, [x], sinks, 2, (0, 1, 1, 5, 1))[0][0])
+    try:
+        with jax.core.eval_context(), jax.default_device("cpu"):
+            return bool(np.array_equal(run(x), (x + 1) * x))
+    except jax.errors.JaxRuntimeError:
+        return False

@@ -1,0 +1,51 @@
+"""The passes, in the order in which they run. Nothing else changes a graph."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from .._ir._dump import dump
+from .._ir._graph import Region, show
+from .._ir._verify import verify
+from ._branches import recover_branches
+from ._complex import split_complex
+from ._expand import expand
+from ._halves import widen_halves
+from ._increments import add_in_place
+from ._interiors import select_interiors
+from ._order import delay_updates
+from ._prune import drop_unused, skip_unused_vectors
+from ._refill import choose_refilled
+from ._rounding import fuse_products, use_constants
+from ._simplify import simplify
+from ._variance import find_varying
+
+Pass: TypeAlias = Callable[[Region], Region]
+
+COMMON: list[Pass] = [
+    drop_unused,
+    expand,
+    add_in_place,
+    widen_halves,
+    split_complex,
+    use_constants,
+    simplify,
+    skip_unused_vectors,
+    select_interiors,
+    fuse_products,
+    recover_branches,
+    delay_updates,
+]
+# Then, with one row in each lane:
+ACROSS_ROWS: list[Pass] = [find_varying, choose_refilled]
+
+
+def run(graph: Region, passes: Sequence[Pass]) -> Region:
+    for step in passes:
+        graph = checked(step(graph), step.__name__, variance=step in ACROSS_ROWS)
+    return graph
+
+
+def checked(graph: Region, stage: str, *, variance: bool = False) -> Region:
+    dump(f"{stage}.txt", lambda: show(graph))
+    verify(graph, stage, variance=variance)
+    return graph

@@ -1,0 +1,1 @@
+"""Running kernels: their threads, their calls from Python and from XLA, and their cache."""

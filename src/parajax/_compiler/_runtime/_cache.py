@@ -1,0 +1,122 @@
+"""What has been found out about a program, for the next function that lowers to the same one.
+
+It is kept as bytes: in memory, and in the folder of JAX's compilation cache if there is one.
+"""
+
+import collections
+import hashlib
+import itertools
+import json
+import threading
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.extend.backend
+import jaxlib.version
+
+from ..._base import _version
+from .._ir import _dump
+from .._llvm import _target
+from . import _disk
+
+T = TypeVar("T")
+
+_MOST_BYTES = 32 << 20  # in memory; a solver takes about 1 MB
+_MOST_ANSWERS = 64  # of one program, each of which is for some number of rows
+
+
+def _digest_of_source() -> str:
+    """In a checkout, the compiler changes while the version stays."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+_SOURCE = _digest_of_source()  # now, since the files may be edited while this process runs
+
+
+class _Recent:
+    """The entries that were used last. `jax.clear_caches` drops them."""
+
+    def __init__(self) -> None:
+        self._entries: collections.OrderedDict[str, bytes] = collections.OrderedDict()
+        self._bytes, self._lock = 0, threading.Lock()
+
+    def get(self, key: str) -> bytes | None:
+        with self._lock:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+            return self._entries.get(key)
+
+    def put(self, key: str, content: bytes) -> None:
+        with self._lock:
+            self._bytes += len(content) - len(self._entries.pop(key, b""))
+            self._entries[key] = content
+            while self._bytes > _MOST_BYTES:
+                self._bytes -= len(self._entries.popitem(last=False)[1])
+
+    def cache_clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self._bytes = 0
+
+    def cache_keys(self) -> list[str]:
+        return list(self._entries)
+
+    def cache_info(self) -> "_Usage":
+        return _Usage(len(self._entries), self._bytes)
+
+
+class _Usage(NamedTuple):
+    currsize: int
+    bytes: int
+
+
+recent = _Recent()
+jax.extend.backend.register_backend_cache(recent, "parajax's machine code")
+
+
+class Memo:
+    """For the program with this `text`. `settings` are all else that its code depends on."""
+
+    def __init__(self, text: str, *settings: object) -> None:
+        build = _version.VERSION, _SOURCE, jax.__version__, jaxlib.version.__version__
+        digest = hashlib.sha256(repr((*build, _target.version(), *settings)).encode())
+        digest.update(text.encode())
+        self._key, self._lock = digest.hexdigest()[:48], threading.Lock()
+        found = self.load("answers")
+        self._answers: dict[str, Any] = json.loads(found[0]) if found else {}
+
+    def answer(self, question: tuple[object, ...], find: Callable[[], T]) -> T:
+        """What `find` gives, which must be fit for JSON."""
+        if (name := repr(question)) in self._answers:
+            known: T = self._answers[name]
+            return known
+        answer = find()
+        with self._lock:
+            if len(self._answers) < _MOST_ANSWERS:
+                self._answers[name] = answer
+                self.save("answers", [json.dumps(self._answers).encode()])
+        return answer
+
+    def load(self, name: str) -> list[bytes] | None:
+        key = f"{self._key}-{name}"
+        if _dump.is_on():  # the user wants to see the stages
+            return None
+        if (content := recent.get(key)) is None:
+            if (content := _disk.load(key)) is None:
+                return None
+            recent.put(key, content)
+        sizes, _, rest = zlib.decompress(content).partition(b"\n")
+        ends = json.loads(sizes)
+        return [rest[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+    def save(self, name: str, parts: Sequence[bytes]) -> None:
+        ends = json.dumps(list(itertools.accumulate(map(len, parts))))
+        content = zlib.compress(b"".join([ends.encode(), b"\n", *parts]), 1)
+        recent.put(key := f"{self._key}-{name}", content)
+        _disk.save(key, content)

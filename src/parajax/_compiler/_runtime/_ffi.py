@@ -1,0 +1,124 @@
+"""Calling a kernel from within an XLA program.
+
+All kernels have one FFI target. A program holds its kernel's image, which is a key and the source.
+XLA does not say when it is done with a program, so code is freed with its `Kernel`, and made again
+from the image should a program still want it.
+"""
+
+import collections
+import contextlib
+import ctypes
+import functools
+import hashlib
+import json
+import struct
+import threading
+import weakref
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._base._arrays import Array, HostArray
+from ..._base._cpu import usable_cores
+from .._llvm._machine_code import Library
+from .._llvm._target import Processor
+from ._ffi_header import version_if_fitting
+from ._kernel import Kernel, Sink
+from ._threads import FFI_VERSION, runtime
+
+# The newest minor version of the FFI whose header was read.
+NEWEST_KNOWN = 6
+
+_TARGET = "parajax_kernel"
+_PREFIX = struct.Struct("=qq")  # of an image: its key, and the bytes that follow
+# A program that was started just before its function was dropped may still be waiting to run.
+_KEPT_AFTER_USE = 8
+
+_lock = threading.Lock()
+_images: "weakref.WeakKeyDictionary[Kernel, HostArray]" = weakref.WeakKeyDictionary()
+_dropped: collections.deque[tuple[object, Library]] = collections.deque()
+_reloaded: dict[int, Library] = {}
+
+
+@functools.cache
+def version() -> tuple[int, int] | None:
+    """The version of jaxlib's FFI, if it has our major version and our handler fits it."""
+    header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h")
+    found = version_if_fitting(header.read_text(encoding="utf-8") if header.exists() else "")
+    return found if found and found[0] == FFI_VERSION[0] else None
+
+
+def call(
+    kernel: Kernel,
+    inputs: Sequence[Array],
+    sinks: Sequence[Sink],
+    threads: int,
+    limits: Array,
+    *,
+    padded: bool = False,
+) -> tuple[list[Array], Array]:
+    """Like `Kernel.run`, with a flag for a row's error. With `padded`, unused rows are zeros."""
+    runtime().start_threads(threads)
+    header, types = kernel.buffers(len(inputs), sinks, threads)
+    operands = [_image(kernel), np.frombuffer(header, np.uint32), jnp.asarray(limits, jnp.int32)]
+    operands += [*inputs, *kernel.data, kernel.table]
+    zeros = [jnp.zeros(*type_) for type_ in types[:-1] if padded]
+    results = [jax.ShapeDtypeStruct(*type_) for type_ in (*types, ((), np.int32))]
+    aliases = {len(operands) + i: i for i in range(len(zeros))}
+    target = jax.ffi.ffi_call(
+        _TARGET, results, has_side_effect=kernel.calls_back, input_output_aliases=aliases
+    )
+    *outputs, _, status = target(*operands, *zeros)
+    # With a constant flag, XLA drops its own version of the function before compiling it.
+    failed = status != 0 if kernel.can_fail else jnp.array(False)
+    return list(map(Sink.parts, sinks, outputs)), failed
+
+
+@functools.cache
+def _register() -> None:
+    runtime().load_image = _load_image
+    handler = jax.ffi.pycapsule(ctypes.c_void_p(runtime().handler))
+    jax.ffi.register_ffi_target(_TARGET, handler, platform="cpu")
+
+
+def _image(kernel: Kernel) -> HostArray:
+    with _lock:
+        if kernel not in _images:
+            _register()
+            _free_dropped()
+            content = zlib.compress(json.dumps([kernel.processor, kernel.source]).encode(), 1)
+            key = int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+            library = kernel.compile()
+            weakref.finalize(kernel, _dropped.append, (_publish(key, library), library))
+            _images[kernel] = np.frombuffer(_PREFIX.pack(key, len(content)) + content, np.uint8)
+        return _images[kernel]
+
+
+def _publish(key: int, library: Library) -> object:
+    node = (ctypes.c_int64 * 4)()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(node))  # calls may walk past it for good
+    runtime().publish(node, key, library.address("enter"))
+    return node
+
+
+def _free_dropped() -> None:
+    for _ in range(len(_dropped) - _KEPT_AFTER_USE):
+        node, library = _dropped.popleft()
+        if not runtime().retire(node):
+            _dropped.append((node, library))
+
+
+def _load_image(address: int) -> bool:
+    key, size = _PREFIX.unpack(ctypes.string_at(address, _PREFIX.size))
+    with contextlib.suppress(Exception), _lock:  # nothing can be raised through XLA
+        if key not in _reloaded:
+            content = zlib.decompress(ctypes.string_at(address + _PREFIX.size, size))
+            processor, source = json.loads(content)
+            _reloaded[key] = Library(source, Processor(*processor))
+            runtime().start_threads(usable_cores())
+            _publish(key, _reloaded[key])
+    return key in _reloaded

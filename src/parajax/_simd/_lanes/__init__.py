@@ -1,1 +1,0 @@
-"""Writing LLVM IR in which each scalar of a row is a vector of lanes."""

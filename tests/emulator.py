@@ -23,7 +23,7 @@ _RETURN = _PAGE  # where nothing is ever mapped
 _STACK_BYTES = 8 << 20
 _INTEGERS = [getattr(arm, f"UC_ARM64_REG_X{i}") for i in range(8)]
 _FLOATS = [getattr(arm, f"UC_ARM64_REG_D{i}") for i in range(8)]
-_Entrance = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_uint64] * 7, ctypes.c_bool)
+_EntryPoint = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_uint64] * 7, ctypes.c_bool)
 
 
 class _Result(ctypes.Structure):
@@ -55,23 +55,25 @@ def _native_functions(code):
 
 
 class Library(_machine_code.Library):
-    """Code for AArch64 gets an entrance that runs it in the emulator, on one thread at a time."""
+    """AArch64 code gets an entry point that runs it in the emulator, on one thread at a time."""
 
     def __init__(self, source, processor, code=b""):
         super().__init__(source, processor, code)
         self._is_emulated, self._turn = processor.is_arm, threading.Lock()
-        self._entrances = {}
+        self._entry_points = {}
 
     def address(self, function):
         start = super().address(function)
         if not self._is_emulated:
             return start
-        if start not in self._entrances:
-            self._entrances[start] = _entrance(start, _native_functions(self.code), self._turn)
-        return ctypes.cast(self._entrances[start], ctypes.c_void_p).value
+        if start not in self._entry_points:
+            self._entry_points[start] = _entry_point(
+                start, _native_functions(self.code), self._turn
+            )
+        return ctypes.cast(self._entry_points[start], ctypes.c_void_p).value
 
 
-def _entrance(start, natives, turn):
+def _entry_point(start, natives, turn):
     def enter(*args):
         try:
             with turn:  # an instruction is atomic only within its own emulator
@@ -81,7 +83,7 @@ def _entrance(start, natives, turn):
             faulthandler.disable()
             os.abort()
 
-    return _Entrance(enter)
+    return _EntryPoint(enter)
 
 
 def _run(start, natives, args):

@@ -59,7 +59,7 @@ GUESSES = {
         **dict.fromkeys(("plain", "math", "product", "convolution", "fourier"), 0.22),
         **dict.fromkeys(("fold", "move", "slice", "sort", "scalar", "shuffle", "sum"), 0.3),
         **dict.fromkeys(("factor", "spectrum", "sequence", "scalar math", "row"), 0.7),
-        **{"gather": 0.5, "scatter": 1.2, "seam": 1.5},
+        **{"gather": 0.5, "scatter": 1.2, "partition": 1.5},
         **{"call": 3e4, "inner call": 300.0, "byte": 0.03, "array": 0.4, "matrix": 0.02},
         **{"chirp": 0.15, "packing": 0.1, "total": 5.0},
     },
@@ -114,7 +114,7 @@ def counts_of(program):
         return {"xla": 0, "simd": 1, "row": 1}
 
     always = mock.patch.object(_engines, "_preference_for_xla", return_value=None)
-    with mock.patch.object(_model.Model, "seconds", spy), always, jax.enable_x64(program.x64):
+    with mock.patch.object(_model.CostModel, "seconds", spy), always, jax.enable_x64(program.x64):
         jax.jit(program.run(parajax.vmap)).lower()
     return max(found, key=lambda x: estimate(x, GUESSES)["xla"], default=None)
 

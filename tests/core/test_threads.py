@@ -135,11 +135,11 @@ def test_many_callers_share_the_threads(four_cores):
 def test_the_code_of_dropped_functions_is_freed():
     libraries = []
     for i in range(_ffi._KEPT_AFTER_USE):
-        before = weakref.WeakSet(_ffi._images)
+        before = weakref.WeakSet(_ffi._payloads)
         func = parajax.vmap(lambda x, i=i: x * i, out_axes="mean", engine="simd")
         assert_same(jax.jit(jax.value_and_grad(func))(X[:1]), (X[0] * i, jnp.full(1, 1.0 * i)))
         libraries += [
-            weakref.ref(kernel.compile()) for kernel in _ffi._images if kernel not in before
+            weakref.ref(kernel.compile()) for kernel in _ffi._payloads if kernel not in before
         ]
         gc.collect()
     assert [x() is None for x in libraries[:2] + libraries[-2:]] == [True, True, False, False]

@@ -8,13 +8,13 @@ from ._driver import Compiler, unavailable
 from ._ir._dump import DumpError
 from ._ir._graph import UnsupportedError
 from ._runtime._ffi import call
-from ._runtime._kernel import Kernel, Sink
+from ._runtime._kernel import Kernel, Output
 
 __all__ = [
     "Compiler",
     "DumpError",
     "Kernel",
-    "Sink",
+    "Output",
     "UnsupportedError",
     "call",
     "fastest",

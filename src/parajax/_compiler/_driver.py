@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from ._cost._model import Model
+from ._cost._model import CostModel
 from ._cost._widths import Widths, scratch_budget
-from ._frontend._stablehlo import Lowered, lower
+from ._frontend._stablehlo import StableHlo, lower
 from ._ir._program import Program
 from ._llvm import _target
 from ._llvm._builder import ONE_ROW, Lanes
@@ -19,7 +19,7 @@ from ._pipeline import across_rows, read_program
 from ._runtime import _ffi
 from ._runtime._cache import Memo
 from ._runtime._callbacks import Callbacks
-from ._runtime._kernel import Code, Kernel, Sink
+from ._runtime._kernel import Code, Kernel, Output
 from ._source import write_code
 
 # In bytes. The factors of a long Fourier transform are computed sooner than they are compressed.
@@ -29,7 +29,7 @@ _MOST_KEPT_TABLE = 2 << 20
 class Compiler:
     """`func` takes a row's number and the inputs. Raises `UnsupportedError`.
 
-    An input that is not `mapped` is shared, and an output that is not `by_row` is summed.
+    An input that is not `mapped` is shared, and an output that is not `mapped_outputs` is summed.
     """
 
     def __init__(
@@ -37,15 +37,15 @@ class Compiler:
         func: Callable[..., object],
         types: Sequence[object],
         mapped: Sequence[bool],
-        by_row: Sequence[bool],
+        mapped_outputs: Sequence[bool],
     ) -> None:
         self._processor = _target.host()
-        self._roles = tuple(mapped), tuple(by_row)
+        self._roles = tuple(mapped), tuple(mapped_outputs)
         lowered = lower(func, types)
         self.results, self._data = lowered.results, lowered.data
         self._callbacks = Callbacks(lowered.callbacks) if lowered.callbacks else None
         self._memo = Memo(lowered.text(), self._roles, self._processor)
-        self._lowered: Lowered | None = lowered  # until it is read
+        self._lowered: StableHlo | None = lowered  # until it is read
         self._kernels: dict[Lanes, Kernel] = {}
         self._lock = threading.RLock()
         self._memo.answer(("compiles",), lambda: self._read() is not None)  # or else this raises
@@ -66,8 +66,8 @@ class Compiler:
         return Widths(self._across_rows, self._processor)
 
     @functools.cached_property
-    def _model(self) -> Model:
-        return Model(self._across_rows, self._processor, self._widths)
+    def _model(self) -> CostModel:
+        return CostModel(self._across_rows, self._processor, self._widths)
 
     def has_other_signs(self) -> bool:
         """Whether it uses eigenvectors or singular vectors, whose signs may not be LAPACK's."""
@@ -105,7 +105,7 @@ class Compiler:
         return self._with_lanes(Lanes(*lanes))
 
     def _with_lanes(self, lanes: Lanes) -> Kernel:
-        memo, name = self._memo, f"{lanes.per_part}x{lanes.parts}"
+        memo, name = self._memo, f"{lanes.width}x{lanes.interleave}"
 
         def keep(code: Code) -> None:
             if len(code.table) <= _MOST_KEPT_TABLE:
@@ -132,14 +132,14 @@ class Compiler:
         lanes = self._widths.lanes(rows)
         while True:
             kernel = self._with_lanes(lanes)
-            per_part, parts = lanes
+            width, interleave = lanes
             budget = scratch_budget(rows * threads * kernel.scratch_bytes // lanes.total)
             over_budget = threads * kernel.scratch_bytes > budget
             over_limit = most_bytes is not None and kernel.scratch_bytes > most_bytes
-            if parts > 1 and (over_budget or over_limit):
-                lanes = Lanes(per_part, min(parts - 1, 2))
-            elif per_part > 2 and (over_budget or (over_limit and narrow)):
-                lanes = Lanes(per_part // 2, 1)
+            if interleave > 1 and (over_budget or over_limit):
+                lanes = Lanes(width, min(interleave - 1, 2))
+            elif width > 2 and (over_budget or (over_limit and narrow)):
+                lanes = Lanes(width // 2, 1)
             else:
                 return lanes
 
@@ -166,7 +166,7 @@ def _passes_self_test() -> bool:
     x, one = np.arange(5, dtype=np.int32), jax.ShapeDtypeStruct((1,), np.int32)
     compiler = Compiler(lambda row, value: [row * value], [one, one], [True], [True])
     kernel = compiler.kernel("simd", len(x))
-    sinks = [Sink(x.shape, x.dtype, True)]
+    sinks = [Output(x.shape, x.dtype, True)]
     run = jax.jit(lambda x: _ffi.call(kernel, [x], sinks, 2, (0, 1, 1, 5, 1))[0][0])
     try:
         with jax.core.eval_context(), jax.default_device("cpu"):

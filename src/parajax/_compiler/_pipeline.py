@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from . import _passes
 from ._frontend._refusals import Refusal, refuse
-from ._frontend._stablehlo import Lowered, read
+from ._frontend._stablehlo import StableHlo, read
 from ._ir._graph import HALVES, Op, clone
 from ._ir._program import Program
 from ._passes._complex import can_split
@@ -13,15 +13,17 @@ from ._passes._expand import EXPANSIONS
 from ._rules import RULES
 
 
-def read_program(lowered: Lowered, mapped: Sequence[bool], by_row: Sequence[bool]) -> Program:
+def read_program(
+    lowered: StableHlo, mapped: Sequence[bool], mapped_outputs: Sequence[bool]
+) -> Program:
     """The function takes a row's number and the inputs. Raises `UnsupportedError`."""
     graph, refusals = read(lowered, RULES, _compiles)
-    summed = (x.dtype for x, own in zip(graph.results, by_row, strict=True) if not own)
+    summed = (x.dtype for x, own in zip(graph.results, mapped_outputs, strict=True) if not own)
     refusals += [Refusal(f"a sum over the rows in {dtype}") for dtype in summed if dtype in HALVES]
     graph = _passes.run(_passes.checked(graph, "reading"), _passes.COMMON)
     refuse([*refusals, *(op["refusal"] for op in graph.walk() if "refusal" in op.attributes)])
     refuse(Refusal(f"`{op.name}`") for op in graph.walk() if op.name not in RULES)
-    return Program(graph, (*mapped, *[False] * len(lowered.data)), tuple(by_row))
+    return Program(graph, (*mapped, *[False] * len(lowered.data)), tuple(mapped_outputs))
 
 
 def across_rows(program: Program) -> Program:

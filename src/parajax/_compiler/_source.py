@@ -26,11 +26,13 @@ _MANY_ARRAYS = 64  # inputs and outputs, from which on the time to compile matte
 def write_code(program: Program, processor: Processor, lanes: Lanes) -> Code:
     builder = Builder(processor, lanes)
     count = len(program.mapped)
-    scratch, table = (caller_array(builder, i) for i in (count + len(program.by_row) + 1, count))
+    scratch, table = (
+        caller_array(builder, i) for i in (count + len(program.mapped_outputs) + 1, count)
+    )
     memory = Memory(builder, scratch, table)
     if program.calls_back:
         memory.table += bytes(KEY_BYTES)
-    builder.compact = sum(program.mapped) + sum(program.by_row) > _MANY_ARRAYS and not any(
+    builder.compact = sum(program.mapped) + sum(program.mapped_outputs) > _MANY_ARRAYS and not any(
         op.name == "while" for op in program.graph.walk()
     )
     (write_one_row if builder.one_row else write_across_rows)(Emitter(memory, RULES), program)
@@ -38,12 +40,12 @@ def write_code(program: Program, processor: Processor, lanes: Lanes) -> Code:
     function = f"{head} {{\nentry:\n{builder.body()}\nret i32 0\n}}"
     width = 8 * processor.vector_bytes
     attributes = f'nounwind "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}"'
-    lines = [function, *builder.definitions.values(), _entrance(processor)]
+    lines = [function, *builder.definitions.values(), _entry_point(processor)]
     source = "\n".join([*lines, f"attributes #0 = {{ {attributes} }}"])
     return Code(memory.scratch_bytes, program.can_fail, source, bytes(memory.table) or b"\0")
 
 
-def _entrance(processor: Processor) -> str:
+def _entry_point(processor: Processor) -> str:
     """`@enter` flushes subnormal numbers to zero, as XLA's threads do. `@attend` pauses that."""
     return f"""
 define i32 @enter({SIGNATURE}) noinline #0 {{

@@ -36,8 +36,8 @@ def stripe(kernel: _compiler.Kernel, rows: int, threads: int) -> int:
     return share // lines * lines or max(share // kernel.lanes, 1) * kernel.lanes
 
 
-def sinks(job: Job, rows: int) -> tuple[_compiler.Sink, ...]:
-    return tuple(_compiler.Sink(p.full_shape(rows), p.dtype, p.mapped) for p in job.outputs)
+def sinks(job: Job, rows: int) -> tuple[_compiler.Output, ...]:
+    return tuple(_compiler.Output(p.full_shape(rows), p.dtype, p.mapped) for p in job.outputs)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,7 +45,7 @@ class _Call:
     """JAX's caches hold on to a primitive's parameters, unless they are callable."""
 
     kernel: _compiler.Kernel
-    sinks: tuple[_compiler.Sink, ...]
+    sinks: tuple[_compiler.Output, ...]
     threads: int
     rows: int | None  # if it computes them all, and not a device's part
     may_take_long: bool = False

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from .._ir._graph import Op, Region, Shape, Value
 from .._ir._operations import CONTROL, ELEMENTWISE, MOVES
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 from . import _tensors, _vectors
 from ._index import Position
 from ._memory import Buffer, Memory
@@ -82,7 +82,7 @@ class Emitter:
             self.adopt(buffer)
         return [self.arrays[x] for x in region.results]
 
-    def apply(self, region: Region, *scalars: Scalar) -> list[Scalar]:
+    def apply(self, region: Region, *scalars: Expr) -> list[Expr]:
         """Write a region of scalars, such as a reduction's."""
         arguments = [Registers(self.memory, (), x.dtype, True, [x]) for x in scalars]
         return [x.at(()) for x in self.run(region, arguments)]
@@ -155,7 +155,9 @@ class Emitter:
                 cost,
                 _tensors.joint_strides(arrays),
             )
-            free, fixed = (_vectors.plan(*details, x) for x in ([], [_vectors.row_major(shape)]))
+            free, fixed = (
+                _vectors.vectorization(*details, x) for x in ([], [_vectors.row_major(shape)])
+            )
             if (
                 free
                 and free.axes.stop < len(shape)
@@ -176,7 +178,7 @@ class Emitter:
         free = not array.pending if strictly else _is_cheap(array, array.cost)
         return array if free else self.computed([array])[0]
 
-    def registers(self, like: Tensor | Value, values: list[Scalar]) -> Registers:
+    def registers(self, like: Tensor | Value, values: list[Expr]) -> Registers:
         return Registers(self.memory, like.shape, like.dtype, like.varying, values)
 
     def stored(
@@ -197,7 +199,7 @@ class Emitter:
     def lazy(
         self,
         op: Op,
-        element: Callable[[Position], Scalar],
+        element: Callable[[Position], Expr],
         sources: Sequence[Tensor],
         cost: float = 0,
         strides: frozenset[_vectors.Strides] | None = None,
@@ -249,7 +251,7 @@ class Emitter:
         frame.last_use[value] = -1
         return array
 
-    def guard(self, target: Mutable) -> Scalar | None:
+    def guard(self, target: Mutable) -> Expr | None:
         """The mask for a write that must leave the idle lanes as they are, if any."""
         if isinstance(target, Stored) and target.buffer.mask is not self.builder.active:
             return self.builder.active if target.varying else None

@@ -6,11 +6,11 @@ from typing import NamedTuple, TypeAlias
 
 from .._ir._graph import Shape
 from .._llvm._builder import Builder, Lanes, Variable
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 from . import _index, _tensors, _vectors
 from ._index import Index, Position
 
-State: TypeAlias = list[Scalar]
+State: TypeAlias = list[Expr]
 Step: TypeAlias = Callable[[Position, State], State]
 IndexStep: TypeAlias = Callable[[Index, State], State]
 
@@ -26,15 +26,13 @@ class Merge(NamedTuple):
     """How to join the results of two parts of a fold, whose steps may be grouped in any way."""
 
     neutral: State
-    combine: Callable[[State, Sequence[Scalar]], State]
+    combine: Callable[[State, Sequence[Expr]], State]
     rounds: bool  # whether long runs lose accuracy
     commutes: bool = True  # or else the elements must stay in their order
     run: int = RUN
 
     @classmethod
-    def each(
-        cls, neutral: State, operation: Callable[[Scalar, Scalar], Scalar], rounds: bool
-    ) -> "Merge":
+    def each(cls, neutral: State, operation: Callable[[Expr, Expr], Expr], rounds: bool) -> "Merge":
         """For a state whose parts have nothing to do with each other."""
         return cls(neutral, lambda a, b: list(map(operation, a, b)), rounds)
 
@@ -42,7 +40,7 @@ class Merge(NamedTuple):
         """For a fold of `length` elements that is to be as accurate as one of XLA's reductions."""
         return self if length <= RUN else self._replace(run=_SHORT_RUN)
 
-    def __call__(self, a: State, b: Sequence[Scalar]) -> State:
+    def __call__(self, a: State, b: Sequence[Expr]) -> State:
         return self.combine(a, b)
 
 
@@ -50,11 +48,11 @@ def carry(
     builder: Builder,
     start: Index,
     stop: Index,
-    state: Sequence[Scalar],
+    state: Sequence[Expr],
     step: IndexStep,
     varying: bool,
     *,
-    cut: bool = False,
+    partition: bool = False,
     most: int | None = None,
 ) -> State:
     """A loop that passes `state` from each step to the next."""
@@ -66,7 +64,7 @@ def carry(
         ):
             variable.set(value)
 
-    _index.repeat(builder, start, stop, body, cut=cut, most=most)
+    _index.repeat(builder, start, stop, body, partition=partition, most=most)
     return [x.get() for x in variables]
 
 
@@ -89,7 +87,9 @@ def fold(
         return state
     chains = math.gcd(chains or (_CHAINS if len(state) == 1 and cost <= 8 else 1), shape[-1])
     if merge is None or chains == 1 or not merge.commutes:
-        return _nest(builder, shape, state, step, varying, merge, cut=_tensors.may_cut(cost))
+        return _nest(
+            builder, shape, state, step, varying, merge, partition=_tensors.may_partition(cost)
+        )
 
     def split(joined: State) -> list[State]:
         return [joined[i : i + len(state)] for i in range(0, len(joined), len(state))]
@@ -100,7 +100,9 @@ def fold(
 
     wide, fewer = merge._replace(neutral=merge.neutral * chains), (*shape[:-1], shape[-1] // chains)
     start = [*state, *wide.neutral[len(state) :]]
-    return _pairwise(merge, split(_nest(builder, fewer, start, steps, varying, wide, cut=False)))
+    return _pairwise(
+        merge, split(_nest(builder, fewer, start, steps, varying, wide, partition=False))
+    )
 
 
 def _pairwise(merge: Merge, states: list[State]) -> State:
@@ -111,18 +113,23 @@ def _pairwise(merge: Merge, states: list[State]) -> State:
 
 
 def across(
-    builder: Builder, shape: Shape, plan: _vectors.Plan, step: Step, cost: float, merge: Merge
+    builder: Builder,
+    shape: Shape,
+    vectorized: _vectors.Vectorization,
+    step: Step,
+    cost: float,
+    merge: Merge,
 ) -> State:
     """A fold of uniform arrays with a partial result in each lane, and the lanes merged at last."""
     registers: list[State] = []
-    for strip in plan.strips:
+    for strip in vectorized.strips:
 
         def own(at: Position, state: State, strip: _vectors.Strip = strip) -> State:
-            return step(plan.join(at[:-1], strip.at(at[-1])), state)
+            return step(vectorized.join(at[:-1], strip.at(at[-1])), state)
 
         with builder.across(strip.lanes, strip.live):
-            steps = (*plan.outer(shape), strip.steps)
-            unroll = math.prod(steps) * strip.lanes.parts * cost <= _MOST_STRAIGHT
+            steps = (*vectorized.outer(shape), strip.steps)
+            unroll = math.prod(steps) * strip.lanes.interleave * cost <= _MOST_STRAIGHT
             state = fold(
                 builder, steps, merge.neutral, own, cost, True, merge, unroll=unroll, chains=1
             )
@@ -131,12 +138,12 @@ def across(
                 for x in zip(state, merge.neutral, strict=True)
             ]
         registers += [
-            [Scalar(builder, x.dtype, [x.parts[k]], True, builder.scope) for x in state]
-            for k in range(strip.lanes.parts)
+            [Expr(builder, x.dtype, [x.registers[k]], True, builder.scope) for x in state]
+            for k in range(strip.lanes.interleave)
         ]
-    count = plan.strips[0].lanes.per_part
+    count = vectorized.strips[0].lanes.width
     with builder.across(Lanes(count, 1), count):
-        builder.do("")  # no part may be moved past this point, as the parts now meet
+        builder.do("")  # no line may be moved past this point, as the registers now meet
         total = _pairwise(merge, registers)
         for half in (count >> k for k in range(1, count.bit_length())):
             picks = ", ".join(f"i32 {i + half if i < half else 'poison'}" for i in range(count))
@@ -153,7 +160,7 @@ def _nest(
     varying: bool,
     merge: Merge | None,
     *,
-    cut: bool,
+    partition: bool,
 ) -> State:
     def run(outer: Position, state: State) -> State:
         if (axis := len(outer)) == len(shape):
@@ -163,7 +170,7 @@ def _nest(
             lambda index, state: run((*outer, index), state),
             merge,
             weight=math.prod(shape[axis + 1 :]),
-            cut=cut and len(shape) - axis <= _index.MOST_CUT_AXES,
+            partition=partition and len(shape) - axis <= _index.MOST_PARTITIONED_AXES,
         )
 
     return run((), state)
@@ -190,11 +197,11 @@ class Span(NamedTuple):
         merge: Merge | None,
         *,
         weight: int = 1,
-        cut: bool = False,
+        partition: bool = False,
     ) -> State:
         """Apply `step`, which takes `weight` elements in, at each index."""
         if merge is None or not merge.rounds or self.most * weight <= merge.run:
-            return self._carry(state, step, cut=cut)
+            return self._carry(state, step, partition=partition)
         if (leaf := merge.run // weight) < 2 and self.most <= _FAN_IN:
             return self._carry(state, lambda i, state: merge(state, step(i, merge.neutral)))
 
@@ -219,9 +226,9 @@ class Span(NamedTuple):
             return self._carry(merge.neutral, element)
         return self._by_block(_FAN_IN, merge.neutral, block)
 
-    def _carry(self, state: State, step: IndexStep, *, cut: bool = False) -> State:
+    def _carry(self, state: State, step: IndexStep, *, partition: bool = False) -> State:
         builder, start, stop, most, _, varying = self
-        return carry(builder, start, stop, state, step, varying, cut=cut, most=most)
+        return carry(builder, start, stop, state, step, varying, partition=partition, most=most)
 
     def _by_block(self, leaf: int, state: State, step: "Callable[[Span, State], State]") -> State:
         """Pass `state` through the largest blocks of a tree whose least have `leaf` indices."""

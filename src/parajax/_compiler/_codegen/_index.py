@@ -14,14 +14,14 @@ import numpy as np
 
 from .._ir._graph import BOOL, I32, I64, Bounds, Shape
 from .._llvm._builder import Builder, Variable
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 
 Index: TypeAlias = "int | Affine"
 Position: TypeAlias = "tuple[Index, ...]"
 Offsets: TypeAlias = tuple[int, ...]
 
-_MOST_PIECES = 6  # into which one loop is cut
-MOST_CUT_AXES = 3  # each multiplies the code by its pieces
+_MOST_PIECES = 6  # into which one loop is partitioned
+MOST_PARTITIONED_AXES = 3  # each multiplies the code by its pieces
 
 
 class Affine:
@@ -32,7 +32,7 @@ class Affine:
 
     __slots__ = ("constant", "offsets", "terms")
 
-    def __init__(self, terms: dict[Scalar, int], constant: int = 0, offsets: Offsets = ()) -> None:
+    def __init__(self, terms: dict[Expr, int], constant: int = 0, offsets: Offsets = ()) -> None:
         self.terms, self.constant, self.offsets = terms, constant, offsets
 
     def __hash__(self) -> int:
@@ -69,7 +69,7 @@ class Affine:
         return self * -1 + other
 
 
-def _affine(terms: dict[Scalar, int], constant: int, offsets: Sequence[int] = ()) -> Index:
+def _affine(terms: dict[Expr, int], constant: int, offsets: Sequence[int] = ()) -> Index:
     terms = {x: factor for x, factor in terms.items() if factor}
     if offsets:
         least = min(offsets)
@@ -104,7 +104,7 @@ def bounds(index: Index) -> Bounds:
     return sum(x[0] for x in ends), sum(x[1] for x in ends)
 
 
-def within(value: Scalar, low: int, high: int) -> Index:
+def within(value: Expr, low: int, high: int) -> Index:
     """The index for an integer that is known to lie from `low` to `high`."""
     if value.const is not None:
         return int(value.const)
@@ -116,18 +116,18 @@ def within(value: Scalar, low: int, high: int) -> Index:
     builder = value.builder
     assert isinstance(builder, Builder)
     if key not in builder.known:
-        builder.known[key] = Scalar(builder, value.dtype, value.parts, value.varying, value.scope)
+        builder.known[key] = Expr(builder, value.dtype, value.registers, value.varying, value.scope)
         builder.known[key].bounds = low, high
     return Affine({builder.known[key]: 1})
 
 
-def clamped(value: Scalar, high: int) -> Index:
+def clamped(value: Expr, high: int) -> Index:
     """The index for any integer, moved into the range from 0 to `high`."""
     high = min(high, np.iinfo(value.dtype).max)
     return within(value.max(0).min(high), 0, high) if high else 0
 
 
-def scalar(builder: Builder, index: Index) -> Scalar:
+def scalar(builder: Builder, index: Index) -> Expr:
     dtype = I32 if is_varying(index) else I64
     if isinstance(index, int):
         return builder.constant(index, dtype)
@@ -186,15 +186,15 @@ def unflatten(builder: Builder, flat: Index, shape: Shape) -> Position:
     return (flat, *position[::-1]) if shape else ()
 
 
-class _CutError(Exception):
+class _PartitionError(Exception):
     """Asks the loop over `counter` to run in two pieces, the second of which starts at `start`."""
 
-    def __init__(self, counter: Scalar, start: int) -> None:
+    def __init__(self, counter: Expr, start: int) -> None:
         self.counter, self.start = counter, start
 
 
-def below(builder: Builder, index: Index, limit: int) -> Scalar:
-    """Whether `index < limit`. A loop is cut in two if the answer is then known in each piece."""
+def below(builder: Builder, index: Index, limit: int) -> Expr:
+    """Whether `index < limit`. A loop is partitioned where the answer changes."""
     low, high = bounds(index)
     if high < limit or low >= limit:
         return builder.constant(high < limit, BOOL)
@@ -202,14 +202,14 @@ def below(builder: Builder, index: Index, limit: int) -> Scalar:
     if (values := known(index)) is not None:
         return builder.each([x < limit for x in values], BOOL)
     (counter, factor), *others = index.terms.items()
-    if not others and ("may be cut", counter) in builder.known:
+    if not others and ("may be partitioned", counter) in builder.known:
         assert counter.bounds is not None
         # The answer changes at one step for the first lane, and at one for the last.
         for offset in (0, max(index.offsets, default=0)):
             rest = limit - index.constant - offset
             start = -(-rest // factor) if factor > 0 else rest // factor + 1
             if counter.bounds[0] < start <= counter.bounds[1]:
-                raise _CutError(counter, start)
+                raise _PartitionError(counter, start)
     return scalar(builder, index) < limit
 
 
@@ -219,21 +219,23 @@ def repeat(
     stop: Index,
     body: Callable[[Index], None],
     *,
-    cut: bool = False,
+    partition: bool = False,
     most: int | None = None,
 ) -> None:
-    """Run `body` for each index from `start` up to `stop`. With `cut`, it may be written anew.
+    """Run `body` for each index from `start` up to `stop`. With `partition`, piece by piece.
 
     `most` limits the number of steps, where the bounds of the two ends say less.
     """
     pieces, written = [(start, stop)], 0
     while pieces:
         start, stop = pieces.pop()
-        may_cut = cut and isinstance(start, int) and written + len(pieces) + 1 < _MOST_PIECES
+        may_partition = (
+            partition and isinstance(start, int) and written + len(pieces) + 1 < _MOST_PIECES
+        )
         if isinstance(length := stop - start, int) and length <= 1:
             if length == 1:
                 body(start)
-        elif (point := _try_loop(builder, start, stop, body, may_cut, most)) is not None:
+        elif (point := _try_loop(builder, start, stop, body, may_partition, most)) is not None:
             pieces += [(point, stop), (start, point)]
             continue
         written += 1
@@ -244,24 +246,24 @@ def _try_loop(
     start: Index,
     stop: Index,
     body: Callable[[Index], None],
-    may_cut: bool,
+    may_partition: bool,
     most: int | None,
 ) -> int | None:
-    """Write the loop, or say where to cut it."""
+    """Write the loop, or say where to partition it."""
     variable, limit = Variable.of(builder, scalar(builder, start)), scalar(builder, stop)
     try:
         with builder.loop(min(bounds(stop - start)[1], most or math.inf)) as go_on_if:
             counter = variable.get()
             go_on_if(counter < limit)
             counter.bounds = bounds(start)[0], max(bounds(stop)[1] - 1, bounds(start)[0])
-            if may_cut and isinstance(stop, int):
-                builder.known["may be cut", counter] = counter
+            if may_partition and isinstance(stop, int):
+                builder.known["may be partitioned", counter] = counter
             body(Affine({counter: 1}))
             variable.set(builder.pure(I64, "add nsw i64 {0}, 1", counter))
-    except _CutError as cut:
-        if cut.counter is not counter:
+    except _PartitionError as request:
+        if request.counter is not counter:
             raise
-        return cut.start
+        return request.start
     return None
 
 
@@ -271,7 +273,7 @@ def for_each(
     body: Callable[[Position], None],
     *,
     unroll: bool = False,
-    cut: bool = False,
+    partition: bool = False,
 ) -> None:
     """Run `body` for each position of an array, in order."""
     if unroll or math.prod(shape) == 0:
@@ -283,7 +285,13 @@ def for_each(
         if len(outer) == len(shape):
             body(outer)
         else:
-            inner = len(shape) - len(outer) <= MOST_CUT_AXES
-            repeat(builder, 0, shape[len(outer)], lambda i: nest((*outer, i)), cut=cut and inner)
+            inner = len(shape) - len(outer) <= MOST_PARTITIONED_AXES
+            repeat(
+                builder,
+                0,
+                shape[len(outer)],
+                lambda i: nest((*outer, i)),
+                partition=partition and inner,
+            )
 
     nest(())

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from .._ir._graph import DType, Op, regrouped
+from .._ir._graph import DType, Op, grouped_by_array
 from .._llvm._builder import Builder
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 from . import _folds, _index, _vectors
 from ._folds import Merge, Span, State
 from ._index import Index, Position
@@ -60,7 +60,7 @@ class Matrix:
 
 def matrices(op: Op, arrays: Sequence[Tensor], outer: Position) -> list[Matrix]:
     """`arrays` are an operation's inputs and then its outputs."""
-    return [Matrix(parts, outer) for parts in regrouped(op, arrays)]
+    return [Matrix(parts, outer) for parts in grouped_by_array(op, arrays)]
 
 
 class Loops:
@@ -148,12 +148,12 @@ class Loops:
     def _sum(self, start: Index, stop: Index, state: State, step: _folds.IndexStep) -> State:
         if self.unroll:
             return self.carry(start, stop, state, step)
-        merge = Merge.each([x.like(0) for x in state], Scalar.__add__, True)
+        merge = Merge.each([x.like(0) for x in state], Expr.__add__, True)
         return Span.of(self.builder, start, stop, self.varying).fold(state, step, merge)
 
     def largest(
-        self, start: Index, stop: Index, least: Scalar, element: Callable[[Index], Number]
-    ) -> Scalar:
+        self, start: Index, stop: Index, least: Expr, element: Callable[[Index], Number]
+    ) -> Expr:
         """The size of the largest part of any element, or NaN if there is one."""
 
         def step(index: Index, state: State) -> State:
@@ -162,11 +162,11 @@ class Loops:
         return self.carry(start, stop, [least], step)[0]
 
     def squares(
-        self, start: Index, stop: Index, total: Scalar, element: Callable[[Index], Number]
-    ) -> Scalar:
+        self, start: Index, stop: Index, total: Expr, element: Callable[[Index], Number]
+    ) -> Expr:
         return self._sum(start, stop, [total], lambda i, state: [element(i).square(state[0])])[0]
 
-    def number(self, index: Index, like: Scalar) -> Scalar:
+    def number(self, index: Index, like: Expr) -> Expr:
         return _index.scalar(self.builder, index).to(like.dtype)
 
     def fill(self, matrix: Matrix, element: Callable[[Index, Index], Factor]) -> None:
@@ -178,7 +178,7 @@ class Loops:
         dtype = matrix.zero.real.dtype
         self.fill(matrix, lambda i, j: _index.scalar(self.builder, i - j).eq(0).to(dtype))
 
-    def swap(self, flag: Scalar, matrix: Matrix, i: Index, j: Index) -> None:
+    def swap(self, flag: Expr, matrix: Matrix, i: Index, j: Index) -> None:
         """Exchange two rows in the lanes of `flag`."""
 
         @self.columns(matrix)

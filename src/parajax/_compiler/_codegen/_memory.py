@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from .._ir._graph import BOOL, I32, DType, UnsupportedError
 from .._llvm._builder import Builder
-from .._llvm._values import POINTER, Scalar
+from .._llvm._values import POINTER, Expr
 from . import _index, _patterns, _tables
 from ._index import Affine, Index
 
@@ -17,7 +17,7 @@ _SMALL = 64  # elements
 _BYTE = np.dtype(np.uint8)
 
 
-def advance(builder: Builder, pointer: Scalar, index: Index, step: int) -> Scalar:
+def advance(builder: Builder, pointer: Expr, index: Index, step: int) -> Expr:
     """The address `index * step` bytes further on. Each lane's own offset is left out."""
     terms = index.terms if isinstance(index, Affine) else {}
     offsets = [x * (terms[x] * step) for x in sorted(terms, key=lambda x: x.scope.depth)]
@@ -32,7 +32,7 @@ class Buffer:
     """`size` elements in memory. Flags take a byte each."""
 
     def __init__(
-        self, builder: Builder, pointer: Scalar, size: int, dtype: DType, varying: bool
+        self, builder: Builder, pointer: Expr, size: int, dtype: DType, varying: bool
     ) -> None:
         if size * (builder.lanes.total if varying else 1) >= 2**31:
             raise UnsupportedError(f"an array of {size:,} elements")
@@ -52,7 +52,7 @@ class Buffer:
         """Whether the code that is being written is sure to run after the last write."""
         return self.written_in.is_open
 
-    def load(self, index: Index, *, settled: bool = True) -> Scalar:
+    def load(self, index: Index, *, settled: bool = True) -> Expr:
         """An element. Unless `settled`, the loop around may be writing to this buffer."""
         builder = self._builder
         key = self.version, index, _index.is_varying(index) and (builder.lanes, builder.live)
@@ -67,18 +67,18 @@ class Buffer:
         type_ = builder.type(self._stored, varying)
         align = f"align {self.dtype.itemsize}"
 
-        def text(name: str, part: int) -> str:
+        def text(name: str, register: int) -> str:
             if pattern is not None:
                 grid = (
                     None if pattern.terms or self.size > _SMALL else (-pattern.constant, self.size)
                 )
                 return _patterns.load(
-                    builder, pointer, self._stored, pattern.offsets, grid, name, part
+                    builder, pointer, self._stored, pattern.offsets, grid, name, register
                 )
             if is_table and offsets is not None:
-                own = offsets.parts[part]
+                own = offsets.registers[register]
                 return _tables.look_up(builder, pointer, self.size, self.dtype, own, name)
-            at = self._at(name, part, pointer, offsets)
+            at = self._at(name, register, pointer, offsets)
             if offsets is None:
                 return f"{at}\nload {type_}, ptr {name}.p, {align}"
             return (
@@ -93,7 +93,7 @@ class Buffer:
             builder.known[key] = value
         return value
 
-    def store(self, index: Index, value: Scalar, mask: Scalar | None = None) -> None:
+    def store(self, index: Index, value: Expr, mask: Expr | None = None) -> None:
         builder = self._builder
         mask = None if mask is None or mask.const else mask
         pointer, offsets = self._address(index)
@@ -113,13 +113,13 @@ class Buffer:
         type_ = builder.type(self._stored, self.varying)
         # LLVM would make a select and a store into AVX's masked store, which is slow on AMD.
         store = "store volatile" if self.varying and not builder.has_mask_registers else "store"
-        for part, content in enumerate(value.parts):
+        for register, content in enumerate(value.registers):
             name = builder.name()
-            builder.do(self._at(name, part, pointer, offsets))
+            builder.do(self._at(name, register, pointer, offsets))
             if offsets is None:
                 builder.do(f"{store} {type_} {content}, ptr {name}.p, align {self.dtype.itemsize}")
                 continue
-            flags = builder.flags(builder.constant(True, BOOL) if mask is None else mask, part)
+            flags = builder.flags(builder.constant(True, BOOL) if mask is None else mask, register)
             builder.do(
                 f"call void @llvm.masked.scatter({type_} {content}, {builder.vector('ptr')} "
                 f"{name}.p, i32 1, {builder.vector('i1')} {flags})"
@@ -133,7 +133,7 @@ class Buffer:
         )
         return index if known and isinstance(index, Affine) else None
 
-    def _address(self, index: Index) -> tuple[Scalar, Scalar | None]:
+    def _address(self, index: Index) -> tuple[Expr, Expr | None]:
         """A pointer, and if the lanes have computed indices, each one's offset from it."""
         builder, step = self._builder, self._width * self.dtype.itemsize
         if isinstance(index, int) or not any(x.varying for x in index.terms):
@@ -143,13 +143,13 @@ class Buffer:
         offsets = offsets + builder.lane_numbers() if self.varying else offsets
         return advance(builder, self.pointer, index - own, step), offsets
 
-    def _at(self, name: str, part: int, pointer: Scalar, offsets: Scalar | None) -> str:
+    def _at(self, name: str, register: int, pointer: Expr, offsets: Expr | None) -> str:
         builder = self._builder
-        offset = f"i64 {part * builder.lanes.per_part}"
+        offset = f"i64 {register * builder.lanes.width}"
         if offsets is not None:
-            offset = f"{builder.type(I32, True)} {offsets.parts[part]}"
+            offset = f"{builder.type(I32, True)} {offsets.registers[register]}"
         element = builder.type(self._stored)
-        return f"{name}.p = getelementptr {element}, ptr {pointer.parts[0]}, {offset}"
+        return f"{name}.p = getelementptr {element}, ptr {pointer.registers[0]}, {offset}"
 
     def by_lane(self) -> "Buffer":
         """The same memory as uniform elements: that of `lane` is at `index * lanes + lane`."""
@@ -159,7 +159,7 @@ class Buffer:
 class Memory:
     """Lays out a call's scratch memory and its table of constants."""
 
-    def __init__(self, builder: Builder, scratch: Scalar, table: Scalar) -> None:
+    def __init__(self, builder: Builder, scratch: Expr, table: Expr) -> None:
         self.builder, self._scratch, self.table_pointer = builder, scratch, table
         self.scratch_bytes, self.table = 0, bytearray()
         self.copies: dict[Hashable, Buffer] = {}  # of arrays in another order
@@ -191,6 +191,6 @@ class Memory:
         self.table += data.tobytes()
         return Buffer(self.builder, pointer, data.size, data.dtype, False)
 
-    def _pointer(self, base: Scalar, offset: int) -> Scalar:
-        text = f"getelementptr i8, ptr {base.parts[0]}, i64 {offset}"
+    def _pointer(self, base: Expr, offset: int) -> Expr:
+        text = f"getelementptr i8, ptr {base.registers[0]}, i64 {offset}"
         return self.builder.write(POINTER, False, lambda *_: text, self.builder.root)

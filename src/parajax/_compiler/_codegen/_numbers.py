@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 
-Factor: TypeAlias = "Number | Scalar | float"
+Factor: TypeAlias = "Number | Expr | float"
 
 
 class Number:
@@ -14,7 +14,7 @@ class Number:
 
     __slots__ = ("imag", "parts", "real")
 
-    def __init__(self, real: Scalar, imag: Scalar | None = None) -> None:
+    def __init__(self, real: Expr, imag: Expr | None = None) -> None:
         self.real, self.imag = real, imag
         self.parts = [real] if imag is None else [real, imag]
 
@@ -23,19 +23,19 @@ class Number:
         parts = value.parts if isinstance(value, Number) else [self.real.like(value)]
         return Number(*[*parts, self.real.like(0)][: len(self.parts)])
 
-    def _each(self, change: Callable[..., Scalar], *others: "Number") -> "Number":
+    def _each(self, change: Callable[..., Expr], *others: "Number") -> "Number":
         return Number(
             *(change(*x) for x in zip(self.parts, *(y.parts for y in others), strict=True))
         )
 
     def __add__(self, other: "Number") -> "Number":
-        return self._each(Scalar.__add__, other)
+        return self._each(Expr.__add__, other)
 
     def __sub__(self, other: "Number") -> "Number":
-        return self._each(Scalar.__sub__, other)
+        return self._each(Expr.__sub__, other)
 
     def __neg__(self) -> "Number":
-        return self._each(Scalar.__neg__)
+        return self._each(Expr.__neg__)
 
     def conj(self) -> "Number":
         return self if self.imag is None else Number(self.real, -self.imag)
@@ -58,7 +58,7 @@ class Number:
             return factor.mul_add(self.real, term)
         return Number(-self.imag, self.real).mul_add(factor.imag, self.mul_add(factor.real, term))
 
-    def __truediv__(self, divisor: "Number | Scalar") -> "Number":
+    def __truediv__(self, divisor: "Number | Expr") -> "Number":
         """A complex divisor is scaled so that its square is safe."""
         if not isinstance(divisor, Number):
             return self._each(lambda x: x / divisor)
@@ -71,26 +71,26 @@ class Number:
     def inverse(self) -> "Number":
         return self.like(1) / self
 
-    def where(self, flag: Scalar, other: Factor) -> "Number":
+    def where(self, flag: Expr, other: Factor) -> "Number":
         """This number in the lanes of `flag`, and `other` in the rest."""
         return self._each(flag.select, self.like(other))
 
-    def square(self, total: Scalar | None = None) -> Scalar:
+    def square(self, total: Expr | None = None) -> Expr:
         """Of the modulus, plus `total`."""
         for x in self.parts:
             total = x * x if total is None else x.mul_add(x, total)
         assert total is not None
         return total
 
-    def size(self) -> Scalar:
+    def size(self) -> Expr:
         """The sum of its parts' sizes, by which LAPACK chooses pivots."""
-        return functools.reduce(Scalar.__add__, map(abs, self.parts))
+        return functools.reduce(Expr.__add__, map(abs, self.parts))
 
-    def largest(self) -> Scalar:
+    def largest(self) -> Expr:
         """The size of its larger part, or NaN if it has one."""
         return functools.reduce(lambda x, y: x.call("maximum", y), map(abs, self.parts))
 
-    def polar(self) -> "tuple[Scalar, Number]":
+    def polar(self) -> "tuple[Expr, Number]":
         """A real number, and a factor of modulus 1 that makes it this number."""
         if self.imag is None:
             return self.real, self.like(1)

@@ -2,7 +2,7 @@
 
 import math
 
-from .._llvm._values import Scalar, Scope
+from .._llvm._values import Expr, Scope
 from . import _index, _tensors
 from ._index import Index, Position
 from ._memory import Memory
@@ -45,7 +45,7 @@ def packed(memory: Memory, x: Tensor, axis: int, panel: int | None = None) -> Te
             buffer.touch()
     stored = Stored(builder, shape, buffer)
 
-    def element(at: Position) -> Scalar:
+    def element(at: Position) -> Expr:
         number, index = (
             _index.divide(builder, at[axis], shape[-1]) if shape[0] > 1 else (0, at[axis])
         )
@@ -72,7 +72,7 @@ def _fill(target: Stored, x: Tensor, axis: int) -> None:
             own = [at[1] + band * others[0], *at[2:]] if bands > 1 else at[1:]
             return at[0] + first, *own
 
-        def element(at: Position) -> Scalar:
+        def element(at: Position) -> Expr:
             number, *own, index = place(at)
             return x.at((*own[:axis], number * panel + index, *own[axis:]))
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from .._ir._graph import DType
 from .._llvm._builder import Builder
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 
 _Span = tuple[int, int]  # a first offset and a length
 
@@ -38,9 +38,9 @@ def _pieces(first: int, length: int) -> list[_Span]:
     return [(first + sum(sizes[:i]), size) for i, size in enumerate(sizes)]
 
 
-def _live(builder: Builder, offsets: Sequence[int], part: int) -> Sequence[int]:
-    width = builder.lanes.per_part
-    return offsets[part * width : min((part + 1) * width, builder.live)]
+def _live(builder: Builder, offsets: Sequence[int], register: int) -> Sequence[int]:
+    width = builder.lanes.width
+    return offsets[register * width : min((register + 1) * width, builder.live)]
 
 
 def _shuffle(type_: str, a: str, b: str, picks: Sequence[int | str]) -> str:
@@ -50,27 +50,27 @@ def _shuffle(type_: str, a: str, b: str, picks: Sequence[int | str]) -> str:
 
 def load(
     builder: Builder,
-    pointer: Scalar,
+    pointer: Expr,
     dtype: DType,
     offsets: Sequence[int],
     grid: _Span | None,
     name: str,
-    part: int,
+    register: int,
 ) -> str:
-    """The text for one part. Lanes that are not live get zero."""
-    return load_register(builder, pointer, dtype, _live(builder, offsets, part), grid, name)
+    """The text for one register. Lanes that are not live get zero."""
+    return load_register(builder, pointer, dtype, _live(builder, offsets, register), grid, name)
 
 
 def load_register(
     builder: Builder,
-    pointer: Scalar,
+    pointer: Expr,
     dtype: DType,
     own: Sequence[int],
     grid: _Span | None,
     name: str,
 ) -> str:
     """The text for a register whose first lanes come from the offsets `own`."""
-    width, element, whole = builder.lanes.per_part, builder.type(dtype), builder.type(dtype, True)
+    width, element, whole = builder.lanes.width, builder.type(dtype), builder.type(dtype, True)
     lines: list[str] = []
 
     def add(instruction: str) -> str:
@@ -78,7 +78,7 @@ def load_register(
         return f"{name}.{len(lines) - 1}"
 
     def read(first: int, type_: str) -> str:
-        at = add(f"getelementptr {element}, ptr {pointer.parts[0]}, i64 {first}")
+        at = add(f"getelementptr {element}, ptr {pointer.registers[0]}, i64 {first}")
         return add(f"load {type_}, ptr {at}, align {dtype.itemsize}")
 
     runs, value = spans(own, width, grid), "zeroinitializer"
@@ -101,18 +101,19 @@ def load_register(
 
 
 def store(
-    builder: Builder, pointer: Scalar, offsets: Sequence[int], value: Scalar, instruction: str
+    builder: Builder, pointer: Expr, offsets: Sequence[int], value: Expr, instruction: str
 ) -> None:
     element, whole = builder.type(value.dtype), builder.type(value.dtype, True)
-    for part, content in enumerate(value.parts):
-        own = _live(builder, offsets, part)
+    for register, content in enumerate(value.registers):
+        own = _live(builder, offsets, register)
         starts = [i for i, x in enumerate(own) if not i or x != own[i - 1] + 1]
         runs = zip(starts, [*starts[1:], len(own)], strict=True)
         for start, length in (piece for a, b in runs for piece in _pieces(a, b - a)):
             name, picks = builder.name(), range(start, start + length)
             builder.do(
                 f"{name} = {_shuffle(whole, content, 'poison', picks)}\n"
-                f"{name}.p = getelementptr {element}, ptr {pointer.parts[0]}, i64 {own[start]}\n"
+                f"{name}.p = getelementptr {element}, ptr {pointer.registers[0]}, "
+                f"i64 {own[start]}\n"
                 f"{instruction} <{length} x {element}> {name}, ptr {name}.p, "
                 f"align {value.dtype.itemsize}"
             )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from .._ir._graph import BOOL, I64, Op, Region, Value
 from .._ir._program import Program
 from .._llvm._builder import Builder
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 from . import _index
 from ._emitter import Emitter
 from ._index import Index
@@ -15,11 +15,11 @@ from ._tensors import Stored, Tensor
 from ._transfer import caller_array
 
 
-def anywhere(row: Scalar) -> Index:
+def anywhere(row: Expr) -> Index:
     return _index.within(row, 0, 2**40)
 
 
-def claim(builder: Builder) -> tuple[Scalar, Scalar, Scalar]:
+def claim(builder: Builder) -> tuple[Expr, Expr, Expr]:
     """Take a stripe of rows. Gives its start, its stop, and how far on from them results belong."""
     stride, stripe, end = (builder.argument(f"%{x}", I64) for x in ("stride", "stripe", "end"))
     start = builder.write(I64, False, lambda *_: "atomicrmw add ptr %cursor, i64 %stride monotonic")
@@ -53,7 +53,7 @@ def run_shared(emitter: Emitter, program: Program) -> Region:
     return rest
 
 
-def array_at(builder: Builder, like: Value, pointer: Scalar) -> Stored:
+def array_at(builder: Builder, like: Value, pointer: Expr) -> Stored:
     return Stored(builder, like.shape, Buffer(builder, pointer, like.size, like.dtype, False))
 
 

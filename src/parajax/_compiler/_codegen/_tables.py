@@ -5,7 +5,7 @@ A processor's own gather takes a cycle or more for each lane.
 
 from .._ir._graph import I32, DType
 from .._llvm._builder import Builder
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 from . import _patterns
 
 _MOST_REGISTERS = 8
@@ -17,17 +17,17 @@ _PERMUTES = {
 
 
 def suits(builder: Builder, size: int, dtype: DType) -> bool:
-    width, processor = builder.lanes.per_part, builder.processor
+    width, processor = builder.lanes.width, builder.processor
     has_permute = processor.is_x86 and width in _PERMUTES and 4 * width <= processor.vector_bytes
     return (
         has_permute and dtype.itemsize == 4 and 0 < size <= min(_MOST_REGISTERS, width // 2) * width
     )
 
 
-def look_up(builder: Builder, table: Scalar, size: int, dtype: DType, index: str, name: str) -> str:
-    """The text for one part. A permutation reads only the low bits of its `index`."""
+def look_up(builder: Builder, table: Expr, size: int, dtype: DType, index: str, name: str) -> str:
+    """The text for one register. A permutation reads only the low bits of its `index`."""
     width, type_, indices = (
-        builder.lanes.per_part,
+        builder.lanes.width,
         builder.type(dtype, True),
         builder.type(I32, True),
     )

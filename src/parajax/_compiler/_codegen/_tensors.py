@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from .._ir._graph import Data, DType, Shape, squeezed
 from .._llvm._builder import Builder
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 from . import _index, _vectors
 from ._index import Index, Position
 from ._memory import Buffer, Memory
@@ -22,8 +22,8 @@ MOST_IN_REGISTERS = 64  # elements
 _MOST_SCALARS = 4
 _MOST_UNROLLED = 400  # instructions
 _MOST_SELECTS = 16  # to pick an element from registers; beyond that, it is loaded
-# Loops are cut at the seams of a concatenation only if their body is this short.
-_MOST_CUT = 80
+# Loops are partitioned at the ends of a concatenation's pieces only if their body is this short.
+_MOST_PARTITIONED = 80
 
 
 def unrolls(size: int, cost: float) -> bool:
@@ -40,8 +40,8 @@ def fits_registers(builder: Builder, size: int, cost: float) -> bool:
     return size <= most_scalars(builder) and unrolls(size, cost)
 
 
-def may_cut(cost: float) -> bool:
-    return cost <= _MOST_CUT
+def may_partition(cost: float) -> bool:
+    return cost <= _MOST_PARTITIONED
 
 
 def positions(shape: Sequence[int]) -> Iterable[tuple[int, ...]]:
@@ -58,26 +58,26 @@ class Tensor(abc.ABC):
         self.view: Hashable = None  # says how it rearranges one buffer, if that is all that it does
         self.depth = 0  # of the calls that `at` makes
         self.copies = 1  # of the code for its sources, which `at` reads at several positions
-        self.has_seams = False  # at which `at` passes from one source to another
+        self.is_piecewise = False  # `at` passes from one source to another
 
     @property
     def cost(self) -> float:
         return sum(self.pending.values())
 
     @abc.abstractmethod
-    def at(self, position: Position) -> Scalar: ...
+    def at(self, position: Position) -> Expr: ...
 
     @abc.abstractmethod
     def _as(self, shape: Shape) -> "Tensor": ...
 
-    def get(self, position: Position) -> Scalar:
+    def get(self, position: Position) -> Expr:
         """Like `at`, for use while the array is being changed."""
         return self.at(position)
 
     def reshape(self, shape: Shape) -> "Tensor":
         return self if shape == self.shape else self._as(shape)
 
-    def elements(self) -> list[Scalar]:
+    def elements(self) -> list[Expr]:
         return list(map(self.at, positions(self.shape)))
 
 
@@ -87,25 +87,23 @@ class Stored(Tensor):
         self.buffer, self.reads = buffer, frozenset([buffer])
         self.strides, self.view = frozenset([_vectors.row_major(shape)]), shape
 
-    def at(self, position: Position) -> Scalar:
+    def at(self, position: Position) -> Expr:
         return self.buffer.load(_index.flatten(position, self.shape))
 
     def _as(self, shape: Shape) -> Tensor:
         return Stored(self.builder, shape, self.buffer)
 
-    def get(self, position: Position) -> Scalar:
+    def get(self, position: Position) -> Expr:
         return self.buffer.load(_index.flatten(position, self.shape), settled=False)
 
-    def set(self, position: Position, value: Scalar, mask: Scalar | None = None) -> None:
+    def set(self, position: Position, value: Expr, mask: Expr | None = None) -> None:
         self.buffer.store(_index.flatten(position, self.shape), value, mask)
 
-    def fill(self, source: Tensor, mask: Scalar | None = None) -> None:
+    def fill(self, source: Tensor, mask: Expr | None = None) -> None:
         store_together([self], [source], mask)
 
 
-def store_together(
-    targets: Sequence[Stored], sources: Sequence[Tensor], mask: Scalar | None
-) -> None:
+def store_together(targets: Sequence[Stored], sources: Sequence[Tensor], mask: Expr | None) -> None:
     """Store arrays of one shape in one loop, so that they share what they have in common."""
     shape, cost = sources[0].shape, joint_cost(sources)
 
@@ -135,11 +133,13 @@ def for_each(
     uniform = all(isinstance(x, Stored) and not x.varying for x in targets)
     if uniform and (not unroll or (builder.one_row and sources[0].size > most_scalars(builder))):
         writes = [_vectors.row_major(x.shape) for x in targets]
-        plan = _vectors.plan(builder, shape, widest(sources), cost, joint_strides(sources), writes)
-        if plan is not None and not (unroll and plan.outer(shape)):
-            _vectors.for_each(builder, shape, plan, body, cost, may_cut(cost))
+        vectorized = _vectors.vectorization(
+            builder, shape, widest(sources), cost, joint_strides(sources), writes
+        )
+        if vectorized is not None and not (unroll and vectorized.outer(shape)):
+            _vectors.for_each(builder, shape, vectorized, body, cost, may_partition(cost))
             return
-    _index.for_each(builder, shape, body, unroll=unroll, cut=may_cut(cost))
+    _index.for_each(builder, shape, body, unroll=unroll, partition=may_partition(cost))
 
 
 def widest(arrays: Iterable[Tensor]) -> DType:
@@ -158,7 +158,7 @@ class Registers(Tensor):
     """One scalar for each element."""
 
     def __init__(
-        self, memory: Memory, shape: Shape, dtype: DType, varying: bool, values: list[Scalar]
+        self, memory: Memory, shape: Shape, dtype: DType, varying: bool, values: list[Expr]
     ) -> None:
         super().__init__(memory.builder, shape, dtype, varying)
         self._memory, self.values = memory, values
@@ -170,7 +170,7 @@ class Registers(Tensor):
         other._copies = self._copies
         return other
 
-    def at(self, position: Position) -> Scalar:
+    def at(self, position: Position) -> Expr:
         flat = _index.flatten(position, self.shape)
         if isinstance(flat, int):
             return self.values[flat]
@@ -186,12 +186,12 @@ class Registers(Tensor):
             value = flag.select(other, value)
         return value
 
-    def set(self, position: Position, value: Scalar, mask: Scalar | None = None) -> None:
+    def set(self, position: Position, value: Expr, mask: Expr | None = None) -> None:
         for flag, i in self._places(position):
             self.values[i] = (flag if mask is None else flag & mask).select(value, self.values[i])
         self._copies = []
 
-    def _places(self, position: Position) -> Iterable[tuple[Scalar, int]]:
+    def _places(self, position: Position) -> Iterable[tuple[Expr, int]]:
         """Each element that `position` may name, with the flag that says whether it does."""
         builder = self.builder
         ranges = [
@@ -236,7 +236,7 @@ class Lazy(Tensor):
         shape: Shape,
         dtype: DType,
         varying: bool,
-        element: Callable[[Position], Scalar],
+        element: Callable[[Position], Expr],
         sources: Iterable[Tensor],
         cost: float,
     ) -> None:
@@ -248,11 +248,11 @@ class Lazy(Tensor):
             self.strides |= source.strides if len(source.shape) == len(shape) else frozenset()
             self.depth = max(self.depth, source.depth + 1)
             self.copies = max(self.copies, source.copies)
-            self.has_seams |= source.has_seams
+            self.is_piecewise |= source.is_piecewise
         if cost:
             self.pending[element] = cost
 
-    def at(self, position: Position) -> Scalar:
+    def at(self, position: Position) -> Expr:
         key = self, position, self.builder.lanes, self.builder.live
         found = self.builder.recall(key)
         if found is None:
@@ -266,7 +266,7 @@ class Lazy(Tensor):
     def _as(self, shape: Shape) -> Tensor:
         regrouped = squeezed(shape) != squeezed(self.shape)
 
-        def element(position: Position) -> Scalar:
+        def element(position: Position) -> Expr:
             if regrouped:
                 flat = _index.flatten(position, shape)
                 return self.at(_index.unflatten(self.builder, flat, self.shape))

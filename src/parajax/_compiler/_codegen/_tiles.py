@@ -7,12 +7,12 @@ from typing import NamedTuple, TypeAlias
 
 from .._ir._graph import DType, Shape
 from .._llvm._builder import Builder
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 from . import _folds, _index, _vectors
 from ._folds import Merge, State
 from ._index import Position
 
-Put: TypeAlias = Callable[[Position, Scalar], None]
+Put: TypeAlias = Callable[[Position, Expr], None]
 
 _BUSY = 8  # independent sums that keep a processor's multipliers busy
 _TILE_COST = 64  # for any size of tile, or the order of a sum would vary with the lanes
@@ -25,11 +25,11 @@ class Product(NamedTuple):
     shape: Shape
     inner: Shape
     dtype: DType
-    factors: Callable[[Position, Position], tuple[Scalar, Scalar]]
+    factors: Callable[[Position, Position], tuple[Expr, Expr]]
     of_vectors: bool = False  # whether each result has factors of its own
 
     def merge(self, count: int) -> Merge:
-        add = Scalar.__or__ if self.dtype.kind == "b" else Scalar.__add__
+        add = Expr.__or__ if self.dtype.kind == "b" else Expr.__add__
         zeros = [self.builder.constant(0, self.dtype)] * count
         merge = Merge.each(zeros, add, self.dtype.kind == "f")
         return merge.in_short_runs(math.prod(self.inner)) if self.of_vectors else merge
@@ -54,9 +54,16 @@ class Product(NamedTuple):
         )
 
 
-def tile_side(builder: Builder, parts: int) -> int:
-    """How many results of `parts` registers fit beside the two factors."""
-    return max(min((builder.processor.registers - parts - 1) // parts, 16 // min(parts, 2), 12), 2)
+def tile_side(builder: Builder, interleave: int) -> int:
+    """How many results of `interleave` registers fit beside the two factors."""
+    return max(
+        min(
+            (builder.processor.registers - interleave - 1) // interleave,
+            16 // min(interleave, 2),
+            12,
+        ),
+        2,
+    )
 
 
 def for_each_tile(
@@ -102,9 +109,11 @@ class Tiling(NamedTuple):
     def of(cls, product: Product, axis: int, second: int | None) -> "Tiling":
         builder, length = product.builder, product.shape[axis]
         width, registers = _vectors.width(builder, product.dtype), builder.processor.registers
-        parts, straight = (_BUSY, 12) if second is None else (registers // 8, registers // 8 + 1)
-        strips = _vectors.strips((length,), width, parts, straight)
-        rows = 1 if second is None else tile_side(builder, strips[0].lanes.parts)
+        interleave, straight = (
+            (_BUSY, 12) if second is None else (registers // 8, registers // 8 + 1)
+        )
+        strips = _vectors.strips((length,), width, interleave, straight)
+        rows = 1 if second is None else tile_side(builder, strips[0].lanes.interleave)
         return cls(axis, strips, second, rows)
 
 
@@ -117,7 +126,9 @@ def along_result(product: Product, tiling: Tiling, put: Put) -> None:
         def tile(lines: list[Position]) -> None:
             found = ({**indices, second: line[0]} for line in lines)
             places = [tuple(x[i] for i in range(len(shape))) for x in found]
-            chains = 1 << math.ceil(math.log2(max(_BUSY / (len(places) * builder.lanes.parts), 1)))
+            chains = 1 << math.ceil(
+                math.log2(max(_BUSY / (len(places) * builder.lanes.interleave), 1))
+            )
             for position, value in zip(
                 places, product.sums(places, True, _TILE_COST, chains), strict=True
             ):
@@ -132,13 +143,13 @@ def along_result(product: Product, tiling: Tiling, put: Put) -> None:
     _index.for_each(builder, [shape[i] for i in others], matrix)
 
 
-def along_sum(product: Product, plan: _vectors.Plan, side: int, put: Put) -> None:
+def along_sum(product: Product, vectorized: _vectors.Vectorization, side: int, put: Put) -> None:
     """Lanes lie along the sum. `side` neighbours are computed at once, and share a factor."""
     long = [axis for axis, size in enumerate(product.shape) if size > 1]
 
     def tile(places: list[Position]) -> None:
         step, merge = product.step(places), product.merge(len(places))
-        sums = _folds.across(product.builder, product.inner, plan, step, len(places), merge)
+        sums = _folds.across(product.builder, product.inner, vectorized, step, len(places), merge)
         for position, value in zip(places, sums, strict=True):
             put(position, value)
 

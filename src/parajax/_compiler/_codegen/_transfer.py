@@ -6,7 +6,7 @@ import numpy as np
 
 from .._ir._graph import BOOL, I64, DType, Value
 from .._llvm._builder import Builder, function_text
-from .._llvm._values import POINTER, Scalar
+from .._llvm._values import POINTER, Expr
 from . import _index
 from ._emitter import Emitter
 from ._index import Index, Position
@@ -16,7 +16,7 @@ from ._tensors import Stored, Tensor
 _MOST_INTERLEAVED = 4  # elements in a row
 
 
-class Column:
+class Operand:
     """An array of the caller's with its rows first, and the lanes' own copy of their rows.
 
     With `outlined`, columns of one type share their code, which keeps a program with hundreds of
@@ -62,10 +62,12 @@ class Column:
             )
             builder.definitions[name] = f"define internal i32 @{name}{text}"
         numbers = (_index.scalar(builder, x) for x in (row, lane or 0))
-        builder.call(name, [f"{builder.type(x.dtype)} {x.parts[0]}" for x in (*pointers, *numbers)])
+        builder.call(
+            name, [f"{builder.type(x.dtype)} {x.registers[0]}" for x in (*pointers, *numbers)]
+        )
 
 
-def caller_array(builder: Builder, place: int) -> Scalar:
+def caller_array(builder: Builder, place: int) -> Expr:
     """The address of one of the call's buffers."""
     buffers = Buffer(builder, builder.argument("%buffers", POINTER), 0, POINTER, False)
     return buffers.load(place, settled=False)
@@ -73,7 +75,7 @@ def caller_array(builder: Builder, place: int) -> Scalar:
 
 class _Copier:
     def __init__(
-        self, builder: Builder, outside: Scalar, inside: Scalar, size: int, dtype: DType
+        self, builder: Builder, outside: Expr, inside: Expr, size: int, dtype: DType
     ) -> None:
         self._builder, self._pointer, self._inside = builder, outside, inside
         self._size, self._dtype = size, dtype
@@ -84,7 +86,7 @@ class _Copier:
         else:
             self._copy_one(row, lane, inward)
 
-    def _row(self, row: Index) -> Scalar:
+    def _row(self, row: Index) -> Expr:
         return advance(self._builder, self._pointer, row, self._size * self._dtype.itemsize)
 
     def _copy_one(self, row: Index, lane: Index, inward: bool) -> None:
@@ -107,23 +109,23 @@ class _Copier:
         builder, size, lanes = self._builder, self._size, self._builder.lanes
         if 0 < size <= _MOST_INTERLEAVED:
             self._interleave(first, inward)
-        elif size >= lanes.per_part:
-            _index.repeat(builder, 0, lanes.parts, lambda k: self._transpose(first, k, inward))
+        elif size >= lanes.width:
+            _index.repeat(builder, 0, lanes.interleave, lambda k: self._transpose(first, k, inward))
         else:
             _index.repeat(builder, 0, lanes.total, lambda i: self._copy_one(first + i, i, inward))
 
-    def _transpose(self, first: Index, part: Index, inward: bool) -> None:
-        """Copy one part's wide rows, in squares. The last square may overlap the one before."""
+    def _transpose(self, first: Index, register: Index, inward: bool) -> None:
+        """Copy one register's wide rows, in squares. The last square may overlap the one before."""
         builder, lanes, itemsize = self._builder, self._builder.lanes, self._dtype.itemsize
-        count = lanes.per_part
+        count = lanes.width
         type_ = builder.vector(builder.type(self._dtype))
 
         def square(number: Index) -> None:
             start = _index.clamp(builder, number * count, self._size - count)
-            outside = self._pointer, (first + part * count) * self._size + start, self._size
-            inside = self._inside, start * lanes.total + part * count, lanes.total
+            outside = self._pointer, (first + register * count) * self._size + start, self._size
+            inside = self._inside, start * lanes.total + register * count, lanes.total
             sources, targets = (
-                [advance(builder, base, at + i * step, itemsize).parts[0] for i in range(count)]
+                [advance(builder, base, at + i * step, itemsize).registers[0] for i in range(count)]
                 for base, at, step in ((outside, inside) if inward else (inside, outside))
             )
             lines = [self._write(f"load {type_}, ptr {x}, align {itemsize}") for x in sources]
@@ -141,16 +143,16 @@ class _Copier:
 
     def _interleave(self, first: Index, inward: bool) -> None:
         builder, size, lanes = self._builder, self._size, self._builder.lanes
-        count, element = lanes.per_part, builder.type(self._dtype)
+        count, element = lanes.width, builder.type(self._dtype)
         one, whole = builder.vector(element), f"<{count * size} x {element}>"
         align = f"align {self._dtype.itemsize}"
-        for part in range(lanes.parts):
-            rows = self._row(first + part * count).parts[0]
+        for register in range(lanes.interleave):
+            rows = self._row(first + register * count).registers[0]
             places = [
                 advance(
                     builder,
                     self._inside,
-                    j * lanes.total + part * count,
+                    j * lanes.total + register * count,
                     self._dtype.itemsize,
                 )
                 for j in range(size)
@@ -159,11 +161,11 @@ class _Copier:
                 loaded = self._write(f"load {whole}, ptr {rows}, {align}")
                 for j, place in enumerate(places):
                     column = self._shuffle(whole, loaded, loaded, range(j, count * size, size))
-                    builder.do(f"store {one} {column}, ptr {place.parts[0]}, {align}")
+                    builder.do(f"store {one} {column}, ptr {place.registers[0]}, {align}")
                 continue
             merged = "poison"
             for j, place in enumerate(places):
-                column = self._write(f"load {one}, ptr {place.parts[0]}, {align}")
+                column = self._write(f"load {one}, ptr {place.registers[0]}, {align}")
                 column = self._shuffle(
                     one, column, column, [i // size for i in range(count * size)]
                 )

@@ -18,10 +18,10 @@ from ._index import Index, Position
 # For each axis, how many elements further on in memory the next element is.
 Strides: TypeAlias = tuple[int, ...]
 
-_MOST_PARTS = 8
+_MOST_INTERLEAVED = 8
 _MOST_CODE = 400  # instructions in one step, of which more only take longer to compile
 _MOST_STRAIGHT = 200  # instructions, for which a loop is not worth having
-_MOST_CUT = 600  # instructions in a body that is written once more for each seam
+_MOST_PARTITIONED = 600  # instructions in a body that is written once more for each partition
 
 
 class Strip(NamedTuple):
@@ -52,7 +52,7 @@ def _lane_positions(total: int, live: int, sizes: Shape) -> Position:
     return _index.by_lane(numbers), *reversed(position)
 
 
-class Plan(NamedTuple):
+class Vectorization(NamedTuple):
     axes: range  # along which the lanes lie
     strips: list[Strip]
     cost: float  # of the whole loop, in instructions
@@ -72,11 +72,11 @@ def row_major(shape: Shape) -> Strides:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def strips(sizes: Shape, width: int, parts: int, straight: int = 0) -> list[Strip]:
-    """Steps of about `parts` registers, and the rest. Up to `straight` registers are one step."""
+def strips(sizes: Shape, width: int, interleave: int, straight: int = 0) -> list[Strip]:
+    """Steps of about `interleave` registers, and the rest. Up to `straight` are one step."""
     first, inner = sizes[0], math.prod(sizes[1:])
     least = width // math.gcd(width, inner)  # indices that fill whole registers
-    length = least * max(parts * width // (least * inner), 1)
+    length = least * max(interleave * width // (least * inner), 1)
     count, rest = (0, first) if first * inner <= straight * width else divmod(first, length)
     while not count and width >= max(2 * rest * inner, 4):
         width //= 2
@@ -89,16 +89,16 @@ def strips(sizes: Shape, width: int, parts: int, straight: int = 0) -> list[Stri
 
 def _access(strip: Strip, strides: Strides) -> float:
     """The instructions to read one register."""
-    count = min(strip.lanes.per_part, strip.live)
+    count = min(strip.lanes.width, strip.live)
     offsets = _index.known(sum((i * n for i, n in zip(strip.at(0), strides, strict=True)), 0))
     if offsets is None:
         return 0.5
     if offsets[:count] == list(range(count)):
         return 1
-    return min(2.5 * len(_patterns.spans(offsets[:count], strip.lanes.per_part)), 1.5 * count)
+    return min(2.5 * len(_patterns.spans(offsets[:count], strip.lanes.width)), 1.5 * count)
 
 
-def plan(
+def vectorization(
     builder: Builder,
     shape: Shape,
     dtype: DType,
@@ -107,31 +107,31 @@ def plan(
     writes: Collection[Strides] = (),
     *,
     along: Collection[int] | None = None,
-    parts: int | None = None,
-) -> Plan | None:
+    interleave: int | None = None,
+) -> Vectorization | None:
     """The cheapest way to lay lanes on `shape`, if any beats scalars. One element costs `cost`."""
     lanes, size, rank = width(builder, dtype), math.prod(shape), len(shape)
-    parts = parts or (4 if cost <= 6 else 2 if cost <= 120 else 1)
-    straight = int(min(max(_MOST_STRAIGHT // (cost + 2), parts), _MOST_PARTS))
+    interleave = interleave or (4 if cost <= 6 else 2 if cost <= 120 else 1)
+    straight = int(min(max(_MOST_STRAIGHT // (cost + 2), interleave), _MOST_INTERLEAVED))
 
-    most = max(min(_MOST_CODE // (cost + 2 * len(reads) + 1), _MOST_PARTS), parts, 1)
+    most = max(min(_MOST_CODE // (cost + 2 * len(reads) + 1), _MOST_INTERLEAVED), interleave, 1)
     straight = int(min(straight, most))
 
-    def candidates() -> Iterator[Plan]:
+    def candidates() -> Iterator[Vectorization]:
         groups = [range(i, i + 1) for i in reversed(range(rank))]
         for axes in [*groups, *(range(i, rank) for i in range(rank - 1))]:
             if shape[axes.start] == 1 or not (along is None or set(axes) <= set(along)):
                 continue
             own = slice(axes.start, axes.stop)
-            found = strips(shape[own], lanes, parts, straight)
-            if any(x.lanes.parts > most for x in found):
+            found = strips(shape[own], lanes, interleave, straight)
+            if any(x.lanes.interleave > most for x in found):
                 continue
             each = cost + sum(_access(found[0], x[own]) for x in reads)
             each += sum(1 if _access(found[0], x[own]) == 1 else 2 * lanes for x in writes)
             # A register that is partly live takes several instructions to load and to store.
             ragged = bool(found[-1].live % lanes) * (len(reads) + len(writes))
-            total = each * sum(x.steps * x.lanes.parts for x in found) + ragged + 1
-            yield Plan(axes, found, total * size / math.prod(shape[own]))
+            total = each * sum(x.steps * x.lanes.interleave for x in found) + ragged + 1
+            yield Vectorization(axes, found, total * size / math.prod(shape[own]))
 
     best = min(candidates(), key=lambda x: x.cost, default=None) if size else None
     return best if best and best.cost < size * (cost + len(reads) + len(writes) + 0.5) else None
@@ -140,24 +140,29 @@ def plan(
 def for_each(
     builder: Builder,
     shape: Shape,
-    plan: Plan,
+    vectorized: Vectorization,
     body: Callable[[Position], None],
     cost: float,
-    cut: bool,
+    partition: bool,
 ) -> None:
-    """Run `body` for all positions. With `cut`, the outer loops may be cut at seams too."""
+    """Run `body` for all positions. With `partition`, the outer loops may be partitioned too."""
 
     def line(outer: Position) -> None:
-        along(builder, plan.strips, lambda own: body(plan.join(outer, own)), cost <= _MOST_CUT)
+        along(
+            builder,
+            vectorized.strips,
+            lambda own: body(vectorized.join(outer, own)),
+            cost <= _MOST_PARTITIONED,
+        )
 
-    _index.for_each(builder, plan.outer(shape), line, cut=cut)
+    _index.for_each(builder, vectorized.outer(shape), line, partition=partition)
 
 
 def along(
     builder: Builder,
     strips: Sequence[Strip],
     body: Callable[[Position], None],
-    cut: bool = False,
+    partition: bool = False,
     wanted: "tuple[Index, Index] | None" = None,
 ) -> None:
     """Run `body` for each step. Those outside the range that is `wanted` may be left out."""
@@ -172,4 +177,4 @@ def along(
             body(strip.at(number))
 
         with builder.across(strip.lanes, strip.live):
-            _index.repeat(builder, limits[0], limits[1], step, cut=cut)
+            _index.repeat(builder, limits[0], limits[1], step, partition=partition)

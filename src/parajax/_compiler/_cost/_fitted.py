@@ -57,7 +57,7 @@ NANOSECONDS: dict[str, dict[str, float]] = {
         "scalar": 0.303,
         "scalar math": 0.356,
         "scatter": 1.05,
-        "seam": 1.55,
+        "partition": 1.55,
         "sequence": 0.983,
         "shuffle": 0.16,
         "slice": 0.252,

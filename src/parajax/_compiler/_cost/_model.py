@@ -94,11 +94,11 @@ def fastest(times: dict[str, float]) -> str:
     return min(times, key=lambda engine: times[engine] * (1 if engine == "xla" else _MARGIN))
 
 
-class Model:
+class CostModel:
     def __init__(self, program: Program, processor: Processor, widths: Widths) -> None:
         self._program, self._processor, self._widths = program, processor, widths
         graph = program.graph
-        results = list(zip(graph.results, program.by_row, strict=True))
+        results = list(zip(graph.results, program.mapped_outputs, strict=True))
         self._moved = [x for x in graph.params if x.varying] + [x for x, own in results if own]
         self._summed = [x for x, own in results if not own]
         pooled = _pooled(self._summed)
@@ -154,7 +154,7 @@ class Model:
                     work / min(step.size, self._width(op)) * (groups if step.times > 1 else 1)
                 )
                 continue
-            registers = groups * lanes.parts * max(lanes.per_part / self._width(op), 1)
+            registers = groups * lanes.interleave * max(lanes.width / self._width(op), 1)
             if op.attributes.get("chirped"):
                 counts["chirp"] += registers * work
             if step.kind in ("index", "slice") and _instructions.is_scattered(op):
@@ -162,7 +162,7 @@ class Model:
             else:
                 counts["move" if step.kind == "index" else step.kind] += registers * work
             if step.size <= 4 or step.kind in ("math", "fold", "factor"):
-                counts["wait"] += groups * work * max(3 - lanes.parts, 0) / 2
+                counts["wait"] += groups * work * max(3 - lanes.interleave, 0) / 2
             if step.kind in ("product", "factor") and all(x.varying for x in op.inputs):
                 counts["matrix spill"] += registers * work * spills
             counts["spill"] += registers * step.times * min(step.cost, step.size) * spills
@@ -175,7 +175,7 @@ class Model:
             for x in self._summed
             if not x.made_by("dot_general") and not x.made_by("transpose")
         )
-        counts["sum"] += groups * lanes.parts * sum(sums)
+        counts["sum"] += groups * lanes.interleave * sum(sums)
         return counts
 
     def _row(self, rows: int) -> Counts:
@@ -201,7 +201,7 @@ class Model:
                 counts[step.kind] += times * step.cost / size * -(-size // width)
                 counts["array"] += times * (1 if step.kind in ("plain", "move") else 10)
                 shape = max((x.shape for x in (*op.outputs, *op.inputs)), key=math.prod)
-                counts["seam"] += times * size / shape[-1] * (step.kind == "move")
+                counts["partition"] += times * size / shape[-1] * (step.kind == "move")
                 counts["shuffle"] += times * size / width * (len(shape) > 1 and shape[-1] < width)
             if op.attributes.get("chirped"):
                 counts["chirp"] += times * step.cost / width

@@ -48,22 +48,22 @@ class Widths:
         )
         small = sum(cost for op, cost in varying if _is_small_matrix_work(op))
         # Unrolled matrix code fills the registers, and has enough to do meanwhile.
-        self._most_parts = 1 if 2 * small > work else self._parts_for_latency()
+        self._most_interleaved = 1 if 2 * small > work else self._interleave_for_latency()
 
     def lanes(self, rows: int) -> Lanes:
         """For `rows` rows on each thread."""
-        per_part, parts = self.native, self._most_parts
-        while per_part > 2 and per_part >= 2 * rows:
-            per_part //= 2
+        width, interleave = self.native, self._most_interleaved
+        while width > 2 and width >= 2 * rows:
+            width //= 2
         # With few rows to refill from, most lanes wait for the slowest.
         groups = 2 if self._program.refilled is None else 6
         # A second part gains so much that it is worth spilling into the shared cache.
-        while parts > 1 and (
-            groups * parts * per_part > rows
-            or parts * per_part * self.row_bytes > CACHE_BYTES * (4 if parts == 2 else 0.5)
+        while interleave > 1 and (
+            groups * interleave * width > rows
+            or interleave * width * self.row_bytes > CACHE_BYTES * (4 if interleave == 2 else 0.5)
         ):
-            parts -= 1
-        return Lanes(per_part, parts)
+            interleave -= 1
+        return Lanes(width, interleave)
 
     def waiting(self) -> list[Op]:
         """The loops in which idle lanes wait for the slowest, and the branches."""
@@ -74,7 +74,7 @@ class Widths:
             or (op.name == "case" and op.inputs[0].varying)
         ]
 
-    def _parts_for_latency(self) -> int:
+    def _interleave_for_latency(self) -> int:
         graph, registers = self._program.graph, self._processor.registers
         loops = [op for op in graph.walk() if op.name == "while"]
         code = sum(min(cost, 8 * _instructions.per_element(op.name)) for op, _, cost in self._runs)
@@ -84,20 +84,20 @@ class Widths:
             return 2
         hottest = max(loops, key=_instructions.op_cost).regions[1] if loops else graph
         wanted = _PER_CYCLE * _chain(hottest) / max(_instructions.region_cost(hottest), 1)
-        parts = min(max(math.ceil(wanted), 2), 4)
+        interleave = min(max(math.ceil(wanted), 2), 4)
         if registers < 32 and any(op.name in ("dot_general", "sort") for op, _, _ in self._runs):
-            parts = min(parts, 3)
+            interleave = min(interleave, 3)
         shared = (x for op, _, _ in self._runs if op.name == "dot_general" for x in op.inputs)
         if registers < 32 and any(not x.varying and x.size > _LARGE_MATRIX for x in shared):
-            parts = 2  # which leaves room for the widest tile
+            interleave = 2  # which leaves room for the widest tile
         for op in loops:  # a short step has no work behind which to hide a spill
             live = _in_registers([*op.outputs, *op.captures]) + is_uneven(op)
             if (
                 sum(map(_instructions.region_cost, op.regions)) <= 24
-                and parts * live > registers - 4
+                and interleave * live > registers - 4
             ):
-                parts = 2
-        return parts
+                interleave = 2
+        return interleave
 
 
 def _chain(region: Region) -> float:

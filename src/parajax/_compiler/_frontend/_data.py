@@ -1,6 +1,6 @@
 """Taking large constants out of a traced function, so that its kernel reads them where they are.
 
-Lowered, they would be copied, printed, hashed and stored with the code.
+StableHlo, they would be copied, printed, hashed and stored with the code.
 """
 
 import functools

@@ -61,7 +61,7 @@ _CHOICES = {"fft": "fft_type", "rng_bit_generator": "rng_algorithm"}
 _MOST_OPERATIONS = 200_000  # with calls inlined; the largest solver in the tests has 20,000
 
 
-class Lowered(NamedTuple):
+class StableHlo(NamedTuple):
     module: Mlir
     callbacks: list[Callable[..., object]]
     results: list[Type]
@@ -82,18 +82,18 @@ class Lowered(NamedTuple):
         return f"{self.module.operation.get_asm(enable_debug_info=False)}{purposes}{data}"
 
 
-def lower(func: Callable[..., object], types: Sequence[object]) -> Lowered:
+def lower(func: Callable[..., object], types: Sequence[object]) -> StableHlo:
     traced = jax.jit(func, keep_unused=True).trace(*types)
     results = [Type(x.shape, x.dtype) for x in traced.jaxpr.out_avals]
     closed, data = without_data(traced.jaxpr)
     if data:
         traced = jax.jit(jaxpr_as_fun(closed), keep_unused=True).trace(*types)
     lowered = lower_with_constants_inside(traced)
-    return Lowered(lowered.compiler_ir("stablehlo"), host_callbacks(lowered), results, data)
+    return StableHlo(lowered.compiler_ir("stablehlo"), host_callbacks(lowered), results, data)
 
 
 def read(
-    lowered: Lowered, known: Container[str], compiles: Callable[[Op], bool]
+    lowered: StableHlo, known: Container[str], compiles: Callable[[Op], bool]
 ) -> tuple[Region, list[Refusal]]:
     """The graph, and what rules the engine out even if no result depends on it.
 
@@ -147,7 +147,7 @@ def _is_kept(op: Mlir, known: Container[str]) -> bool:
 
 class _Reader:
     def __init__(
-        self, lowered: Lowered, known: Container[str], compiles: Callable[[Op], bool]
+        self, lowered: StableHlo, known: Container[str], compiles: Callable[[Op], bool]
     ) -> None:
         self._known, self._compiles, self._count = known, compiles, 0
         self._functions = {

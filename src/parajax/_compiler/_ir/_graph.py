@@ -209,7 +209,7 @@ def clone(graph: Region) -> Region:
     return copy(graph)
 
 
-def regrouped(op: Op, items: Sequence[T]) -> list[list[T]]:
+def grouped_by_array(op: Op, items: Sequence[T]) -> list[list[T]]:
     """An item for each input and then each output, with a complex array's parts together."""
     left = iter(items)
     return [[next(left) for _ in range(n)] for n in op.attributes.get("parts", [1] * len(items))]

@@ -9,7 +9,7 @@ from ._graph import Op, Region
 class Program:
     graph: Region  # from a row's number and the inputs to the outputs
     mapped: tuple[bool, ...]  # for each input; the others are shared
-    by_row: tuple[bool, ...]  # for each output; the others are summed over the rows
+    mapped_outputs: tuple[bool, ...]  # for each output; the others are summed over the rows
 
     @property
     def can_fail(self) -> bool:

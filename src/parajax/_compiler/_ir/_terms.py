@@ -8,7 +8,7 @@ from typing import TypeAlias
 from ._graph import Data, DType, Op, Region, Shape, Type, Value, squeezed
 from ._writer import Writer
 
-Operand: TypeAlias = "Term | Data | float"
+ExprLike: TypeAlias = "Term | Data | float"
 
 
 class Term:
@@ -18,20 +18,20 @@ class Term:
         self.writer, self.value, self.dtype = writer, value, value.dtype
         self.shape = value.shape if shape is None else tuple(shape)
 
-    def like(self, other: Operand) -> "Term":
+    def like(self, other: ExprLike) -> "Term":
         if isinstance(other, Term):
             return other
         return Term(self.writer, self.writer.constant(other, self.dtype))
 
     def __call__(
-        self, name: str, *others: Operand, dtype: DType | None = None, **attributes: object
+        self, name: str, *others: ExprLike, dtype: DType | None = None, **attributes: object
     ) -> "Term":
         """An elementwise operation. Each operand has the result's shape, or is a scalar."""
         terms = [self, *map(self.like, others)]
         value = self.writer.apply(name, *(x.value for x in terms), dtype=dtype, **attributes)
         return Term(self.writer, value, max((x.shape for x in terms), key=math.prod))
 
-    def compare(self, direction: str, other: Operand) -> "Term":
+    def compare(self, direction: str, other: ExprLike) -> "Term":
         other = self.like(other)
         value = self.writer.compare(direction, self.value, other.value)
         return Term(self.writer, value, max(self.shape, other.shape, key=math.prod))

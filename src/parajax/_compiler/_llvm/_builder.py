@@ -14,7 +14,7 @@ import numpy as np
 from .._ir._graph import BOOL, F32, F64, I32, I64, DType
 from ._interleaving import SHARED, Line, interleave, renamed
 from ._target import Processor
-from ._values import POINTER, Operand, Scalar, Scope
+from ._values import POINTER, Expr, ExprLike, Scope
 
 _RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 # Instructions, of which a millisecond's worth is usual, and a second's if all miss the cache.
@@ -26,12 +26,12 @@ _STACK_ALIGNMENT = 64  # LLVM would take a longer vector to be aligned to its ow
 class Lanes(NamedTuple):
     """How the rows, or the elements, that are computed together lie in registers."""
 
-    per_part: int
-    parts: int  # several independent registers hide the latency of each other's instructions
+    width: int  # of one register
+    interleave: int  # several independent registers hide the latency of each other's instructions
 
     @property
     def total(self) -> int:
-        return self.per_part * self.parts
+        return self.width * self.interleave
 
 
 ONE_ROW = Lanes(1, 1)
@@ -47,7 +47,7 @@ class Builder:
         self.has_fma, self.has_mask_registers = processor.has_fma, processor.has_mask_registers
         self.root = self.scope = Scope(None, conditional=True)
         self.definitions: dict[str, str] = {}  # of the helper functions, by name
-        self.known: dict[Hashable, Scalar] = {}
+        self.known: dict[Hashable, Expr] = {}
         self._outlined: dict[str, str] = {}  # their names, by their text
         self._numbers = itertools.count()
         self._allocations: list[str] = []
@@ -59,28 +59,28 @@ class Builder:
         return f"%v{next(self._numbers)}"
 
     def type(self, dtype: DType, varying: bool = False) -> str:
-        key = dtype, varying and self.lanes.per_part
+        key = dtype, varying and self.lanes.width
         if key not in self._types:
             names = {F32: "float", F64: "double", BOOL: "i1", POINTER: "ptr"}
             names[np.dtype(np.float16)] = "half"
             element = names.get(dtype, f"i{8 * dtype.itemsize}")
             if varying and dtype == BOOL and not self.has_mask_registers:
                 # As wide as the values that it chooses between, which spares packing it.
-                bits = 8 * self.processor.vector_bytes // self.lanes.per_part
+                bits = 8 * self.processor.vector_bytes // self.lanes.width
                 element = f"i{min(bits, 64)}"
             self._types[key] = self.vector(element) if varying else element
         return self._types[key]
 
     def vector(self, element: str) -> str:
-        return f"<{self.lanes.per_part} x {element}>"
+        return f"<{self.lanes.width} x {element}>"
 
     def body(self) -> str:
         return "\n".join([*self._allocations, *interleave(self.root.lines)])
 
-    def argument(self, name: str, dtype: DType) -> Scalar:
-        return Scalar(self, dtype, [name], False, self.root)
+    def argument(self, name: str, dtype: DType) -> Expr:
+        return Expr(self, dtype, [name], False, self.root)
 
-    def constant(self, value: object, dtype: DType) -> Scalar:
+    def constant(self, value: object, dtype: DType) -> Expr:
         number = value if type(value) is dtype.type else np.asarray(value).astype(dtype)[()]
         assert isinstance(number, np.generic)
         key = dtype, number.tobytes()
@@ -94,49 +94,49 @@ class Builder:
             self.known[key].const = number
         return self.known[key]
 
-    def each(self, values: Sequence[object], dtype: DType) -> Scalar:
+    def each(self, values: Sequence[object], dtype: DType) -> Expr:
         """A constant with a value for each lane."""
         scalars = [self.constant(x, dtype) for x in values]
         if all(x is scalars[0] for x in scalars):
             return scalars[0]
         return self.pack(scalars)
 
-    def pack(self, scalars: Sequence[Scalar]) -> Scalar:
+    def pack(self, scalars: Sequence[Expr]) -> Expr:
         """Uniform values side by side, one for each lane."""
         key = "pack", self.lanes, *scalars
         if (found := self.recall(key)) is not None:
             return found
-        dtype, count = scalars[0].dtype, self.lanes.per_part
+        dtype, count = scalars[0].dtype, self.lanes.width
         if dtype == BOOL and any(x.const is None for x in scalars):
             return self.pack([x.to(I32) for x in scalars]).ne(0)
         type_ = self.type(dtype, True)
         element = type_.split()[-1][:-1]
 
-        def known(x: Scalar) -> str:
+        def known(x: Expr) -> str:
             if x.const is None:
                 return "poison"
-            return str(-int(x.const)) if dtype == BOOL and element != "i1" else x.parts[0]
+            return str(-int(x.const)) if dtype == BOOL and element != "i1" else x.registers[0]
 
         groups = [scalars[k : k + count] for k in range(0, len(scalars), count)]
         starts = ["<" + ", ".join(f"{element} {known(x)}" for x in group) + ">" for group in groups]
 
-        def text(name: str, part: int) -> str:
-            lines, last = [], starts[part]
-            for i, x in enumerate(groups[part]):
+        def text(name: str, register: int) -> str:
+            lines, last = [], starts[register]
+            for i, x in enumerate(groups[register]):
                 if x.const is None:
-                    inserted = f"{type_} {last}, {element} {x.parts[0]}, i64 {i}"
+                    inserted = f"{type_} {last}, {element} {x.registers[0]}, i64 {i}"
                     lines.append(f"{name}.{i} = insertelement {inserted}")
                     last = f"{name}.{i}"
             return "\n".join([*lines, f"bitcast {type_} {last} to {type_}"])
 
         if all(x.const is not None for x in scalars):
-            found = Scalar(self, dtype, starts, True, self.root)
+            found = Expr(self, dtype, starts, True, self.root)
         else:
             found = self.write(dtype, True, text, self.outermost(*(x.scope for x in scalars)))
         self.known[key] = found
         return found
 
-    def lane_numbers(self) -> Scalar:
+    def lane_numbers(self) -> Expr:
         return self.each(range(self.lanes.total), I32)
 
     @contextlib.contextmanager
@@ -158,24 +158,24 @@ class Builder:
         scope: Scope | None = None,
         *,
         pure: bool = False,
-    ) -> Scalar:
-        """Write `text(name, part)` for each part. Its last line is the value for `name`.
+    ) -> Expr:
+        """Write `text(name, register)` for each register. Its last line is the value for `name`.
 
-        A part may need only that part of other values. A `pure` uniform value needs none.
+        A register may need only that register of other values. A `pure` uniform value needs none.
         """
         scope = scope or self.scope
-        names = [self.name() for _ in range(self.lanes.parts if varying else 1)]
-        for part, name in enumerate(names):
-            steps, _, last = text(name, part).rpartition("\n")
-            own = part if varying else SHARED if pure else None
+        names = [self.name() for _ in range(self.lanes.interleave if varying else 1)]
+        for register, name in enumerate(names):
+            steps, _, last = text(name, register).rpartition("\n")
+            own = register if varying else SHARED if pure else None
             scope.lines.append(Line(f"{steps}\n{name} = {last}", own))
             self._value_types[name] = self.type(dtype, varying)
-        return Scalar(self, dtype, names, varying, scope)
+        return Expr(self, dtype, names, varying, scope)
 
     def do(self, text: str) -> None:
         self.scope.lines.append(Line(text))
 
-    def recall(self, key: Hashable) -> Scalar | None:
+    def recall(self, key: Hashable) -> Expr | None:
         found = self.known.get(key)
         return found if found is not None and found.scope.is_open else None
 
@@ -188,7 +188,7 @@ class Builder:
             found = scope if scope.depth > found.depth else found
         return found
 
-    def pure(self, dtype: DType, template: str, *operands: Scalar) -> Scalar:
+    def pure(self, dtype: DType, template: str, *operands: Expr) -> Expr:
         """An instruction in which `{0}`, `{1}`... are the operands, and `{r}` is its own name.
 
         `{T}` is its type, `{A}` that of its first operand, and `{F}` that of LLVM's flags.
@@ -204,21 +204,21 @@ class Builder:
             "F": self.vector("i1") if varying else "i1",
         }
 
-        def text(name: str, part: int) -> str:
-            return template.format(*(x.parts[part] for x in wide), r=name, **types)
+        def text(name: str, register: int) -> str:
+            return template.format(*(x.registers[register] for x in wide), r=name, **types)
 
         scope = self.outermost(*(x.scope for x in wide))
         result = self.known[key] = self.write(dtype, varying, text, scope, pure=True)
         return result
 
-    def spread(self, x: Scalar) -> Scalar:
+    def spread(self, x: Expr) -> Expr:
         """The same value in every lane."""
         if x.varying:
             return x
         if (found := self.recall(("spread", x, self.lanes))) is not None:
             return found
         type_ = self.type(x.dtype, True)
-        element, value = type_.split()[-1][:-1], x.parts[0]
+        element, value = type_.split()[-1][:-1], x.registers[0]
         wide_flag = x.dtype == BOOL and element != "i1"
         if x.const is not None:
             scope, name = self.root, f"splat ({element} {-int(x.const) if wide_flag else value})"
@@ -234,71 +234,74 @@ class Builder:
             )
             scope.lines.append(Line(text, SHARED))
             self._value_types[name] = type_
-        found = Scalar(self, x.dtype, [name] * self.lanes.parts, True, scope)
+        found = Expr(self, x.dtype, [name] * self.lanes.interleave, True, scope)
         self.known["spread", x, self.lanes] = found
         return found
 
-    def first_lane(self, x: Scalar) -> Scalar:
+    def first_lane(self, x: Expr) -> Expr:
         if not x.varying:
             return x
         if x.dtype == BOOL:
             return self.first_lane(x.to(I32)).ne(0)
-        text = f"extractelement {self.type(x.dtype, True)} {x.parts[0]}, i64 0"
+        text = f"extractelement {self.type(x.dtype, True)} {x.registers[0]}, i64 0"
         return self.write(x.dtype, False, lambda *_: text)
 
-    def flags(self, mask: Scalar, part: int) -> str:
-        """One part of a mask as LLVM's own vector of flags."""
-        value = self.spread(mask).parts[part]
+    def flags(self, mask: Expr, register: int) -> str:
+        """One register of a mask as LLVM's own vector of flags."""
+        value = self.spread(mask).registers[register]
         if self.has_mask_registers:
             return value
         name = self.name()
         self.do(f"{name} = icmp slt {self.type(BOOL, True)} {value}, zeroinitializer")
         return name
 
-    def _part_bits(self, mask: Scalar, part: int) -> Scalar:
-        flags, bits = self.flags(mask, part), f"i{self.lanes.per_part}"
+    def _register_bits(self, mask: Expr, register: int) -> Expr:
+        flags, bits = self.flags(mask, register), f"i{self.lanes.width}"
         text = (
             f"{{0}}.b = bitcast {self.vector('i1')} {flags} to {bits}\nzext {bits} {{0}}.b to i64"
         )
         return self.write(I64, False, lambda name, _: text.format(name))
 
-    def bits(self, mask: Scalar) -> Scalar:
+    def bits(self, mask: Expr) -> Expr:
         """A mask as an integer with a bit for each lane."""
         result = self.constant(0, I64)
-        for part in range(self.lanes.parts):
-            result |= self._part_bits(mask, part) << part * self.lanes.per_part
+        for register in range(self.lanes.interleave):
+            result |= self._register_bits(mask, register) << register * self.lanes.width
         return result
 
-    def count(self, mask: Scalar) -> Scalar:
-        counts = [self._part_bits(mask, part).call("ctpop") for part in range(self.lanes.parts)]
+    def count(self, mask: Expr) -> Expr:
+        counts = [
+            self._register_bits(mask, register).call("ctpop")
+            for register in range(self.lanes.interleave)
+        ]
         return sum(counts[1:], counts[0])
 
-    def mask(self, bits: Scalar) -> Scalar:
+    def mask(self, bits: Expr) -> Expr:
         """The inverse of `bits`."""
-        count, flags = self.lanes.per_part, self.vector("i1")
-        shifted = [bits >> part * count for part in range(self.lanes.parts)]
+        count, flags = self.lanes.width, self.vector("i1")
+        shifted = [bits >> register * count for register in range(self.lanes.interleave)]
 
-        def text(name: str, part: int) -> str:
+        def text(name: str, register: int) -> str:
             widen = "bitcast" if self.has_mask_registers else "sext"
             return (
-                f"{name}.t = trunc i64 {shifted[part].parts[0]} to i{count}\n"
+                f"{name}.t = trunc i64 {shifted[register].registers[0]} to i{count}\n"
                 f"{name}.f = bitcast i{count} {name}.t to {flags}\n"
                 f"{widen} {flags} {name}.f to {self.type(BOOL, True)}"
             )
 
         return self.write(BOOL, True, text)
 
-    def any(self, mask: Scalar) -> Scalar:
+    def any(self, mask: Expr) -> Expr:
         if not mask.varying:
             return mask
-        value = mask.parts[0]
-        for part in mask.parts[1:]:
+        value = mask.registers[0]
+        for register in mask.registers[1:]:
             name = self.name()
-            self.do(f"{name} = or {self.type(BOOL, True)} {value}, {part}")
+            self.do(f"{name} = or {self.type(BOOL, True)} {value}, {register}")
             value = name
-        return self._part_bits(Scalar(self, BOOL, [value], True, self.scope), 0).ne(0)
+        return self._register_bits(Expr(self, BOOL, [value], True, self.scope), 0).ne(0)
 
-    def allocate(self, type_: str) -> Scalar:
+    def allocate(self, type_: str) -> Expr:
         """A little memory on the stack."""
         name = self.name()
         self._value_types[name] = "ptr"
@@ -307,7 +310,7 @@ class Builder:
 
     def variable_place(self, type_: str) -> str:
         """The end of a `load` or `store` of a new variable."""
-        return f"{self.allocate(type_).parts[0]}, align {_STACK_ALIGNMENT}"
+        return f"{self.allocate(type_).registers[0]}, align {_STACK_ALIGNMENT}"
 
     @contextlib.contextmanager
     def _nested(self, before: str, after: str, *, conditional: bool) -> Iterator[None]:
@@ -322,24 +325,24 @@ class Builder:
         outer.repeated += inner.repeated
 
     @contextlib.contextmanager
-    def when(self, flag: Scalar, *, rarely: bool = False) -> Iterator[None]:
+    def when(self, flag: Expr, *, rarely: bool = False) -> Iterator[None]:
         """Run the body if a uniform flag is set."""
         yes, end = self.name(), self.name()
-        jump = f"br i1 {flag.parts[0]}, label {yes}, label {end}{_RARELY if rarely else ''}"
+        jump = f"br i1 {flag.registers[0]}, label {yes}, label {end}{_RARELY if rarely else ''}"
         with self._nested(f"{jump}\n{yes[1:]}:", f"br label {end}\n{end[1:]}:", conditional=True):
             yield
 
     @contextlib.contextmanager
-    def loop(self, steps: float = math.inf) -> Iterator[Callable[[Scalar], None]]:
+    def loop(self, steps: float = math.inf) -> Iterator[Callable[[Expr], None]]:
         """Repeat the body. It gets a function that leaves the loop unless a flag is set.
 
         That happens within so many `steps`. Code that could run for long polls.
         """
         top, end = self.name(), self.name()
 
-        def go_on_if(flag: Scalar) -> None:
+        def go_on_if(flag: Expr) -> None:
             onward = self.name()
-            self.do(f"br i1 {flag.parts[0]}, label {onward}, label {end}\n{onward[1:]}:")
+            self.do(f"br i1 {flag.registers[0]}, label {onward}, label {end}\n{onward[1:]}:")
 
         before, after = f"br label {top}\n{top[1:]}:", f"br label {top}\n{end[1:]}:"
         with self._nested(before, after, conditional=False):
@@ -413,25 +416,25 @@ class Builder:
                 self.do(f"store {type_} {value}, ptr {place}")
         self.scope.repeated = -len(self.scope.lines)
 
-    def library_call(self, function: str, operands: Sequence[Scalar]) -> Scalar:
+    def library_call(self, function: str, operands: Sequence[Expr]) -> Expr:
         """Call a function of the C library on doubles, lane by lane."""
         count = len(operands)
         self.definitions[function] = _each_lane(function, count)
         varying = any(x.varying for x in operands)
         type_, size = self.type(F64, varying), self.lanes.total if varying else 1
-        parts = range(self.lanes.parts if varying else 1)
+        registers = range(self.lanes.interleave if varying else 1)
         places = []
         for x in operands:
             wide = self.spread(x.to(F64)) if varying else x.to(F64)
-            places.append(self.allocate(f"[{max(size, 8)} x double]").parts[0])
-            for part in parts:
+            places.append(self.allocate(f"[{max(size, 8)} x double]").registers[0])
+            for register in registers:
                 at = self.name()
-                self.do(f"{at} = getelementptr {type_}, ptr {places[-1]}, i64 {part}")
-                self.do(f"store {type_} {wide.parts[part]}, ptr {at}, align 8")
+                self.do(f"{at} = getelementptr {type_}, ptr {places[-1]}, i64 {register}")
+                self.do(f"store {type_} {wide.registers[register]}, ptr {at}, align 8")
         self.do(f"call void @each_{function}({''.join(f'ptr {x}, ' for x in places)}i64 {size})")
 
-        def text(name: str, part: int) -> str:
-            at = f"{name}.p = getelementptr {type_}, ptr {places[0]}, i64 {part}"
+        def text(name: str, register: int) -> str:
+            at = f"{name}.p = getelementptr {type_}, ptr {places[0]}, i64 {register}"
             return f"{at}\nload {type_}, ptr {name}.p, align 8"
 
         return self.write(F64, varying, text).to(operands[0].dtype)
@@ -471,30 +474,30 @@ class Variable:
     def __init__(self, builder: Builder, dtype: DType, varying: bool) -> None:
         self._builder, self.dtype, self.varying = builder, dtype, varying
         self._type = builder.type(dtype, varying)
-        count = builder.lanes.parts if varying else 1
+        count = builder.lanes.interleave if varying else 1
         self._places = [builder.variable_place(self._type) for _ in range(count)]
         self._depth = builder.scope.depth
 
     @classmethod
-    def of(cls, builder: Builder, value: Scalar, varying: bool = False) -> "Variable":
+    def of(cls, builder: Builder, value: Expr, varying: bool = False) -> "Variable":
         variable = cls(builder, value.dtype, varying or value.varying)
         variable.set(value)
         return variable
 
-    def get(self) -> Scalar:
+    def get(self) -> Expr:
         return self._builder.write(
             self.dtype, self.varying, lambda _, k: f"load {self._type}, ptr {self._places[k]}"
         )
 
-    def set(self, value: Operand, mask: Scalar | None = None) -> None:
+    def set(self, value: ExprLike, mask: Expr | None = None) -> None:
         """Assign `value`, in the lanes of `mask`."""
         builder = self._builder
-        new = value if isinstance(value, Scalar) else builder.constant(value, self.dtype)
+        new = value if isinstance(value, Expr) else builder.constant(value, self.dtype)
         if mask is not None:
             new = mask.select(new, self.get())
         new = builder.spread(new) if self.varying else new
-        for part, place in zip(new.parts, self._places, strict=True):
-            builder.do(f"store {self._type} {part}, ptr {place}")
+        for register, place in zip(new.registers, self._places, strict=True):
+            builder.do(f"store {self._type} {register}, ptr {place}")
         is_mask = self.dtype == BOOL and builder.has_mask_registers
         scope, in_vector = builder.scope, (self.varying or self.dtype.kind == "f") and not is_mask
         while in_vector and scope.parent is not None and scope.depth > self._depth:

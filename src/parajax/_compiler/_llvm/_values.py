@@ -1,4 +1,4 @@
-"""One scalar of a row, and the arithmetic on it.
+"""Expressions, each of which is one number of a row, and the arithmetic on them.
 
 The operators are the processor's own. What XLA defines beyond them, such as division by zero, is
 in the rules.
@@ -13,7 +13,7 @@ import numpy as np
 from .._ir._graph import BOOL, Bounds, DType
 from ._interleaving import Line
 
-Operand: TypeAlias = "Scalar | float"
+ExprLike: TypeAlias = "Expr | float"
 POINTER = np.dtype(object)
 
 # For each operator: its instruction on floats, signed and unsigned integers, and on constants.
@@ -70,19 +70,19 @@ class Instructions(Protocol):
     has_fma: bool
     has_mask_registers: bool
 
-    def constant(self, value: object, dtype: DType) -> "Scalar": ...
-    def pure(self, dtype: DType, template: str, *operands: "Scalar") -> "Scalar": ...
+    def constant(self, value: object, dtype: DType) -> "Expr": ...
+    def pure(self, dtype: DType, template: str, *operands: "Expr") -> "Expr": ...
 
 
-class Scalar:
-    """A `varying` scalar has a value in each lane, in one register or several: its `parts`."""
+class Expr:
+    """One number of a row. If it is `varying`, it has a value in each lane of its `registers`."""
 
-    __slots__ = ("bounds", "builder", "const", "dtype", "parts", "scope", "varying")
+    __slots__ = ("bounds", "builder", "const", "dtype", "registers", "scope", "varying")
 
     def __init__(
-        self, builder: Instructions, dtype: DType, parts: list[str], varying: bool, scope: Scope
+        self, builder: Instructions, dtype: DType, registers: list[str], varying: bool, scope: Scope
     ) -> None:
-        self.builder, self.dtype, self.parts = builder, dtype, parts
+        self.builder, self.dtype, self.registers = builder, dtype, registers
         self.varying, self.scope = varying, scope
         self.const: Any = None  # a NumPy scalar, if the value is known
         self.bounds: Bounds | None = None
@@ -90,10 +90,10 @@ class Scalar:
     def __bool__(self) -> bool:
         raise TypeError("a scalar has no value until the code runs")
 
-    def like(self, value: Operand) -> "Scalar":
-        return value if isinstance(value, Scalar) else self.builder.constant(value, self.dtype)
+    def like(self, value: ExprLike) -> "Expr":
+        return value if isinstance(value, Expr) else self.builder.constant(value, self.dtype)
 
-    def _binary(self, symbol: str, operand: Operand) -> "Scalar":
+    def _binary(self, symbol: str, operand: ExprLike) -> "Expr":
         other, entry = self.like(operand), _BINARY[symbol]
         fold = operator.truediv if symbol == "/" and self.dtype.kind == "f" else entry[3]
         if self.const is not None and other.const is not None and fold is not None:
@@ -106,7 +106,7 @@ class Scalar:
         template = f"{entry[_COLUMN[self.dtype.kind]]} {{T}} {{0}}, {{1}}"
         return self.builder.pure(self.dtype, template, self, other)
 
-    def _with_constant(self, symbol: str, other: "Scalar") -> "Scalar | None":
+    def _with_constant(self, symbol: str, other: "Expr") -> "Expr | None":
         if self.dtype.kind == "b":
             if symbol == "^":
                 return None if other.const else self
@@ -117,56 +117,56 @@ class Scalar:
             return other if symbol in "*&" else self
         return None
 
-    def __add__(self, other: Operand) -> "Scalar":
+    def __add__(self, other: ExprLike) -> "Expr":
         return self._binary("+", other)
 
-    def __sub__(self, other: Operand) -> "Scalar":
+    def __sub__(self, other: ExprLike) -> "Expr":
         return self._binary("-", other)
 
-    def __rsub__(self, other: float) -> "Scalar":
+    def __rsub__(self, other: float) -> "Expr":
         return self.like(other) - self
 
-    def __mul__(self, other: Operand) -> "Scalar":
+    def __mul__(self, other: ExprLike) -> "Expr":
         return self._binary("*", other)
 
-    def __truediv__(self, other: Operand) -> "Scalar":
+    def __truediv__(self, other: ExprLike) -> "Expr":
         return self._binary("/", other)
 
-    def __rtruediv__(self, other: float) -> "Scalar":
+    def __rtruediv__(self, other: float) -> "Expr":
         return self.like(other) / self
 
-    def __mod__(self, other: Operand) -> "Scalar":
+    def __mod__(self, other: ExprLike) -> "Expr":
         return self._binary("%", other)
 
-    def __and__(self, other: Operand) -> "Scalar":
+    def __and__(self, other: ExprLike) -> "Expr":
         return self._binary("&", other)
 
-    def __or__(self, other: Operand) -> "Scalar":
+    def __or__(self, other: ExprLike) -> "Expr":
         return self._binary("|", other)
 
-    def __xor__(self, other: Operand) -> "Scalar":
+    def __xor__(self, other: ExprLike) -> "Expr":
         return self._binary("^", other)
 
-    def __lshift__(self, other: Operand) -> "Scalar":
+    def __lshift__(self, other: ExprLike) -> "Expr":
         return self._binary("<<", other)
 
-    def __rshift__(self, other: Operand) -> "Scalar":
+    def __rshift__(self, other: ExprLike) -> "Expr":
         return self._binary(">>", other)
 
-    def __invert__(self) -> "Scalar":
+    def __invert__(self) -> "Expr":
         return self ^ self.builder.constant(~self.dtype.type(0), self.dtype)
 
-    def __neg__(self) -> "Scalar":
+    def __neg__(self) -> "Expr":
         if self.dtype.kind != "f":
             return 0 - self
         if self.const is not None:
             return self.like(-self.const)
         return self.builder.pure(self.dtype, "fneg {T} {0}", self)
 
-    def __abs__(self) -> "Scalar":
+    def __abs__(self) -> "Expr":
         return self.call("fabs") if self.dtype.kind == "f" else (self < 0).select(-self, self)
 
-    def compare(self, direction: str, operand: Operand) -> "Scalar":
+    def compare(self, direction: str, operand: ExprLike) -> "Expr":
         other, entry = self.like(operand), _COMPARISONS[direction]
         if self.const is not None and other.const is not None:
             return self.builder.constant(entry[3](self.const, other.const), BOOL)
@@ -176,28 +176,28 @@ class Scalar:
             test = f"{{r}}.c = {test}\nsext {{F}} {{r}}.c to {{T}}"
         return self.builder.pure(BOOL, test, self, other)
 
-    def __lt__(self, other: Operand) -> "Scalar":
+    def __lt__(self, other: ExprLike) -> "Expr":
         return self.compare("LT", other)
 
-    def __le__(self, other: Operand) -> "Scalar":
+    def __le__(self, other: ExprLike) -> "Expr":
         return self.compare("LE", other)
 
-    def __gt__(self, other: Operand) -> "Scalar":
+    def __gt__(self, other: ExprLike) -> "Expr":
         return self.compare("GT", other)
 
-    def __ge__(self, other: Operand) -> "Scalar":
+    def __ge__(self, other: ExprLike) -> "Expr":
         return self.compare("GE", other)
 
-    def eq(self, other: Operand) -> "Scalar":
+    def eq(self, other: ExprLike) -> "Expr":
         return self.compare("EQ", other)
 
-    def ne(self, other: Operand) -> "Scalar":
+    def ne(self, other: ExprLike) -> "Expr":
         return self.compare("NE", other)
 
-    def select(self, yes: Operand, no: Operand) -> "Scalar":
+    def select(self, yes: ExprLike, no: ExprLike) -> "Expr":
         """Choose by this flag. One of the two must be a scalar, which gives the dtype."""
-        typed = yes if isinstance(yes, Scalar) else no
-        assert isinstance(typed, Scalar)
+        typed = yes if isinstance(yes, Expr) else no
+        assert isinstance(typed, Expr)
         yes, no = typed.like(yes), typed.like(no)
         if self.const is not None or yes is no:
             return yes if self.const else no
@@ -210,13 +210,13 @@ class Scalar:
             )
         return self.builder.pure(yes.dtype, template, self, yes, no)
 
-    def call(self, intrinsic: str, *operands: Operand, more: str = "") -> "Scalar":
+    def call(self, intrinsic: str, *operands: ExprLike, more: str = "") -> "Expr":
         """Apply one of LLVM's intrinsics whose operands and result have this dtype."""
         arguments = ", ".join(f"{{T}} {{{i}}}" for i in range(len(operands) + 1))
         template = f"call {{T}} @llvm.{intrinsic}({arguments}{more})"
         return self.builder.pure(self.dtype, template, self, *map(self.like, operands))
 
-    def mul_add(self, factor: Operand, term: Operand) -> "Scalar":
+    def mul_add(self, factor: ExprLike, term: ExprLike) -> "Expr":
         """`self * factor + term`, rounded once where the processor can do that."""
         factor = self.like(factor)
         exact = any(x.const is not None and x.const in (0, 1) for x in (self, factor))
@@ -224,16 +224,16 @@ class Scalar:
             return self.call("fma", factor, term)
         return self * factor + term
 
-    def min(self, other: Operand) -> "Scalar":
+    def min(self, other: ExprLike) -> "Expr":
         """The smaller one, or `self` if either is NaN."""
         other = self.like(other)
         return (other < self).select(other, self)
 
-    def max(self, other: Operand) -> "Scalar":
+    def max(self, other: ExprLike) -> "Expr":
         other = self.like(other)
         return (other > self).select(other, self)
 
-    def to(self, dtype: DType) -> "Scalar":
+    def to(self, dtype: DType) -> "Expr":
         """Convert the value. A float must be within the range of the integer that it becomes."""
         old, new = self.dtype, dtype
         if old == new:
@@ -257,7 +257,7 @@ class Scalar:
             instruction = ("sext" if old.kind == "i" else "zext") if grows else "trunc"
         return self.builder.pure(new, instruction + " {A} {0} to {T}", self)
 
-    def view(self, dtype: DType | str) -> "Scalar":
+    def view(self, dtype: DType | str) -> "Expr":
         """The same bits as another dtype, or as another kind: "f", "i" or "u"."""
         new = np.dtype(f"{dtype}{self.dtype.itemsize}") if isinstance(dtype, str) else dtype
         if self.const is not None:

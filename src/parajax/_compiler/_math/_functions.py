@@ -7,7 +7,7 @@ import numpy as np
 
 from .._ir._graph import F32, F64
 from .._llvm._builder import Builder, Variable
-from .._llvm._values import Operand, Scalar
+from .._llvm._values import Expr, ExprLike
 from . import _coefficients as fitted
 
 # log(2) and pi / 2 in pieces. Where there is no fused multiplication, all but the last must be so
@@ -20,33 +20,33 @@ _HALF_PI = {
 _LARGEST_ANGLE = 1e5  # beyond it, the pieces above are too coarse, and the C library takes over
 
 
-def _bits(x: Scalar) -> int:
+def _bits(x: Expr) -> int:
     """The bits of the mantissa."""
     return int(np.finfo(x.dtype).nmant)
 
 
-def _bias(x: Scalar) -> int:
+def _bias(x: Expr) -> int:
     return int(np.finfo(x.dtype).maxexp) - 1
 
 
-def is_nan(x: Scalar) -> Scalar:
+def is_nan(x: Expr) -> Expr:
     return x.ne(x)
 
 
-def is_finite(x: Scalar) -> Scalar:
+def is_finite(x: Expr) -> Expr:
     return abs(x) < math.inf
 
 
-def is_negative(x: Scalar) -> Scalar:
+def is_negative(x: Expr) -> Expr:
     """Whether the sign bit is set."""
     return x.view("i") < 0
 
 
-def copysign(size: Scalar, sign: Operand) -> Scalar:
+def copysign(size: Expr, sign: ExprLike) -> Expr:
     return size.call("copysign", sign)
 
 
-def _polynomial(x: Scalar, table: Mapping[int, Sequence[float]]) -> Scalar:
+def _polynomial(x: Expr, table: Mapping[int, Sequence[float]]) -> Expr:
     terms = list(map(x.like, table[x.dtype.itemsize]))
     assert isinstance(x.builder, Builder)
     if x.builder.one_row and len(terms) > 3:
@@ -57,21 +57,21 @@ def _polynomial(x: Scalar, table: Mapping[int, Sequence[float]]) -> Scalar:
     return _horner(x, terms)
 
 
-def _horner(x: Scalar, terms: Sequence[Scalar]) -> Scalar:
+def _horner(x: Expr, terms: Sequence[Expr]) -> Expr:
     *rest, total = terms
     for term in reversed(rest):
         total = total.mul_add(x, term)
     return total
 
 
-def _nearest(x: Scalar, factor: float, offset: int = 0) -> tuple[Scalar, Scalar]:
+def _nearest(x: Expr, factor: float, offset: int = 0) -> tuple[Expr, Expr]:
     """The whole number next to `x * factor`, and an integer whose low bits are it plus `offset`."""
     magic = x.like(1.5 * 2 ** _bits(x) + offset)
     shifted = x.mul_add(factor, magic)
     return shifted - magic, shifted.view("u")
 
 
-def _scale(excess: Scalar, exponent: Scalar) -> Scalar:
+def _scale(excess: Expr, exponent: Expr) -> Expr:
     """`(1 + excess) * 2**n`, where the low bits of `exponent` are `n` plus twice the bias.
 
     It takes two steps, so that it overflows and underflows where it should.
@@ -81,7 +81,7 @@ def _scale(excess: Scalar, exponent: Scalar) -> Scalar:
     return excess.mul_add(first, first) * second
 
 
-def _rarely(flag: Scalar, function: str, operands: Sequence[Scalar], usual: Scalar) -> Scalar:
+def _rarely(flag: Expr, function: str, operands: Sequence[Expr], usual: Expr) -> Expr:
     """`usual`, or in the lanes of `flag` what the C library gives."""
     builder = usual.builder
     assert isinstance(builder, Builder)
@@ -93,13 +93,13 @@ def _rarely(flag: Scalar, function: str, operands: Sequence[Scalar], usual: Scal
     return result.get()
 
 
-def _bounded(x: Scalar, unit: float = math.log(2)) -> Scalar:
+def _bounded(x: Expr, unit: float = math.log(2)) -> Expr:
     """Cut an exponent off well after its power has become zero or infinite."""
     limit = 1.5 * _bias(x) * unit
     return x.max(-limit).min(limit)
 
 
-def _exp_parts(x: Scalar, offset: int, low: Scalar | None = None) -> tuple[Scalar, Scalar]:
+def _exp_parts(x: Expr, offset: int, low: Expr | None = None) -> tuple[Expr, Expr]:
     """`p` and `n + offset` such that `exp(x + low) = (1 + p) * 2**n`, for a bounded `x`."""
     turns, exponent = _nearest(x, 1 / math.log(2), offset)
     for piece in _LOG_2[x.dtype.itemsize]:
@@ -108,79 +108,79 @@ def _exp_parts(x: Scalar, offset: int, low: Scalar | None = None) -> tuple[Scala
     return (x * x).mul_add(_polynomial(x, fitted.EXP), x), exponent
 
 
-def exp(x: Scalar, low: Scalar | None = None) -> Scalar:
+def exp(x: Expr, low: Expr | None = None) -> Expr:
     return _scale(*_exp_parts(_bounded(x), 2 * _bias(x), low))
 
 
-def exp2(x: Scalar) -> Scalar:
+def exp2(x: Expr) -> Expr:
     turns, exponent = _nearest(x := _bounded(x, 1), 1, 2 * _bias(x))
     rest = (x - turns) * math.log(2)
     return _scale((rest * rest).mul_add(_polynomial(rest, fitted.EXP), rest), exponent)
 
 
-def _small_expm1(excess: Scalar, biased: Scalar) -> Scalar:
+def _small_expm1(excess: Expr, biased: Expr) -> Expr:
     """From the parts of an `x` within 50 of zero."""
     scale = (biased << _bits(excess)).view("f")
     return excess.mul_add(scale, scale - 1)
 
 
-def expm1(x: Scalar) -> Scalar:
+def expm1(x: Expr) -> Expr:
     excess, exponent = _exp_parts(_bounded(x.max(-50)), 2 * _bias(x))
     small = _small_expm1(excess, exponent - _bias(x))
     return copysign((x > 50).select(_scale(excess, exponent), small), x)
 
 
-def tanh(x: Scalar) -> Scalar:
+def tanh(x: Expr) -> Expr:
     grown = _small_expm1(*_exp_parts(abs(x).min(20) * 2, _bias(x)))
     return copysign(grown / (grown + 2), x)
 
 
-def logistic(x: Scalar) -> Scalar:
+def logistic(x: Expr) -> Expr:
     return 1 / (exp(-x) + 1)
 
 
-def _log_parts(x: Scalar) -> tuple[Scalar, Scalar]:
+def _log_parts(x: Expr) -> tuple[Expr, Expr]:
     """`f` and `n` such that `x = (1 + f) * 2**n`, with `1 + f` within a factor sqrt(2) of 1."""
     bits = x.view("i")
     exponent = (bits - x.like(math.sqrt(0.5)).view("i")) >> _bits(x)
     return (bits - (exponent << _bits(x))).view("f") - 1, _small_to_float(exponent, x)
 
 
-def _small_to_float(n: Scalar, like: Scalar) -> Scalar:
+def _small_to_float(n: Expr, like: Expr) -> Expr:
     magic = like.like(1.5 * 2 ** _bits(like))  # before AVX-512, 64-bit integers do not convert
     return n.to(like.dtype) if like.dtype == F32 else (n + magic.view("i")).view("f") - magic
 
 
-def _log_near_one(f: Scalar) -> Scalar:
+def _log_near_one(f: Expr) -> Expr:
     s = f / (f + 2)
     z = s * s
     return s.mul_add((z + z).mul_add(_polynomial(z, fitted.LOG), -f), f)
 
 
-def _at_log_edges(x: Scalar, usual: Scalar) -> Scalar:
+def _at_log_edges(x: Expr, usual: Expr) -> Expr:
     tiny = float(np.finfo(x.dtype).tiny)
     edge = (abs(x) < tiny).select(-math.inf, (x < 0).select(math.nan, x))
     return ((x >= tiny) & (x < math.inf)).select(usual, edge)
 
 
-def log(x: Scalar, correction: Scalar | None = None) -> Scalar:
+def log(x: Expr, correction: Expr | None = None) -> Expr:
     f, exponent = _log_parts(x)
     high, low = _LOG_2[x.dtype.itemsize]
     rest = _log_near_one(f) if correction is None else _log_near_one(f) + correction
     return _at_log_edges(x, exponent.mul_add(high, exponent.mul_add(low, rest)))
 
 
-def log2(x: Scalar) -> Scalar:
+def log2(x: Expr) -> Expr:
     f, exponent = _log_parts(x)
     return _at_log_edges(x, _log_near_one(f).mul_add(1 / math.log(2), exponent))
 
 
-def log1p(x: Scalar) -> Scalar:
+def log1p(x: Expr) -> Expr:
     grown = x + 1
     return grown.eq(1).select(x, log(grown, (x - (grown - 1)) / grown))
 
 
-def _quadrant(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+def _quadrant(x: Expr) -> tuple[Expr, Expr, Expr]:
     """The sine and cosine of `x` less its quarter turns, and the number of those."""
     turns, count = _nearest(x, 2 / math.pi)
     wide = x if x.builder.has_fma else x.to(F64)
@@ -192,7 +192,7 @@ def _quadrant(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
     return sine, z.mul_add(_polynomial(z, fitted.COS), 1), count
 
 
-def _wave(x: Scalar, function: str, lead: int) -> Scalar:
+def _wave(x: Expr, function: str, lead: int) -> Expr:
     sine, cosine, count = _quadrant(x)
     odd = (count & 1).ne(0)
     value = odd.select(sine, cosine) if lead else odd.select(cosine, sine)
@@ -200,22 +200,22 @@ def _wave(x: Scalar, function: str, lead: int) -> Scalar:
     return _rarely(abs(x) > _LARGEST_ANGLE, function, [x], (value.view("u") ^ sign).view("f"))
 
 
-def sin(x: Scalar) -> Scalar:
+def sin(x: Expr) -> Expr:
     return _wave(x, "sin", 0)
 
 
-def cos(x: Scalar) -> Scalar:
+def cos(x: Expr) -> Expr:
     return _wave(x, "cos", 1)
 
 
-def tan(x: Scalar) -> Scalar:
+def tan(x: Expr) -> Expr:
     sine, cosine, count = _quadrant(x)
     odd = (count & 1).ne(0)
     usual = odd.select(-cosine, sine) / odd.select(sine, cosine)
     return _rarely(abs(x) > _LARGEST_ANGLE, "tan", [x], usual)
 
 
-def atan2(y: Scalar, x: Scalar) -> Scalar:
+def atan2(y: Expr, x: Expr) -> Expr:
     up, across = abs(y), abs(x)
     steep = up > across
     t = steep.select(across, up) / steep.select(up, across)
@@ -226,11 +226,11 @@ def atan2(y: Scalar, x: Scalar) -> Scalar:
     return copysign(is_negative(x).select(math.pi - angle, angle), y)
 
 
-def atan(x: Scalar) -> Scalar:
+def atan(x: Expr) -> Expr:
     return atan2(x, x.like(1))
 
 
-def _exact_product(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
+def _exact_product(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """A product of doubles, and its rounding error."""
     product = a * b
     if a.builder.has_fma:
@@ -240,12 +240,12 @@ def _exact_product(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
     return product, a1 * b1 - product + a1 * b2 + a2 * b1 + a2 * b2
 
 
-def _exact_sum(large: Scalar, small: Scalar) -> tuple[Scalar, Scalar]:
+def _exact_sum(large: Expr, small: Expr) -> tuple[Expr, Expr]:
     total = large + small
     return total, small - (total - large)
 
 
-def _fine_log(x: Scalar) -> tuple[Scalar, Scalar]:
+def _fine_log(x: Expr) -> tuple[Expr, Expr]:
     """The logarithm of a double, as the sum of two."""
     f, exponent = _log_parts(x)
     divisor, divisor_low = _exact_sum(x.like(2), f)
@@ -262,7 +262,7 @@ def _fine_log(x: Scalar) -> tuple[Scalar, Scalar]:
     return _exact_sum(total, rest + (low * 2 + exponent * _LOG_2[8][1]))
 
 
-def _positive_power(x: Scalar, y: Scalar) -> Scalar:
+def _positive_power(x: Expr, y: Expr) -> Expr:
     if x.dtype == F32:  # a double has the digits that the exponent needs
         f, exponent = _log_parts(x)
         wide = f.to(F64)
@@ -280,7 +280,7 @@ def _positive_power(x: Scalar, y: Scalar) -> Scalar:
     return exp(high, (abs(high) < 1000).select(low, 0))
 
 
-def power(x: Scalar, y: Scalar) -> Scalar:
+def power(x: Expr, y: Expr) -> Expr:
     result = _positive_power(abs(x), y)
     whole = y.call("trunc").eq(y)
     odd = whole & (y * 0.5).call("trunc").ne(y * 0.5)
@@ -289,7 +289,7 @@ def power(x: Scalar, y: Scalar) -> Scalar:
     return (y.eq(0) | x.eq(1) | (x.eq(-1) & abs(y).eq(math.inf))).select(1, result)
 
 
-def fixed_power(x: Scalar, exponent: float) -> Scalar:
+def fixed_power(x: Expr, exponent: float) -> Expr:
     """For a small multiple of a half."""
     count, half = divmod(abs(exponent), 1)
     # With this factor, the power does not underflow where its inverse is finite.
@@ -301,14 +301,14 @@ def fixed_power(x: Scalar, exponent: float) -> Scalar:
     return lift / result if exponent < 0 else result
 
 
-def cbrt(x: Scalar) -> Scalar:
+def cbrt(x: Expr) -> Expr:
     size = abs(x)
     guess = exp(log(size) * (1 / 3))
     better = guess + (size / (guess * guess) - guess) * (1 / 3)
     return (x.ne(0) & is_finite(x)).select(copysign(better, x), x)
 
 
-def erf(x: Scalar) -> Scalar:
+def erf(x: Expr) -> Expr:
     size = abs(x).min(6)
     # As `size + size * p`, the product of a tiny `size` is flushed to zero where it is not fused.
     near = size * (_polynomial(size * size, fitted.ERF) + 1)
@@ -316,7 +316,7 @@ def erf(x: Scalar) -> Scalar:
     return copysign((size < 1).select(near, far), x)
 
 
-def lgamma(x: Scalar) -> Scalar:
+def lgamma(x: Expr) -> Expr:
     """Below 7.5, the recurrence leads to a polynomial around 2. Above, Stirling's formula holds."""
     steps = (x.min(8) - 1.5).call("floor")
     z = x - (steps + 2)
@@ -336,7 +336,7 @@ def lgamma(x: Scalar) -> Scalar:
     return _rarely((x < 0) & ~pole, "lgamma", [x], pole.select(math.inf, usual))
 
 
-def digamma(x: Scalar) -> Scalar:
+def digamma(x: Expr) -> Expr:
     wide = x.to(F64)
     y = (wide < 0).select(1 - wide, wide)
     total = wide.like(0)
@@ -350,7 +350,7 @@ def digamma(x: Scalar) -> Scalar:
     return ((wide <= 0) & ~fraction.ne(0)).select(math.nan, result).to(x.dtype)
 
 
-def remainder(x: Scalar, y: Scalar) -> Scalar:
+def remainder(x: Expr, y: Expr) -> Expr:
     """As C's `fmod`, which is exact."""
     top, bottom = abs(x), abs(y)
     quotient = (top / bottom).call("trunc")
@@ -360,7 +360,7 @@ def remainder(x: Scalar, y: Scalar) -> Scalar:
     return _rarely(~exact, "fmod", [x, y], usual)
 
 
-def next_after(x: Scalar, towards: Scalar) -> Scalar:
+def next_after(x: Expr, towards: Expr) -> Expr:
     bits = x.view("i")
     stepped = (x < towards).eq(x > 0).select(bits + 1, bits - 1).view("f")
     smallest = copysign(bits.like(1).view("f"), towards)

@@ -1,6 +1,6 @@
 """Removing operations, loop state and branch results that nothing needs."""
 
-from .._ir._graph import Op, Region, Value, regrouped
+from .._ir._graph import Op, Region, Value, grouped_by_array
 from .._ir._operations import CONTROL
 
 # Counted from the end, the outputs that hold vectors, whose signs may differ from LAPACK's.
@@ -90,7 +90,7 @@ def skip_unused_vectors(graph: Region) -> Region:
             return op.within(lambda region: region.with_ops(map(marked, region.ops)))
         wanted = op["mode"] != ord("N") and any(
             not used.isdisjoint(parts)
-            for parts in regrouped(op, [*op.inputs, *op.outputs])[_VECTORS[op.name]]
+            for parts in grouped_by_array(op, [*op.inputs, *op.outputs])[_VECTORS[op.name]]
         )
         return op.but(attributes={**op.attributes, "vectors": wanted})
 

@@ -13,7 +13,7 @@ from .._codegen._tensors import Lazy, Stored, Tensor
 from .._ir._bounds import counted_steps
 from .._ir._graph import BOOL, Op, Value, always_fails, is_uneven
 from .._llvm._builder import Variable
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 
 _MOST_VARIABLES = 16  # elements of one array
 _MOST_STATE_VARIABLES = 64  # of all of a loop's state
@@ -23,8 +23,8 @@ def _most_variables(emitter: Emitter) -> int:
     return min(_MOST_VARIABLES, _tensors.most_scalars(emitter.builder))
 
 
-class Cell:
-    """A home for an array that changes: variables if it is small, and else a buffer."""
+class Carried:
+    """A loop-carried variable, or a branch's result: variables if it is small, or else a buffer."""
 
     def __init__(
         self, emitter: Emitter, like: Value, stored: Stored | None = None, *, small: bool = False
@@ -37,7 +37,7 @@ class Cell:
         ]
 
     @classmethod
-    def of(cls, emitter: Emitter, like: Value) -> "Cell":
+    def of(cls, emitter: Emitter, like: Value) -> "Carried":
         return cls(emitter, like, small=like.size <= _most_variables(emitter))
 
     def get(self) -> Tensor:
@@ -49,7 +49,7 @@ class Cell:
     def holds(self, array: Tensor) -> bool:
         return isinstance(array, Stored) and bool(self.stored and self.stored.reads == array.reads)
 
-    def set(self, array: Tensor, mask: Scalar | None = None) -> None:
+    def set(self, array: Tensor, mask: Expr | None = None) -> None:
         mask = mask if self._like.varying else None
         if self.stored is None:
             for variable, value in zip(self._variables, array.elements(), strict=True):
@@ -60,22 +60,22 @@ class Cell:
 
 def assign(
     emitter: Emitter,
-    cells: Sequence[Cell],
+    homes: Sequence[Carried],
     arrays: Sequence[Tensor],
-    masks: Sequence[Scalar | None],
+    masks: Sequence[Expr | None],
 ) -> None:
     """Set all cells at once: no array sees another's new content."""
-    targets = {cell.stored.buffer for cell in cells if cell.stored is not None}
+    targets = {home.stored.buffer for home in homes if home.stored is not None}
     ready = []
-    for cell, array in zip(cells, arrays, strict=True):
-        if cell.stored is None and isinstance(array, Lazy | Stored):
+    for home, array in zip(homes, arrays, strict=True):
+        if home.stored is None and isinstance(array, Lazy | Stored):
             array = emitter.reusable(array)
             array = emitter.registers(array, array.elements())
-        elif not cell.holds(array) and not targets.isdisjoint(array.reads):
+        elif not home.holds(array) and not targets.isdisjoint(array.reads):
             (array,) = emitter.computed([array])
         ready.append(array)
-    for cell, array, mask in zip(cells, ready, masks, strict=True):
-        cell.set(array, mask)
+    for home, array, mask in zip(homes, ready, masks, strict=True):
+        home.set(array, mask)
 
 
 def fail(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
@@ -93,14 +93,14 @@ def fail(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
 
 def case(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     builder, index = emitter.builder, inputs[0].at(())
-    cells, lent = [], {}
+    homes, lent = [], {}
     for output in op.outputs:
         common = output.replaces if output.size > _most_variables(emitter) else None
         if common is None or common in lent or common.varying != output.varying:
-            cells.append(Cell.of(emitter, output))
+            homes.append(Carried.of(emitter, output))
         else:
             lent[common] = emitter.take_over(common, output.varying, captured=True)
-            cells.append(Cell(emitter, output, lent[common]))
+            homes.append(Carried(emitter, output, lent[common]))
     before = {value: emitter.arrays[value] for value in lent}
     last = len(op.regions) - 1
     flags = [~index] if index.dtype.kind == "b" else [index.eq(i) for i in range(last)]
@@ -113,18 +113,18 @@ def case(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
             results = emitter.run(region, [], lent)
             if not always_fails(region):
                 masks = [
-                    emitter.guard(cell.stored)
-                    if cell.stored in lent.values() and cell.stored is not None
+                    emitter.guard(home.stored)
+                    if home.stored in lent.values() and home.stored is not None
                     else (flag if flag.varying and not first else None)
-                    for cell in cells
+                    for home in homes
                 ]
-                assign(emitter, cells, results, masks)
+                assign(emitter, homes, results, masks)
                 first = False
     emitter.arrays.update(before)
-    return [cell.get() for cell in cells]
+    return [home.get() for home in homes]
 
 
-class _Swapped(Cell):
+class _DoubleBuffered(Carried):
     """State that each step writes anew. Two buffers take turns."""
 
     def __init__(self, emitter: Emitter, like: Value) -> None:
@@ -142,7 +142,7 @@ class _Swapped(Cell):
         self.stored = self._side(0)
         return self.stored
 
-    def set(self, array: Tensor, mask: Scalar | None = None) -> None:
+    def set(self, array: Tensor, mask: Expr | None = None) -> None:
         self._side(0).fill(array, mask)
 
     def next(self) -> Stored:
@@ -170,7 +170,7 @@ class Loop:
     def __init__(self, emitter: Emitter, op: Op, used: Sequence[bool], *, take_over: bool) -> None:
         """`used` says which results anything reads. Only those need to outlast a lane's exit."""
         self._emitter, self._op, self._used = emitter, op, used
-        self._cells: list[Cell] = []
+        self._homes: list[Carried] = []
         params = op.regions[1].params
         total, small = 0, set()
         for param in sorted(params, key=lambda x: x.size):
@@ -181,36 +181,36 @@ class Loop:
                 small.add(param)
         for place, param in enumerate(params):
             if param in small:
-                self._cells.append(Cell(emitter, param, small=True))
+                self._homes.append(Carried(emitter, param, small=True))
             elif op.outputs[place].replaces is not None:
                 own = emitter.take_over(op.inputs[place], param.varying) if take_over else None
-                self._cells.append(Cell(emitter, param, own))
+                self._homes.append(Carried(emitter, param, own))
             else:
-                self._cells.append(_Swapped(emitter, param))
+                self._homes.append(_DoubleBuffered(emitter, param))
         # State that is uniform inside the loop varies after it, as lanes leave at different times.
         self._exits = {
-            place: Cell(emitter, output, small=True)
+            place: Carried(emitter, output, small=True)
             for place, (param, output) in enumerate(zip(params, op.outputs, strict=True))
             if used[place] and output.varying and not param.varying
         }
 
-    def start(self, inputs: Sequence[Tensor | None], mask: Scalar | None = None) -> None:
-        for place, (cell, array) in enumerate(zip(self._cells, inputs, strict=True)):
+    def start(self, inputs: Sequence[Tensor | None], mask: Expr | None = None) -> None:
+        for place, (home, array) in enumerate(zip(self._homes, inputs, strict=True)):
             if array is not None:
-                cell.set(self._emitter.reusable(array) if cell.stored is None else array, mask)
+                home.set(self._emitter.reusable(array) if home.stored is None else array, mask)
                 if place in self._exits:
                     self._exits[place].set(array)
 
     def has_taken_over(self, place: int) -> bool:
-        return type(self._cells[place]) is Cell and self._cells[place].stored is not None
+        return type(self._homes[place]) is Carried and self._homes[place].stored is not None
 
-    def run(self, running: Variable | None, goes_on: Callable[[Scalar], Scalar]) -> None:
+    def run(self, running: Variable | None, goes_on: Callable[[Expr], Expr]) -> None:
         """Advance while `goes_on` says so. In an uneven loop, `running` holds its lanes."""
         emitter, builder = self._emitter, self._emitter.builder
         cond, body = self._op.regions
         outer, steps = builder.active, counted_steps(self._op)
         with builder.loop(math.inf if steps is None else steps) as go_on_if:
-            state = [cell.get() for cell in self._cells]
+            state = [home.get() for home in self._homes]
             builder.active = outer if running is None else running.get()
             flag = emitter.run(cond, state)[0].at(())
             if running is not None:
@@ -218,39 +218,39 @@ class Loop:
                 running.set(flag)
             go_on_if(goes_on(flag))
             lent = {}
-            for param, cell, array in zip(body.params, self._cells, state, strict=True):
-                if isinstance(array, Stored) and not isinstance(cell, _Swapped):
+            for param, home, array in zip(body.params, self._homes, state, strict=True):
+                if isinstance(array, Stored) and not isinstance(home, _DoubleBuffered):
                     lent[param] = array
             self._advance(state, emitter.run(body, state, lent), None if running is None else flag)
 
-    def _advance(self, state: list[Tensor], results: list[Tensor], running: Scalar | None) -> None:
+    def _advance(self, state: list[Tensor], results: list[Tensor], running: Expr | None) -> None:
         emitter = self._emitter
         masks = [running if used else None for used in self._used]
         turns: dict[tuple[int, ...], list[tuple[Stored, Tensor]]] = {}
         plain = []
-        for cell, old, new, mask in zip(self._cells, state, results, masks, strict=True):
-            if isinstance(cell, _Swapped):
+        for home, old, new, mask in zip(self._homes, state, results, masks, strict=True):
+            if isinstance(home, _DoubleBuffered):
                 kept = new if mask is None else _chosen(mask, new, old)
-                turns.setdefault(new.shape, []).append((cell.next(), kept))
+                turns.setdefault(new.shape, []).append((home.next(), kept))
             else:
                 plain.append(
-                    (cell, new, mask if cell.stored is None else emitter.guard(cell.stored))
+                    (home, new, mask if home.stored is None else emitter.guard(home.stored))
                 )
         for pairs in turns.values():
             _tensors.store_together([x for x, _ in pairs], [x for _, x in pairs], None)
-        plain += [(cell, results[place], running) for place, cell in self._exits.items()]
+        plain += [(home, results[place], running) for place, home in self._exits.items()]
         assign(emitter, [x[0] for x in plain], [x[1] for x in plain], [x[2] for x in plain])
-        for cell in self._cells:
-            if isinstance(cell, _Swapped):
-                cell.swap()
+        for home in self._homes:
+            if isinstance(home, _DoubleBuffered):
+                home.swap()
 
     def results(self, *, final: bool = True) -> list[Tensor]:
-        cells = [self._exits.get(place, cell) for place, cell in enumerate(self._cells)]
-        return [x.finish() if final and isinstance(x, _Swapped) else x.get() for x in cells]
+        homes = [self._exits.get(place, home) for place, home in enumerate(self._homes)]
+        return [x.finish() if final and isinstance(x, _DoubleBuffered) else x.get() for x in homes]
 
 
-def _chosen(mask: Scalar, new: Tensor, old: Tensor) -> Tensor:
-    def element(position: Position) -> Scalar:
+def _chosen(mask: Expr, new: Tensor, old: Tensor) -> Tensor:
+    def element(position: Position) -> Expr:
         return mask.select(new.at(position), old.at(position))
 
     return Lazy(new.builder, new.shape, new.dtype, True, element, [new, old], 1)

@@ -8,7 +8,7 @@ from .._codegen._index import Index, Position
 from .._codegen._tensors import Lazy, Tensor
 from .._codegen._tiles import Product, Tiling
 from .._ir._graph import Op
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 from ._elementwise import convert
 from ._products import UniformResult, is_short, lazy_sums
 from ._reductions import window_attribute
@@ -39,7 +39,7 @@ def convolution(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     def group(index: Index, count: str) -> Index:
         return _index.divide(builder, index, op.shape[feature] // op[count])[0]
 
-    def factors(position: Position, offset: Position) -> tuple[Scalar, Scalar]:
+    def factors(position: Position, offset: Position) -> tuple[Expr, Expr]:
         *steps, channel = offset
         own = position[feature]
         source = {
@@ -67,9 +67,15 @@ def convolution(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         return [result.finish()]
     if op.shape[feature] == 1 or is_short(product, [x, kernel]):
         return [lazy_sums(emitter, op, product, [x, kernel], frozenset())]
-    stored, side = emitter.stored(output, op.shape), _tiles.tile_side(builder, builder.lanes.parts)
+    stored, side = (
+        emitter.stored(output, op.shape),
+        _tiles.tile_side(builder, builder.lanes.interleave),
+    )
     _tiles.across_rows(
-        product, {feature: min(side, max(8 // builder.lanes.parts, 4))}, output.varying, stored.set
+        product,
+        {feature: min(side, max(8 // builder.lanes.interleave, 4))},
+        output.varying,
+        stored.set,
     )
     return [stored]
 
@@ -87,7 +93,7 @@ def _laid_out(
         length = max((x.shape[axis] - 1) * spacing[axis] + 1, 0)
         low[axis], shape[axis] = before, before + length + after
 
-    def element(at: Position) -> Scalar:
+    def element(at: Position) -> Expr:
         source = tuple(index - start for index, start in zip(at, low, strict=True))
         return padded(x, x.builder.constant(0, x.dtype), source, spacing)
 

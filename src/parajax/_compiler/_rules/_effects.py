@@ -11,19 +11,19 @@ from .._runtime import _callbacks
 def callback(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     """Python sees each active lane's operands. If those are uniform, it sees them once."""
     builder, memory, (done,) = emitter.builder, emitter.memory, op.outputs
-    addresses = builder.allocate(f"[{max(len(inputs), 1)} x ptr]").parts[0]
+    addresses = builder.allocate(f"[{max(len(inputs), 1)} x ptr]").registers[0]
     for i, x in enumerate(inputs):
         copy, place = emitter.stored(x, varying=done.varying), builder.name()
         copy.fill(x)
         builder.do(f"{place} = getelementptr ptr, ptr {addresses}, i64 {i}")
-        builder.do(f"store ptr {copy.buffer.pointer.parts[0]}, ptr {place}")
+        builder.do(f"store ptr {copy.buffer.pointer.registers[0]}, ptr {place}")
     active = builder.bits(builder.active) if done.varying else builder.any(builder.active).to(I64)
     text = _callbacks.description(op["number"], op["operands"])
     described = memory.constant(np.frombuffer(text, np.uint8)).pointer
     call = (
-        f"call i32 @{_callbacks.SYMBOL}(ptr {memory.table_pointer.parts[0]}, "
-        f"ptr {described.parts[0]}, ptr {addresses}, "
-        f"i64 {builder.lanes.total if done.varying else 1}, i64 {active.parts[0]}, ptr %stop)"
+        f"call i32 @{_callbacks.SYMBOL}(ptr {memory.table_pointer.registers[0]}, "
+        f"ptr {described.registers[0]}, ptr {addresses}, "
+        f"i64 {builder.lanes.total if done.varying else 1}, i64 {active.registers[0]}, ptr %stop)"
     )
     builder.definitions[_callbacks.SYMBOL] = (
         f"declare i32 @{_callbacks.SYMBOL}(ptr, ptr, ptr, i64, i64, ptr)"

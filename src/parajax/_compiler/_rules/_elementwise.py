@@ -12,26 +12,26 @@ from .._codegen._index import Position
 from .._codegen._tensors import Tensor
 from .._cost._instructions import per_element
 from .._ir._graph import F64, DType, Op
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 from .._math import _functions
 from . import _halves
 
 
-def add(x: Scalar, y: Scalar) -> Scalar:
+def add(x: Expr, y: Expr) -> Expr:
     return x | y if x.dtype.kind == "b" else x + y
 
 
-def multiply(x: Scalar, y: Scalar) -> Scalar:
+def multiply(x: Expr, y: Expr) -> Expr:
     return x & y if x.dtype.kind == "b" else x * y
 
 
-def _multiply_add(op: Op, x: Scalar, y: Scalar, term: Scalar) -> Scalar:
+def _multiply_add(op: Op, x: Expr, y: Expr, term: Expr) -> Expr:
     x, y = (y, x) if y.const is not None or not y.varying else (x, y)  # negate where it is free
     x, term = -x if op["negated"] == "product" else x, -term if op["negated"] == "term" else term
     return x.mul_add(y, term)
 
 
-def _quotient(x: Scalar, y: Scalar) -> Scalar:
+def _quotient(x: Expr, y: Expr) -> Expr:
     """Of integers, for a divisor that is not zero. The lowest integer over -1 is itself."""
     if x.const is not None and y.const is not None:
         size = abs(int(x.const)) // abs(int(y.const))
@@ -43,20 +43,20 @@ def _quotient(x: Scalar, y: Scalar) -> Scalar:
     return x / y
 
 
-def _divide(x: Scalar, y: Scalar) -> Scalar:
+def _divide(x: Expr, y: Expr) -> Expr:
     if x.dtype.kind != "f":
         return y.eq(0).select(~x.like(0), _quotient(x, y.eq(0).select(1, y)))
     return x / y
 
 
-def _remainder(x: Scalar, y: Scalar) -> Scalar:
+def _remainder(x: Expr, y: Expr) -> Expr:
     if x.dtype.kind == "f":
         return _functions.remainder(x, y)
     return x - _quotient(x, y.eq(0).select(1, y)) * y
 
 
-def _extreme(name: str) -> Callable[[Scalar, Scalar], Scalar]:
-    def rule(x: Scalar, y: Scalar) -> Scalar:
+def _extreme(name: str) -> Callable[[Expr, Expr], Expr]:
+    def rule(x: Expr, y: Expr) -> Expr:
         if x.dtype.kind == "f":
             return x.call(name, y)  # which keeps NaN
         if x.dtype.kind == "b":
@@ -69,7 +69,7 @@ def _extreme(name: str) -> Callable[[Scalar, Scalar], Scalar]:
 _maximum, _minimum = _extreme("maximum"), _extreme("minimum")
 
 
-def _power(x: Scalar, y: Scalar) -> Scalar:
+def _power(x: Expr, y: Expr) -> Expr:
     if x.dtype.kind == "f":
         return _functions.power(x, y)
     result, square = x.like(1), x
@@ -80,8 +80,8 @@ def _power(x: Scalar, y: Scalar) -> Scalar:
     return ((y < 0) & ~unit).select(0, result)
 
 
-def _shift(kind: str, left: bool = False) -> Callable[[Scalar, Scalar], Scalar]:
-    def rule(x: Scalar, y: Scalar) -> Scalar:
+def _shift(kind: str, left: bool = False) -> Callable[[Expr, Expr], Expr]:
+    def rule(x: Expr, y: Expr) -> Expr:
         last, count, value = 8 * x.dtype.itemsize - 1, y.view("u"), x.view(kind)
         safe = count.min(last).view(kind)
         shifted = value << safe if left else value >> safe
@@ -90,13 +90,13 @@ def _shift(kind: str, left: bool = False) -> Callable[[Scalar, Scalar], Scalar]:
     return rule
 
 
-def _sign(x: Scalar) -> Scalar:
+def _sign(x: Expr) -> Expr:
     if x.dtype.kind == "f":
         return (abs(x) > 0).select(_functions.copysign(x.like(1), x), x)
     return x.min(1) if x.dtype.kind == "u" else x.min(1).max(-1)
 
 
-def convert(x: Scalar, dtype: DType) -> Scalar:
+def convert(x: Expr, dtype: DType) -> Expr:
     if x.dtype.kind != "f" or dtype.kind not in "iu":
         return x.to(dtype)
     # Saturate, and make NaN zero.
@@ -109,12 +109,12 @@ def convert(x: Scalar, dtype: DType) -> Scalar:
     return inside.select(inside.select(x, 0).to(dtype), edge)
 
 
-def total_order(x: Scalar) -> Scalar:
+def total_order(x: Expr) -> Expr:
     bits = x.view("i")
     return bits ^ ((bits >> 8 * x.dtype.itemsize - 1).view("u") >> 1).view("i")
 
 
-def _compare(op: Op, x: Scalar, y: Scalar) -> Scalar:
+def _compare(op: Op, x: Expr, y: Expr) -> Expr:
     direction = op["direction"]
     if x.dtype.kind == "b":
         table = {
@@ -131,7 +131,7 @@ def _compare(op: Op, x: Scalar, y: Scalar) -> Scalar:
     return x.compare(direction, y)
 
 
-def _reduce_precision(op: Op, x: Scalar) -> Scalar:
+def _reduce_precision(op: Op, x: Expr) -> Expr:
     info, bits = np.finfo(x.dtype), x.view("u")
     if (dropped := int(info.nmant) - op["mantissa_bits"]) > 0:  # round to nearest, ties to even
         bits = (bits + ((bits >> dropped & 1) + ((1 << dropped - 1) - 1))) >> dropped << dropped
@@ -143,18 +143,18 @@ def _reduce_precision(op: Op, x: Scalar) -> Scalar:
     return _functions.is_nan(x).select(x, result)
 
 
-def _digamma(op: Op, x: Scalar) -> Scalar:
+def _digamma(op: Op, x: Expr) -> Expr:
     """At zero, the routine that newer versions of JAX call is infinite, and XLA's own is NaN."""
     is_routine = op.attributes.get("call_target_name") == "cpu_digamma_ffi"
     return x.eq(0).select(-1 / x, _functions.digamma(x)) if is_routine else _functions.digamma(x)
 
 
-def _intrinsic(name: str, more: str = "") -> Callable[..., Scalar]:
+def _intrinsic(name: str, more: str = "") -> Callable[..., Expr]:
     return lambda x, *others: x.call(name, *others, more=more)
 
 
 # By name: a function of the input scalars.
-PLAIN: dict[str, Callable[..., Scalar]] = {
+PLAIN: dict[str, Callable[..., Expr]] = {
     "abs": lambda x: x if x.dtype.kind == "u" else abs(x),
     "add": add,
     "and": operator.and_,
@@ -192,7 +192,7 @@ PLAIN: dict[str, Callable[..., Scalar]] = {
     "round_nearest_afz": _intrinsic("round"),
     "round_nearest_even": _intrinsic("roundeven"),
     "rsqrt": lambda x: 1 / x.call("sqrt"),
-    "select": Scalar.select,
+    "select": Expr.select,
     "shift_left": _shift("u", left=True),
     "shift_right_arithmetic": _shift("i"),
     "shift_right_logical": _shift("u"),
@@ -206,7 +206,7 @@ PLAIN: dict[str, Callable[..., Scalar]] = {
     "xor": operator.xor,
 }
 # These also read the operation.
-_WITH_OP: dict[str, Callable[..., Scalar]] = {
+_WITH_OP: dict[str, Callable[..., Expr]] = {
     "compare": _compare,
     "convert": lambda op, x: convert(x, op.outputs[0].dtype),
     "digamma": _digamma,
@@ -222,7 +222,7 @@ _WITH_OP: dict[str, Callable[..., Scalar]] = {
 def rule(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     function = PLAIN.get(op.name)
 
-    def element(position: Position) -> Scalar:
+    def element(position: Position) -> Expr:
         scalars = [x.at(position if x.shape else ()) for x in inputs]
         return function(*scalars) if function else _WITH_OP[op.name](op, *scalars)
 
@@ -234,12 +234,12 @@ def bitcast_convert(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tens
     (x,), dtype = inputs, op.outputs[0].dtype
     unsigned = np.dtype(f"u{dtype.itemsize}")
 
-    def split(position: Position) -> Scalar:
+    def split(position: Position) -> Expr:
         whole = x.at(position[:-1]).view("u")
         shift = _index.scalar(emitter.builder, position[-1] * (8 * dtype.itemsize))
         return (whole >> shift.to(whole.dtype)).to(unsigned).view(dtype)
 
-    def join(position: Position) -> Scalar:
+    def join(position: Position) -> Expr:
         pieces = (x.at((*position, i)).view("u").to(unsigned) for i in range(x.shape[-1]))
         shifted = [piece << 8 * x.dtype.itemsize * i for i, piece in enumerate(pieces)]
         return sum(shifted[1:], shifted[0]).view(dtype)

@@ -80,14 +80,14 @@ def butterflies(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     builder, shape, cost = emitter.builder, (before, done, after), 12 * radix
     reads = _tensors.moved(real.strides, [(0, 1), (1, 1), (3, 1)])
     writes = _tensors.moved(outputs[0].strides, [(0, 1), (2, 1), (3, 1)])
-    plan = None
+    vectorized = None
     if not outputs[0].varying:
         times = 2 * radix
-        plan = _vectors.plan(
-            builder, shape, real.dtype, cost, [*reads] * times, [*writes] * times, parts=1
+        vectorized = _vectors.vectorization(
+            builder, shape, real.dtype, cost, [*reads] * times, [*writes] * times, interleave=1
         )
-    if plan is None:
+    if vectorized is None:
         _index.for_each(builder, shape, butterfly)
     else:
-        _vectors.for_each(builder, shape, plan, butterfly, cost, cut=False)
+        _vectors.for_each(builder, shape, vectorized, butterfly, cost, partition=False)
     return list(outputs)

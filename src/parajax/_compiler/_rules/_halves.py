@@ -4,7 +4,7 @@ import numpy as np
 
 from .._ir._graph import F32, U16, DType
 from .._llvm._builder import Builder
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 from .._math import _functions
 
 _F16, _U32 = np.dtype(np.float16), np.dtype(np.uint32)
@@ -13,13 +13,13 @@ _REBIAS = (127 - 15) << 23
 _TINY = 2.0**-14  # the smallest normal float16
 
 
-def _is_native(x: Scalar) -> bool:
+def _is_native(x: Expr) -> bool:
     """Without instructions for it, LLVM would call a library that need not be there."""
     assert isinstance(x.builder, Builder)
     return x.const is not None or x.builder.processor.is_arm or x.builder.processor.has("f16c")
 
 
-def widen(x: Scalar, format_: DType) -> Scalar:
+def widen(x: Expr, format_: DType) -> Expr:
     bits = x.to(_U32)
     if format_ != _F16:
         return (bits << 16).view(F32)
@@ -32,12 +32,12 @@ def widen(x: Scalar, format_: DType) -> Scalar:
     return _functions.copysign((size < 0x400).select(subnormal, usual), (bits << 16).view(F32))
 
 
-def _rounded(bits: Scalar, dropped: int) -> Scalar:
+def _rounded(bits: Expr, dropped: int) -> Expr:
     """To the nearest, and ties to even."""
     return bits + ((bits >> dropped & 1) + ((1 << dropped - 1) - 1)) >> dropped
 
 
-def narrow(x: Scalar, format_: DType) -> Scalar:
+def narrow(x: Expr, format_: DType) -> Expr:
     bits = x.view(_U32)
     if format_ != _F16:
         return _functions.is_nan(x).select(bits >> 16 | 0x40, _rounded(bits, 16)).to(U16)

@@ -9,7 +9,7 @@ from .._codegen._emitter import Emitter, Mutable
 from .._codegen._index import Index, Position
 from .._codegen._tensors import Registers, Stored, Tensor
 from .._ir._graph import BOOL, Op, is_straight
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 
 _MOST_SELECTS = 128  # for an update in registers
 
@@ -27,8 +27,8 @@ def dynamic_slice(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor
     x, *indices = inputs
     starts = _starts(indices, x.shape, op.shape)
     moving = not all(isinstance(start, int) for start in starts)
-    if moving and x.has_seams and not op.outputs[0].varying and x.size <= 3 * op.outputs[0].size:
-        # A loop cannot be cut at a seam that moves, and each lane would have a load of its own.
+    if moving and x.is_piecewise and not op.outputs[0].varying and x.size <= 3 * op.outputs[0].size:
+        # No loop can be partitioned at a point that moves, so each lane would have its own load.
         (x,) = emitter.computed([x])
     cost = 8 if any(map(_index.is_varying, starts)) else 0
     return [emitter.lazy(op, lambda position: x.at(_shifted(position, starts)), [x], cost)]
@@ -86,7 +86,7 @@ class _Windows:
         self._rank = len(op.shapes[0])
         self.inner = [i for i in range(self._rank) if i not in dropped and i not in self._batch]
 
-    def locate(self, position: Position, indices: Tensor) -> tuple[list[Index], dict[int, Scalar]]:
+    def locate(self, position: Position, indices: Tensor) -> tuple[list[Index], dict[int, Expr]]:
         """For an element of the windows, its offsets in the array and its window's starts."""
         outer = [index for axis, index in enumerate(position) if axis not in self.axes]
         offsets: list[Index] = [0] * self._rank
@@ -110,7 +110,7 @@ def gather(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     if any(op.shape[axis] > 1 for axis in windows.axes):
         indices = emitter.reusable(indices)
 
-    def element(position: Position) -> Scalar:
+    def element(position: Position) -> Expr:
         source, starts = windows.locate(position, indices)
         for axis, start in starts.items():
             source[axis] += _index.clamped(start, x.shape[axis] - op["slice_sizes"][axis])
@@ -154,17 +154,17 @@ def scatter(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
             guard = emitter.guard(target)
             target.set(tuple(place), value, fits if guard is None else fits & guard)
 
-    plan = None
+    vectorized = None
     if not unroll and not targets[0].varying and is_straight(op.regions[0]):
         # The elements of one window cannot meet.
         runs = {own: (axis, 1) for axis, own in zip(windows.inner, windows.axes, strict=True)}
         writes = _tensors.moved(targets[0].strides, list(map(runs.get, range(len(shape)))))
         cost, reads = _tensors.joint_cost(updates) + 1, _tensors.joint_strides(updates)
-        plan = _vectors.plan(
+        vectorized = _vectors.vectorization(
             builder, shape, _tensors.widest(updates), cost, reads, writes, along=runs
         )
-    if plan is None:
+    if vectorized is None:
         _index.for_each(builder, shape, write, unroll=unroll)
     else:
-        _vectors.for_each(builder, shape, plan, write, cost, cut=False)
+        _vectors.for_each(builder, shape, vectorized, write, cost, partition=False)
     return list(targets)

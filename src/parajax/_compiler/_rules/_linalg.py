@@ -14,8 +14,8 @@ from .._codegen._index import Index, Position
 from .._codegen._matrices import Loops, Matrix
 from .._codegen._numbers import Number
 from .._codegen._tensors import Lazy, Tensor
-from .._ir._graph import Op, Shape, Value, regrouped
-from .._llvm._values import Scalar
+from .._ir._graph import Op, Shape, Value, grouped_by_array
+from .._llvm._values import Expr
 from .._math import _functions
 
 _MOST_UNROLLED = 300  # multiplications, roughly
@@ -36,7 +36,7 @@ def routine(
 
     def rule(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         builder, stack, sides = emitter.builder, op.shape[:-2], op.shape[-2:]
-        values = regrouped(op, [*op.inputs, *op.outputs])
+        values = grouped_by_array(op, [*op.inputs, *op.outputs])
         count = sum(parts[0] not in op.outputs for parts in values)
         first = values[count]
         work = max(x.size for x in inputs) * min(op.shapes[0][-2:]) * len(first) ** 2
@@ -53,7 +53,7 @@ def routine(
             ]
 
         blanks = (blank(type_.shape, x) for type_, x in zip(op.types, op.outputs, strict=True))
-        sources = regrouped(op, [*inputs, *blanks])
+        sources = grouped_by_array(op, [*inputs, *blanks])
         flip = not unroll and not first[0].varying and by_columns(op)
         order = [*range(len(stack)), len(stack) + 1, len(stack)]
 
@@ -80,7 +80,7 @@ def routine(
     return rule
 
 
-def _report(loops: Loops, info: Matrix, failed: Scalar, column: Index) -> None:
+def _report(loops: Loops, info: Matrix, failed: Expr, column: Index) -> None:
     old = info[()].real
     info[()] = (failed & old.eq(0)).select(loops.number(column + 1, old), old)
 
@@ -173,7 +173,7 @@ def reflect(loops: Loops, a: Matrix, tau: Number, k: Index, c: Matrix, first: In
         loops.over(k + 1, rows)(lambda i: c.__setitem__((i, j), a[i, k].mul_add(weight, c[i, j])))
 
 
-def safe_scale(largest: Scalar) -> Scalar:
+def safe_scale(largest: Expr) -> Expr:
     """A power of two that brings numbers of this size where their squares are safe."""
     step = 2.0 ** (80 if largest.dtype.itemsize == 4 else 600)
     return (largest > math.sqrt(step)).select(

@@ -9,7 +9,7 @@ from .._codegen._tensors import Stored
 from .._codegen._transfer import caller_array
 from .._ir._graph import I32, I64, Value
 from .._ir._program import Program
-from ._map_sums import Total
+from ._map_sums import Reduction
 
 
 def write_one_row(emitter: Emitter, program: Program) -> None:
@@ -17,9 +17,9 @@ def write_one_row(emitter: Emitter, program: Program) -> None:
     rest = run_shared(emitter, program)
     used, outputs = set(rest.captures()), list(enumerate(rest.results, len(params) + 1))
     totals = {
-        place: Total(emitter, value, caller_array(builder, place), by_lane=False)
-        for (place, value), by_row in zip(outputs, program.by_row, strict=True)
-        if not by_row
+        place: Reduction(emitter, value, caller_array(builder, place), by_lane=False)
+        for (place, value), mapped_outputs in zip(outputs, program.mapped_outputs, strict=True)
+        if not mapped_outputs
     }
 
     def row_of(value: Value, place: int, row: Index) -> Stored:

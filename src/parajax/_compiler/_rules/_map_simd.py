@@ -15,14 +15,14 @@ from .._codegen._emitter import Emitter
 from .._codegen._index import Index
 from .._codegen._stripes import anywhere, claim, materialized_together, run_shared
 from .._codegen._tensors import Stored, Tensor
-from .._codegen._transfer import Column, caller_array
+from .._codegen._transfer import Operand, caller_array
 from .._cost._instructions import region_cost
 from .._ir._graph import BOOL, I32, I64, Op, Region, Value
 from .._ir._program import Program
 from .._llvm._builder import Variable
-from .._llvm._values import Scalar
-from ._control import Cell, Loop
-from ._map_sums import ProductTotal, Total, factored
+from .._llvm._values import Expr
+from ._control import Carried, Loop
+from ._map_sums import ProductReduction, Reduction, factored
 
 _REFILL_COST = 250  # instructions, to hand over the rows and for the jumps that are mispredicted
 _ENDLESS = 2**62
@@ -30,13 +30,13 @@ _MOST_INLINE_COLUMNS = 8
 
 
 def write_across_rows(emitter: Emitter, program: Program) -> None:
-    _Rows(emitter, program)
+    _AcrossRows(emitter, program)
 
 
 class _Feed:
     """Hands rows to lanes, and remembers where each lane's results belong."""
 
-    def __init__(self, emitter: Emitter, inputs: list[Column], outputs: list[Column]) -> None:
+    def __init__(self, emitter: Emitter, inputs: list[Operand], outputs: list[Operand]) -> None:
         self._builder = builder = emitter.builder
         self._inputs, self._outputs = inputs, outputs
         self._full = builder.constant((1 << builder.lanes.total) - 1, np.dtype(np.uint64)).view(I64)
@@ -58,7 +58,7 @@ class _Feed:
                 variable.set(value)
 
     @contextlib.contextmanager
-    def _each(self, bits: Scalar) -> Iterator[tuple[Index, Scalar, Callable[[Scalar], None]]]:
+    def _each(self, bits: Expr) -> Iterator[tuple[Index, Expr, Callable[[Expr], None]]]:
         """A loop over the lanes in `bits`, each with its own bit."""
         left = Variable.of(self._builder, bits)
         with self._builder.loop(self._builder.lanes.total) as go_on_if:
@@ -67,7 +67,7 @@ class _Feed:
             lane = rest.call("cttz", more=", i1 true")
             yield _index.within(lane, 0, 63), rest & -rest, go_on_if
 
-    def fill(self) -> Scalar:
+    def fill(self) -> Expr:
         """Give rows to the idle lanes, and return the bits of those that got one."""
         builder, width = self._builder, self._builder.lanes.total
         offset, before = builder.argument("%offset", I64), self.occupied.get()
@@ -96,7 +96,7 @@ class _Feed:
             buffer.touch()
         return self.occupied.get() ^ before
 
-    def empty(self, done: Scalar) -> None:
+    def empty(self, done: Expr) -> None:
         """Write out the rows of the lanes in `done`."""
         builder = self._builder
         together = self._together.get() & done.eq(self._full)
@@ -110,20 +110,20 @@ class _Feed:
         self.occupied.set(self.occupied.get() ^ done)
 
 
-class _Rows:
+class _AcrossRows:
     def __init__(self, emitter: Emitter, program: Program) -> None:
         self._emitter, self._builder = emitter, emitter.builder
         builder, graph = emitter.builder, program.graph
         number, *params = graph.params
         rest = run_shared(emitter, program)
         used, columns = set(rest.captures()), []
-        outlined = sum(program.mapped) + sum(program.by_row) > _MOST_INLINE_COLUMNS
+        outlined = sum(program.mapped) + sum(program.mapped_outputs) > _MOST_INLINE_COLUMNS
         for place, (value, mapped) in enumerate(zip(params, program.mapped, strict=True)):
             if mapped and value in used:
-                columns.append(Column(emitter, value, place, outlined=outlined))
+                columns.append(Operand(emitter, value, place, outlined=outlined))
                 emitter.arrays[value] = columns[-1].stage()
         sinks, ops = self._sinks(program, rest, outlined)
-        self._feed = feed = _Feed(emitter, columns, [x for x in sinks if isinstance(x, Column)])
+        self._feed = feed = _Feed(emitter, columns, [x for x in sinks if isinstance(x, Operand)])
         emitter.arrays[number] = Stored(builder, (), feed.numbers)
 
         needed = [value for values in sinks.values() for value in values]
@@ -137,31 +137,33 @@ class _Rows:
             done, results = compute(fresh)
             arrays = iter(materialized_together(emitter, results))
             for sink, values in sinks.items():
-                if isinstance(sink, Total):
+                if isinstance(sink, Reduction):
                     sink.add([next(arrays) for _ in values], builder.active)
                 else:
                     sink.hold(next(arrays))
             feed.empty(done)
         for sink in sinks:
-            if isinstance(sink, Total):
+            if isinstance(sink, Reduction):
                 sink.finish()
 
     def _sinks(
         self, program: Program, rest: Region, outlined: bool
-    ) -> tuple[dict[Column | Total, list[Value]], list[Op]]:
+    ) -> tuple[dict[Operand | Reduction, list[Value]], list[Op]]:
         """Where each result goes and what it is made from, and the operations that this leaves."""
         emitter, builder = self._emitter, self._builder
         uses = collections.Counter([*rest.results, *(x for op in rest.ops for x in op.uses)])
-        sinks: dict[Column | Total, list[Value]] = {}
+        sinks: dict[Operand | Reduction, list[Value]] = {}
         left_out: set[Op] = set()
-        outputs = zip(rest.results, program.by_row, strict=True)
-        for place, (value, by_row) in enumerate(outputs, len(program.mapped) + 1):
-            if by_row:
-                sinks[Column(emitter, value, place, outlined=outlined)] = [value]
+        outputs = zip(rest.results, program.mapped_outputs, strict=True)
+        for place, (value, mapped_outputs) in enumerate(outputs, len(program.mapped) + 1):
+            if mapped_outputs:
+                sinks[Operand(emitter, value, place, outlined=outlined)] = [value]
             elif (found := factored(value, uses)) is None:
-                sinks[Total(emitter, value, caller_array(builder, place), by_lane=True)] = [value]
+                sinks[Reduction(emitter, value, caller_array(builder, place), by_lane=True)] = [
+                    value
+                ]
             else:
-                total = ProductTotal(emitter, value, caller_array(builder, place), found)
+                total = ProductReduction(emitter, value, caller_array(builder, place), found)
                 sinks[total] = found.ops[0].inputs
                 left_out.update(found.ops)
         return sinks, [op for op in rest.ops if op not in left_out]
@@ -177,15 +179,17 @@ class _Rows:
         )
         later = after.captures()
         own = {x for earlier in before.ops for x in earlier.outputs}
-        kept = {x: Cell.of(emitter, x) for x in dict.fromkeys([*op.captures, *later]) if x in own}
+        kept = {
+            x: Carried.of(emitter, x) for x in dict.fromkeys([*op.captures, *later]) if x in own
+        }
         before.results = [*kept, *op.inputs]
         loop = Loop(emitter, op, [x in later for x in op.outputs], take_over=False)
         # Leave the loop once the steps that idle lanes have wasted would have paid for new rows.
-        price = region_cost(before) + region_cost(after) + _REFILL_COST / builder.lanes.parts
+        price = region_cost(before) + region_cost(after) + _REFILL_COST / builder.lanes.interleave
         step = max(sum(map(region_cost, op.regions)), 1)
         patience = int(min(builder.lanes.total * price / step, _ENDLESS))
 
-        def compute(fresh: Scalar) -> tuple[Scalar, list[Tensor]]:
+        def compute(fresh: Expr) -> tuple[Expr, list[Tensor]]:
             with builder.when(fresh.ne(0)):
                 arrays = materialized_together(emitter, emitter.run(before, []))
                 for cell, array in zip(kept.values(), arrays, strict=False):
@@ -195,7 +199,7 @@ class _Rows:
             running = Variable.of(builder, builder.mask(feed.occupied.get()))
             left = Variable.of(builder, feed.exhausted.get().select(_ENDLESS, fresh.like(patience)))
 
-            def goes_on(lanes: Scalar) -> Scalar:
+            def goes_on(lanes: Expr) -> Expr:
                 count = builder.count(lanes)
                 left.set(rest := left.get() + count - builder.lanes.total)
                 return count.ne(0) & (rest >= 0)
@@ -210,4 +214,4 @@ class _Rows:
 
 
 # From the lanes that have new rows, to those that have finished and their results.
-Compute = Callable[[Scalar], tuple[Scalar, list[Tensor]]]
+Compute = Callable[[Expr], tuple[Expr, list[Tensor]]]

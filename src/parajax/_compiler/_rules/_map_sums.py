@@ -12,7 +12,7 @@ from .._codegen._memory import Buffer, advance
 from .._codegen._tensors import Lazy, Stored, Tensor
 from .._ir._graph import BOOL, F64, Op, Shape, Value
 from .._llvm._builder import Variable
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 from .._math import _functions
 from ._products import Factor, factors_of, uniform_product
 
@@ -25,7 +25,7 @@ def _zeros(like: Tensor) -> Lazy:
     return Lazy(like.builder, like.shape, like.dtype, False, lambda _: zero, [], 0)
 
 
-def _plus(total: State, value: Scalar) -> State:
+def _plus(total: State, value: Expr) -> State:
     """A total of doubles has a second part, which takes what the first has rounded away."""
     (old, *lost), new = total, total[0] + value
     if not lost:
@@ -35,13 +35,13 @@ def _plus(total: State, value: Scalar) -> State:
     return [new, lost[0] + rest]
 
 
-class Total:
+class Reduction:
     """One thread's sum over its rows. With `by_lane`, each lane has a sum of its own.
 
     A sum of floats leaves as two arrays, the second of which has what the first has rounded away.
     """
 
-    def __init__(self, emitter: Emitter, value: Value, pointer: Scalar, *, by_lane: bool) -> None:
+    def __init__(self, emitter: Emitter, value: Value, pointer: Expr, *, by_lane: bool) -> None:
         self._builder = builder = emitter.builder
         size, dtype = value.size, value.dtype
         pointers = [advance(builder, pointer, i * size, dtype.itemsize) for i in range(2)]
@@ -55,7 +55,7 @@ class Total:
         for part in self._parts:
             part.fill(_zeros(part))
 
-    def add(self, arrays: Sequence[Tensor], mask: Scalar) -> None:
+    def add(self, arrays: Sequence[Tensor], mask: Expr) -> None:
         (rows,) = arrays
 
         def step(at: Position) -> None:
@@ -84,11 +84,13 @@ class Total:
                 result.set(at, _functions.is_finite(rounded).select(rest, 0))
 
         writes = [(1,)] * len(self._results)
-        plan = _vectors.plan(builder, first.shape, first.dtype, 8, [(width,)], writes)
-        if plan is None:
+        vectorized = _vectors.vectorization(
+            builder, first.shape, first.dtype, 8, [(width,)], writes
+        )
+        if vectorized is None:
             _index.for_each(builder, first.shape, store)
         else:
-            _vectors.for_each(builder, first.shape, plan, store, 8, cut=False)
+            _vectors.for_each(builder, first.shape, vectorized, store, 8, partition=False)
 
 
 class Factored(NamedTuple):
@@ -114,13 +116,13 @@ def factored(value: Value, uses: dict[Value, int]) -> Factored | None:
     return Factored([dot, move], tuple(next(long) if n > 1 else 0 for n in dot.shape))
 
 
-class ProductTotal(Total):
+class ProductReduction(Reduction):
     """The sum over the lanes is one more axis of a matrix product.
 
     Adding in more precision would cost as much as the product, so it is done only now and then.
     """
 
-    def __init__(self, emitter: Emitter, value: Value, pointer: Scalar, found: Factored) -> None:
+    def __init__(self, emitter: Emitter, value: Value, pointer: Expr, found: Factored) -> None:
         super().__init__(emitter, value, pointer, by_lane=False)
         self._emitter, self._op, self._strides = emitter, found.ops[0], found.strides
         self._recent = emitter.stored(Value(value.shape, value.dtype))
@@ -136,7 +138,7 @@ class ProductTotal(Total):
         self._pass_on()
         super().finish()
 
-    def add(self, arrays: Sequence[Tensor], mask: Scalar) -> None:
+    def add(self, arrays: Sequence[Tensor], mask: Expr) -> None:
         emitter, op, lanes = self._emitter, self._op, self._builder.lanes.total
         factors, inner = factors_of(
             op, [x.reshape(s) for x, s in zip(arrays, op.shapes, strict=True)]
@@ -153,7 +155,7 @@ class ProductTotal(Total):
                 Stored(x.builder, (*x.shape, lanes), buffer), [*places, len(op.shape) + len(inner)]
             )
 
-        def put(at: Position, value: Scalar) -> None:
+        def put(at: Position, value: Expr) -> None:
             flat = sum((i * n for i, n in zip(at, self._strides, strict=True)), 0)
             self._recent.buffer.store(flat, self._recent.buffer.load(flat, settled=False) + value)
 

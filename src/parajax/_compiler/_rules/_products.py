@@ -11,7 +11,7 @@ from .._codegen._tensors import Lazy, Registers, Tensor
 from .._codegen._tiles import Product, Put, Tiling
 from .._codegen._vectors import Strides
 from .._ir._graph import DType, Op, Shape
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 from ._elementwise import convert, multiply
 
 _FIRST_CACHE_BYTES = 32 << 10
@@ -67,7 +67,7 @@ def factors_of(op: Op, inputs: Sequence[Tensor]) -> tuple[list[Factor], Shape]:
 
 
 def _product(factors: Sequence[Factor], shape: Shape, inner: Shape, dtype: DType) -> Product:
-    def pair(position: Position, offset: Position) -> tuple[Scalar, Scalar]:
+    def pair(position: Position, offset: Position) -> tuple[Expr, Expr]:
         indices = (*position, *offset, 0)
         x, y = (convert(x.at(tuple(indices[i] for i in places)), dtype) for x, places in factors)
         return x, y
@@ -125,7 +125,7 @@ def lazy_sums(
     cost, length = 1 + _tensors.joint_cost(inputs), math.prod(product.inner)
     total = cost * min(length, _tensors.MOST_IN_REGISTERS)
 
-    def element(position: Position) -> Scalar:
+    def element(position: Position) -> Expr:
         return product.sums([position], op.outputs[0].varying, cost)[0]
 
     result = emitter.lazy(op, element, inputs, total, strides)
@@ -141,8 +141,8 @@ def _sides(
     builder, own = emitter.builder, [axis for axis in axes if axis is not None]
     for x, axis in zip(factors, axes, strict=True):
         if axis is not None and not x.array.varying and (len(own) == 1 or x.is_large()):
-            return {axis: _tiles.tile_side(builder, builder.lanes.parts)}
-    room = max(builder.processor.registers // (2 * builder.lanes.parts), 4)
+            return {axis: _tiles.tile_side(builder, builder.lanes.interleave)}
+    room = max(builder.processor.registers // (2 * builder.lanes.interleave), 4)
     return dict.fromkeys(own, room) if len(own) == 1 else {own[0]: room // 4, own[1]: 4}
 
 
@@ -151,7 +151,7 @@ class UniformResult:
 
     def __init__(self, emitter: Emitter, op: Op) -> None:
         self._emitter, self._op = emitter, op
-        self._values: dict[Position, Scalar] = {}
+        self._values: dict[Position, Expr] = {}
         self._array: Tensor | None = None
 
     def put_along(self, axis: int | None) -> Put:
@@ -211,8 +211,8 @@ def uniform_product(
         ]
         side = 1 if size == 1 else 4
         strips = _vectors.strips(inner[-1:], width, 4 if size == 1 else 2, 3)
-        plan = _vectors.Plan(range(len(inner) - 1, len(inner)), strips, 0)
-        _tiles.along_sum(_product(factors, shape, inner, dtype), plan, side, put_along(None))
+        vectorized = _vectors.Vectorization(range(len(inner) - 1, len(inner)), strips, 0)
+        _tiles.along_sum(_product(factors, shape, inner, dtype), vectorized, side, put_along(None))
         return
     first, other = factors if place in factors[0].places else factors[::-1]
     second = None if place in other.places else other.own_axis(first, shape)

@@ -8,7 +8,7 @@ from .._codegen._folds import RUN, Merge, State
 from .._codegen._numbers import Number
 from .._cost._instructions import region_cost, running_axis
 from .._ir._graph import F32, F64, Op, simple_reducers
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 from ._elementwise import PLAIN
 from ._extrema import is_arg_extremum
 
@@ -23,7 +23,7 @@ class Reducer(NamedTuple):
     """A fold's first state, and its step. The state may be wider than the results."""
 
     start: State
-    step: Callable[[State, Sequence[Scalar]], State]  # from the elements at one position
+    step: Callable[[State, Sequence[Expr]], State]  # from the elements at one position
     cost: float
     merge: Merge | None  # None if the steps must be taken one after another
 
@@ -56,20 +56,20 @@ def _reducer(emitter: Emitter, op: Op, start: State, length: int) -> Reducer:
         neutral.append(x.like(_NEUTRAL[name]) if name in _NEUTRAL else x)
         rounds |= name in _NEUTRAL and x.dtype.kind == "f" and x.dtype == narrow.dtype
 
-    def each(a: State, b: Sequence[Scalar]) -> State:
+    def each(a: State, b: Sequence[Expr]) -> State:
         """Also for several states in a row."""
         return [
             PLAIN[names[i % len(names)]](x, y) for i, (x, y) in enumerate(zip(a, b, strict=True))
         ]
 
-    def times(a: State, b: Sequence[Scalar]) -> State:
+    def times(a: State, b: Sequence[Expr]) -> State:
         return (Number(*a) * Number(*b)).parts
 
     merge, cost = Merge(neutral, each, rounds), len(names)
     if op.attributes.get("complex") == "multiply":
         merge, cost = Merge([neutral[0], neutral[0].like(0)], times, rounds), 4
 
-    def step(state: State, new: Sequence[Scalar]) -> State:
+    def step(state: State, new: Sequence[Expr]) -> State:
         return merge(state, [x.to(y.dtype) for x, y in zip(new, state, strict=True)])
 
     return Reducer(start, step, cost, merge)
@@ -79,11 +79,11 @@ def _of_region(emitter: Emitter, op: Op, start: State, running: tuple[int, bool]
     """Like XLA, it regroups a running fold, and a reduction that has one result."""
     (region,), merge = op.regions, None
 
-    def step(state: State, new: Sequence[Scalar]) -> State:
+    def step(state: State, new: Sequence[Expr]) -> State:
         backwards = running is not None and running[1]
         return emitter.apply(region, *(*new, *state) if backwards else (*state, *new))
 
-    def in_order(a: State, b: Sequence[Scalar]) -> State:
+    def in_order(a: State, b: Sequence[Expr]) -> State:
         """Of two NaNs, the one that comes first wins."""
         choose = (a[1] <= b[1]).select
         return step(list(map(choose, a, b)), list(map(choose, b, a)))

@@ -46,28 +46,28 @@ def _folded(
 
     builder, rank = emitter.builder, len(op.shape)
     outer, inner = (frozenset(x[own] for x in strides) for own in (slice(rank), slice(rank, None)))
-    plan = None
+    vectorized = None
     in_registers = unroll and (not builder.one_row or all(isinstance(x, Registers) for x in inputs))
     any_order = merge is not None and merge.commutes and op.name != "reduce_window"
     if any_order and not op.outputs[0].varying and not in_registers:
-        plan = _along_the_window(builder, op, window, cost, outer, inner)
+        vectorized = _along_the_window(builder, op, window, cost, outer, inner)
 
     def reduce_at(position: Position) -> State:
         step = functools.partial(take, reducer, position)
-        if plan is not None and merge is not None:
-            found = _folds.across(builder, window, plan, step, cost, merge)
+        if vectorized is not None and merge is not None:
+            found = _folds.across(builder, window, vectorized, step, cost, merge)
             return _narrowed(op, found if start == merge.neutral else merge(start, found))
         varying = op.outputs[0].varying or any(map(_index.is_varying, position))
         found = _folds.fold(builder, window, start, step, cost, varying, merge, unroll=unroll)
         return _narrowed(op, found)
 
-    if count == 1 and plan is None and all(map(is_straight, op.regions)):
+    if count == 1 and vectorized is None and all(map(is_straight, op.regions)):
         total = cost * (length if unroll else 16)
         result = emitter.lazy(op, lambda position: reduce_at(position)[0], inputs, total, outer)
         if isinstance(result, Lazy):  # its inputs' steps are within its own
             result.pending = {reduce_at: total}
         return [result]
-    if op.outputs[0].size <= (1 if plan is None else _MOST_SCALAR_RESULTS):
+    if op.outputs[0].size <= (1 if vectorized is None else _MOST_SCALAR_RESULTS):
         columns = zip(*map(reduce_at, _tensors.positions(op.shape)), strict=True)
         return [
             emitter.registers(x, list(values))
@@ -80,15 +80,15 @@ def _folded(
             result.set(position, value)
 
     across = None
-    if plan is None and not op.outputs[0].varying and all(map(is_straight, op.regions)):
+    if vectorized is None and not op.outputs[0].varying and all(map(is_straight, op.regions)):
         writes = [_vectors.row_major(op.shape)]
-        across = _vectors.plan(
-            builder, op.shape, _tensors.widest(results), cost * length, outer, writes, parts=2
+        across = _vectors.vectorization(
+            builder, op.shape, _tensors.widest(results), cost * length, outer, writes, interleave=2
         )
     if across is None:
         _index.for_each(builder, op.shape, store)
     else:
-        _vectors.for_each(builder, op.shape, across, store, cost * length, cut=False)
+        _vectors.for_each(builder, op.shape, across, store, cost * length, partition=False)
     return list(results)
 
 
@@ -99,13 +99,15 @@ def _along_the_window(
     cost: float,
     outer: frozenset[Strides],
     inner: frozenset[Strides],
-) -> _vectors.Plan | None:
+) -> _vectors.Vectorization | None:
     """The plan for lanes along the window, unless lanes along the output are cheaper."""
     dtype, size, length = op.outputs[0].dtype, op.outputs[0].size, math.prod(window)
-    plan = _vectors.plan(builder, window, dtype, cost, inner, parts=4 if cost <= 40 else 2)
-    other = _vectors.plan(builder, op.shape, dtype, cost, outer)
+    vectorized = _vectors.vectorization(
+        builder, window, dtype, cost, inner, interleave=4 if cost <= 40 else 2
+    )
+    other = _vectors.vectorization(builder, op.shape, dtype, cost, outer)
     rival = length * (other.cost if other else size * (cost + len(inner)))
-    return plan if plan and size * (plan.cost + _MERGING_LANES) < rival else None
+    return vectorized if vectorized and size * (vectorized.cost + _MERGING_LANES) < rival else None
 
 
 def reduce(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
@@ -187,18 +189,18 @@ def _cumulative(
         else:
             span.fold(reducer.start, step, None)
 
-    lines, plan = op.shape[:axis] + op.shape[axis + 1 :], None
+    lines, vectorized = op.shape[:axis] + op.shape[axis + 1 :], None
     if results and not varying and is_straight(op.regions[0]):
         kept = [(i, 1) for i in range(len(op.shape)) if i != axis]
         reads, writes = (
             _tensors.moved(_tensors.joint_strides(x), kept) for x in (sources, results)
         )
         dtype = max((x.dtype for x in reducer.start), key=lambda dtype: dtype.itemsize)
-        plan = _vectors.plan(builder, lines, dtype, cost, reads, writes)
-    if plan is None:
+        vectorized = _vectors.vectorization(builder, lines, dtype, cost, reads, writes)
+    if vectorized is None:
         _index.for_each(builder, lines, line, unroll=unroll)
     else:
-        _vectors.for_each(builder, lines, plan, line, cost, cut=False)
+        _vectors.for_each(builder, lines, vectorized, line, cost, partition=False)
     return [*results] or [
         emitter.registers(x, [values[at][i] for at in _tensors.positions(op.shape)])
         for i, x in enumerate(op.outputs)

@@ -7,7 +7,7 @@ from .._codegen._emitter import Emitter
 from .._codegen._index import Index, Position
 from .._codegen._tensors import Lazy, Tensor
 from .._ir._graph import Op
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 
 _MOST_COPIES = 4
 _WORTH_PACKING = 8
@@ -18,7 +18,7 @@ def constant(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
 
 
 def iota(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-    def element(position: Position) -> Scalar:
+    def element(position: Position) -> Expr:
         return _index.scalar(emitter.builder, position[op["iota_dimension"]]).to(op.types[0].dtype)
 
     return [emitter.lazy(op, element, [])]
@@ -42,7 +42,7 @@ def broadcast_in_dim(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Ten
     runs = {to: (axis, 1) for axis, (to, size) in enumerate(axes) if size != 1}
     strides = _tensors.moved(x.strides, list(map(runs.get, range(len(op.shape)))))
 
-    def element(at: Position) -> Scalar:
+    def element(at: Position) -> Expr:
         return x.at(tuple(0 if size == 1 else at[to] for to, size in axes))
 
     return [emitter.lazy(op, element, [x], 0, strides)]
@@ -64,7 +64,7 @@ def transpose(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
 
 
 def slice_(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-    def element(position: Position) -> Scalar:
+    def element(position: Position) -> Expr:
         axes = zip(position, op["strides"], op["start_indices"], strict=True)
         return inputs[0].at(tuple(index * stride + start for index, stride, start in axes))
 
@@ -73,7 +73,7 @@ def slice_(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
 
 
 def reverse(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-    def element(position: Position) -> Scalar:
+    def element(position: Position) -> Expr:
         axes = enumerate(zip(position, op.shape, strict=True))
         return inputs[0].at(tuple(n - 1 - i if k in op["dimensions"] else i for k, (i, n) in axes))
 
@@ -92,13 +92,13 @@ def concatenate(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     ):
         pieces = [emitter.registers(x, x.elements()) for x in pieces]
     elif len(pieces) > 4 or cost > 8 or copies > _MOST_COPIES:
-        # A loop that cannot be cut at the seams would compute every piece at every position.
+        # A loop that cannot be partitioned would compute every piece at every position.
         whole = emitter.stored(op.outputs[0], op.shape)
         for piece, stop in zip(pieces, stops, strict=True):
             _copy_into(whole, piece, axis, stop - piece.shape[axis])
         return [whole]
 
-    def element(position: Position) -> Scalar:
+    def element(position: Position) -> Expr:
         choices = []
         for piece, stop in zip(pieces, stops, strict=True):
             inside, length = _index.below(builder, position[axis], stop), piece.shape[axis]
@@ -114,7 +114,7 @@ def concatenate(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
 
     result = emitter.lazy(op, element, pieces, 0.5)
     if isinstance(result, _tensors.Lazy):
-        result.copies, result.has_seams = copies, True
+        result.copies, result.is_piecewise = copies, True
     return [result]
 
 
@@ -127,7 +127,7 @@ def _copy_into(whole: _tensors.Stored, piece: Tensor, axis: int, start: int) -> 
 
 def locate_in_padded(
     x: Tensor, position: Position, spacing: tuple[int, ...]
-) -> "tuple[Scalar, Position | None]":
+) -> "tuple[Expr, Position | None]":
     """With `spacing` between the elements of `x`: whether one is at `position`, and which."""
     builder = x.builder
     inside = _index.scalar(builder, 0).eq(0)
@@ -143,7 +143,7 @@ def locate_in_padded(
     return inside, tuple(source)
 
 
-def padded(x: Tensor, filler: Scalar, position: Position, spacing: tuple[int, ...]) -> Scalar:
+def padded(x: Tensor, filler: Expr, position: Position, spacing: tuple[int, ...]) -> Expr:
     inside, source = locate_in_padded(x, position, spacing)
     return filler if source is None else inside.select(x.at(source), filler)
 
@@ -153,10 +153,10 @@ def pad(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     spacing = tuple(gap + 1 for gap in op["interior_padding"])
     x = emitter.reusable(x) if op.outputs[0].size > 1.5 * x.size else x
 
-    def element(position: Position) -> Scalar:
+    def element(position: Position) -> Expr:
         shifted = (i - low for i, low in zip(position, op["edge_padding_low"], strict=True))
         return padded(x, filler, tuple(shifted), spacing)
 
     result = emitter.lazy(op, element, [x], 0.5)
-    result.has_seams = isinstance(result, Lazy)
+    result.is_piecewise = isinstance(result, Lazy)
     return [result]

@@ -13,11 +13,11 @@ from .._codegen._index import Index, Position
 from .._codegen._tensors import Lazy, Tensor
 from .._cost._instructions import SCATTERED, region_cost
 from .._ir._graph import I32, I64, Op, Region, Value, is_straight
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 from ._elementwise import total_order
 from ._networks import Stage, network
 
-Pairs = list[tuple[Scalar, Scalar]]  # of each array, the two elements that may change places
+Pairs = list[tuple[Expr, Expr]]  # of each array, the two elements that may change places
 
 _MOST_UNROLLED = 6  # elements
 
@@ -27,7 +27,7 @@ def sort(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         return _by_keys(emitter, op, inputs)
     count = len(inputs)
 
-    def swaps(pairs: Pairs) -> Scalar:
+    def swaps(pairs: Pairs) -> Expr:
         (swap,) = emitter.apply(op.regions[0], *(x for a, b in pairs[:count] for x in (b, a)))
         if len(pairs) == count:
             return swap
@@ -40,7 +40,7 @@ def sort(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
 
 
 def _positions(emitter: Emitter, op: Op) -> Tensor:
-    def element(at: Position) -> Scalar:
+    def element(at: Position) -> Expr:
         return _index.scalar(emitter.builder, at[op["dimension"]]).to(I32)
 
     return Lazy(emitter.builder, op.shape, I32, False, element, [], 0)
@@ -73,12 +73,12 @@ def _by_keys(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     assert last is not None
     inputs = [emitter.reusable(x, strictly=True) for x in inputs]
 
-    def key(at: Position) -> Scalar:
+    def key(at: Position) -> Expr:
         elements = (x.at(at) for x in inputs for _ in range(2))
         (x,) = emitter.apply(Region(region.params, region.ops, last.inputs[:1]), *elements)
         return total_order(x) if x.dtype.kind == "f" else x
 
-    def swaps(pairs: Pairs) -> Scalar:
+    def swaps(pairs: Pairs) -> Expr:
         (a, b), *places = pairs
         swap = b.compare(last["direction"], a)
         if places and op.attributes.get("is_stable"):
@@ -92,7 +92,7 @@ def _by_keys(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     order = _network(emitter, op, [keys, _positions(emitter, op)], swaps)[1]
 
     def look_up(x: Tensor) -> Tensor:
-        def element(at: Position) -> Scalar:
+        def element(at: Position) -> Expr:
             place = _index.within(order.at(at), 0, op.shape[axis] - 1)
             return x.at((*at[:axis], place, *at[axis + 1 :]))
 
@@ -102,7 +102,7 @@ def _by_keys(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
 
 
 def _network(
-    emitter: Emitter, op: Op, sources: list[Tensor], swaps: Callable[[Pairs], Scalar]
+    emitter: Emitter, op: Op, sources: list[Tensor], swaps: Callable[[Pairs], Expr]
 ) -> list[Tensor]:
     builder, axis = emitter.builder, op["dimension"] % len(op.shape)
     length, unroll = op.shape[axis], sources[0].size <= _MOST_UNROLLED

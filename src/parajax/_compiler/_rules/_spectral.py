@@ -15,7 +15,7 @@ from .._codegen._matrices import Loops, Matrix
 from .._codegen._numbers import Number
 from .._ir._graph import BOOL, Op
 from .._llvm._builder import Variable
-from .._llvm._values import Scalar
+from .._llvm._values import Expr
 from .._math import _functions
 from ._linalg import qr, reflect, safe_scale
 
@@ -24,7 +24,7 @@ Rotation = tuple[Number, Number]  # a cosine and a sine
 _MOST_SWEEPS = 40  # about 10 are needed
 
 
-def _rotate(loops: Loops, flag: Scalar, a: Matrix, p: Index, q: Index, rotation: Rotation) -> None:
+def _rotate(loops: Loops, flag: Expr, a: Matrix, p: Index, q: Index, rotation: Rotation) -> None:
     """Rotate two rows. Other lanes keep their bits, so that a row cannot feel its neighbours."""
     cosine, sine = rotation
 
@@ -45,13 +45,13 @@ def _diagonalizing(a: Matrix, p: Index, q: Index) -> Rotation:
     return Number(cosine), phase * (tangent * cosine)
 
 
-def _scale_row(loops: Loops, flag: Scalar, a: Matrix, i: Index, factor: Number) -> None:
+def _scale_row(loops: Loops, flag: Expr, a: Matrix, i: Index, factor: Number) -> None:
     loops.over(0, a.shape[1])(
         lambda j: a.__setitem__((i, j), (a[i, j] * factor).where(flag, a[i, j]))
     )
 
 
-def _sweep(loops: Loops, a: Matrix, treat: Callable[[Scalar, Index, Index], None]) -> None:
+def _sweep(loops: Loops, a: Matrix, treat: Callable[[Expr, Index, Index], None]) -> None:
     """Treat each pair of rows whose coupling matters, until there is none."""
     builder, size, info = loops.builder, a.shape[0], np.finfo(a.zero.real.dtype)
     sweeps = Variable.of(builder, _index.scalar(builder, 0))
@@ -72,14 +72,14 @@ def _sweep(loops: Loops, a: Matrix, treat: Callable[[Scalar, Index, Index], None
         go_on_if(builder.any(changed.get() & builder.active) & (sweeps.get() < _MOST_SWEEPS))
 
 
-def _largest(loops: Loops, a: Matrix, element: Callable[[Index, Index], Number]) -> Scalar:
-    def row(i: Index, state: list[Scalar]) -> list[Scalar]:
+def _largest(loops: Loops, a: Matrix, element: Callable[[Index, Index], Number]) -> Expr:
+    def row(i: Index, state: list[Expr]) -> list[Expr]:
         return [loops.largest(0, a.shape[1], state[0], lambda j: element(i, j))]
 
     return loops.carry(0, a.shape[0], [a.zero.real], row)[0]
 
 
-def _normalize(loops: Loops, a: Matrix) -> Scalar:
+def _normalize(loops: Loops, a: Matrix) -> Expr:
     """Scale a matrix into a safe range, and return the factor.
 
     That is NaN unless all is finite, and the matrix is then zero.
@@ -116,7 +116,7 @@ def eigh(loops: Loops, op: Op, vectors: Matrix, values: Matrix, info: Matrix, a:
     loops.fill_identity(vectors)
     loops.fill(vectors, lambda i, j: vectors[i, j] * (scale / scale))
 
-    def treat(flag: Scalar, p: Index, q: Index) -> None:
+    def treat(flag: Expr, p: Index, q: Index) -> None:
         rotation = _diagonalizing(a, p, q)
         for matrix in (a, a.H, *wanted):
             _rotate(loops, flag, matrix, p, q, rotation)
@@ -128,7 +128,7 @@ def eigh(loops: Loops, op: Op, vectors: Matrix, values: Matrix, info: Matrix, a:
 
 def _phase_of_determinant(r: Matrix, p: Index, q: Index) -> Number:
     corners = [r[i, j] for i in (p, q) for j in (p, q)]
-    scale = 1 / functools.reduce(Scalar.max, (x.largest() for x in corners))
+    scale = 1 / functools.reduce(Expr.max, (x.largest() for x in corners))
     a, b, c, d = (x * scale for x in corners)
     return (a * d - b * c).polar()[1]
 
@@ -165,7 +165,7 @@ def svd(
     for matrix in (*left, *right):
         loops.fill_identity(matrix)
 
-    def treat(flag: Scalar, p: Index, q: Index) -> None:
+    def treat(flag: Expr, p: Index, q: Index) -> None:
         if r.zero.imag is not None:
             phase = _phase_of_determinant(r, p, q)
             for matrix in (r, *left):

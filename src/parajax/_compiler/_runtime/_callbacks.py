@@ -31,7 +31,7 @@ class Callbacks:
         self.functions, self.key = functions, os.urandom(KEY_BYTES)
         self.x64: bool = jax.config.values["jax_enable_x64"]  # settings belong to a thread
         _living[self.key] = self
-        _entrance()
+        _entry_point()
 
 
 def description(number: int, types: Sequence[Type]) -> bytes:
@@ -39,7 +39,7 @@ def description(number: int, types: Sequence[Type]) -> bytes:
 
 
 @functools.cache
-def _entrance() -> object:
+def _entry_point() -> object:
     pointer, integer = ctypes.c_void_p, ctypes.c_uint64
     parameters = pointer, ctypes.c_char_p, ctypes.POINTER(pointer), integer, integer, pointer
     function = ctypes.CFUNCTYPE(ctypes.c_int32, *parameters)(_call)

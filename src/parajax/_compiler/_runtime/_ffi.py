@@ -1,8 +1,8 @@
 """Calling a kernel from within an XLA program.
 
-All kernels have one FFI target. A program holds its kernel's image, which is a key and the source.
+All kernels have one FFI target. A program holds its kernel's payload: a key and the source.
 XLA does not say when it is done with a program, so code is freed with its `Kernel`, and made again
-from the image should a program still want it.
+from the payload should a program still want it.
 """
 
 import collections
@@ -27,19 +27,19 @@ from ..._base._cpu import usable_cores
 from .._llvm._machine_code import Library
 from .._llvm._target import Processor
 from ._ffi_header import version_if_fitting
-from ._kernel import Kernel, Sink
+from ._kernel import Kernel, Output
 from ._threads import FFI_VERSION, runtime
 
 # The newest minor version of the FFI whose header was read.
 NEWEST_KNOWN = 6
 
 _TARGET = "parajax_kernel"
-_PREFIX = struct.Struct("=qq")  # of an image: its key, and the bytes that follow
+_PREFIX = struct.Struct("=qq")  # of a payload: its key, and the bytes that follow
 # A program that was started just before its function was dropped may still be waiting to run.
 _KEPT_AFTER_USE = 8
 
 _lock = threading.Lock()
-_images: "weakref.WeakKeyDictionary[Kernel, HostArray]" = weakref.WeakKeyDictionary()
+_payloads: "weakref.WeakKeyDictionary[Kernel, HostArray]" = weakref.WeakKeyDictionary()
 _dropped: collections.deque[tuple[object, Library]] = collections.deque()
 _reloaded: dict[int, Library] = {}
 
@@ -55,7 +55,7 @@ def version() -> tuple[int, int] | None:
 def call(
     kernel: Kernel,
     inputs: Sequence[Array],
-    sinks: Sequence[Sink],
+    sinks: Sequence[Output],
     threads: int,
     limits: Array,
     *,
@@ -64,7 +64,7 @@ def call(
     """Like `Kernel.run`, with a flag for a row's error. With `padded`, unused rows are zeros."""
     runtime().start_threads(threads)
     header, types = kernel.buffers(len(inputs), sinks, threads)
-    operands = [_image(kernel), np.frombuffer(header, np.uint32), jnp.asarray(limits, jnp.int32)]
+    operands = [_payload(kernel), np.frombuffer(header, np.uint32), jnp.asarray(limits, jnp.int32)]
     operands += [*inputs, *kernel.data, kernel.table]
     zeros = [jnp.zeros(*type_) for type_ in types[:-1] if padded]
     results = [jax.ShapeDtypeStruct(*type_) for type_ in (*types, ((), np.int32))]
@@ -75,27 +75,27 @@ def call(
     *outputs, _, status = target(*operands, *zeros)
     # With a constant flag, XLA drops its own version of the function before compiling it.
     failed = status != 0 if kernel.can_fail else jnp.array(False)
-    return list(map(Sink.parts, sinks, outputs)), failed
+    return list(map(Output.parts, sinks, outputs)), failed
 
 
 @functools.cache
 def _register() -> None:
-    runtime().load_image = _load_image
+    runtime().load_payload = _load_payload
     handler = jax.ffi.pycapsule(ctypes.c_void_p(runtime().handler))
     jax.ffi.register_ffi_target(_TARGET, handler, platform="cpu")
 
 
-def _image(kernel: Kernel) -> HostArray:
+def _payload(kernel: Kernel) -> HostArray:
     with _lock:
-        if kernel not in _images:
+        if kernel not in _payloads:
             _register()
             _free_dropped()
             content = zlib.compress(json.dumps([kernel.processor, kernel.source]).encode(), 1)
             key = int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
             library = kernel.compile()
             weakref.finalize(kernel, _dropped.append, (_publish(key, library), library))
-            _images[kernel] = np.frombuffer(_PREFIX.pack(key, len(content)) + content, np.uint8)
-        return _images[kernel]
+            _payloads[kernel] = np.frombuffer(_PREFIX.pack(key, len(content)) + content, np.uint8)
+        return _payloads[kernel]
 
 
 def _publish(key: int, library: Library) -> object:
@@ -112,7 +112,7 @@ def _free_dropped() -> None:
             _dropped.append((node, library))
 
 
-def _load_image(address: int) -> bool:
+def _load_payload(address: int) -> bool:
     key, size = _PREFIX.unpack(ctypes.string_at(address, _PREFIX.size))
     with contextlib.suppress(Exception), _lock:  # nothing can be raised through XLA
         if key not in _reloaded:

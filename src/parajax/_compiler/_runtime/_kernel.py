@@ -26,7 +26,7 @@ _BYTE = np.dtype(np.uint8)
 _Limits = ctypes.c_int32 * 5
 
 
-class Sink(NamedTuple):
+class Output(NamedTuple):
     """An output of a kernel: rows, or else their sum."""
 
     shape: Shape
@@ -113,13 +113,13 @@ class Kernel:
     def _code(self) -> int:
         return self.compile().address("enter")
 
-    def buffers(self, inputs: int, sinks: Sequence[Sink], threads: int) -> Buffers:
+    def buffers(self, inputs: int, sinks: Sequence[Output], threads: int) -> Buffers:
         return _buffers(inputs + len(self.data), tuple(sinks), self.scratch_bytes, threads)
 
     def run(
         self,
         inputs: Sequence[HostArray],
-        sinks: Sequence[Sink],
+        sinks: Sequence[Output],
         threads: int,
         limits: Sequence[int],
     ) -> list[HostArray] | None:
@@ -137,7 +137,7 @@ class Kernel:
         succeeded = (
             self._run_aside(call, read, written) if self.calls_back else runtime().run(*call)
         )
-        return list(map(Sink.parts, sinks, written)) if succeeded else None
+        return list(map(Output.parts, sinks, written)) if succeeded else None
 
     def _run_aside(self, call: tuple[int, bytes, bytes, object], *arrays: object) -> bool:
         """In a callback on the main thread, a signal handler's exception would pass for a row's."""
@@ -151,9 +151,9 @@ class Kernel:
 
 
 @functools.lru_cache(256)
-def _buffers(inputs: int, sinks: tuple[Sink, ...], scratch_bytes: int, threads: int) -> Buffers:
+def _buffers(inputs: int, sinks: tuple[Output, ...], scratch_bytes: int, threads: int) -> Buffers:
     types, steps = [], [0] * (inputs + 1)
-    for sink in [*sinks, Sink((scratch_bytes,), _BYTE, False)]:
+    for sink in [*sinks, Output((scratch_bytes,), _BYTE, False)]:
         shape, dtype, mapped = sink
         size = max(sink.terms * math.prod(shape), 1) * dtype.itemsize
         step = ceil_div(size, _APART_BYTES) * _APART_BYTES

@@ -498,7 +498,7 @@ define internal ptr @data(ptr %list, i64 %place) {
   ret ptr %data
 }
 
-; The `XLA_FFI_Handler` of all kernels. Its arguments are the kernel's image, the header, the range,
+; The `XLA_FFI_Handler` of all kernels. Its arguments are the kernel's payload, the header, the range,
 ; the inputs and the table. Its results are the outputs, the scratch memory and the status.
 define ptr @handle(ptr %frame) {
 entry:
@@ -518,13 +518,13 @@ describe:
   ret ptr null
 find:
   %arguments = call ptr @field(ptr %frame, i64 72)
-  %image = call ptr @data(ptr %arguments, i64 0)
-  %key = load i64, ptr %image
+  %payload = call ptr @data(ptr %arguments, i64 0)
+  %key = load i64, ptr %payload
   %node = call ptr @open(i64 %key)
   %missing = icmp eq ptr %node, null
   br i1 %missing, label %reload, label %found
 reload:
-  %loaded = call i32 @parajax_load_image(ptr %image)
+  %loaded = call i32 @parajax_load_payload(ptr %payload)
   %worked = icmp eq i32 %loaded, 1
   br i1 %worked, label %find, label %fail
 fail:
@@ -574,4 +574,4 @@ declare i32 @parajax_acquire_lock_timed(ptr, i64, i32)
 declare ptr @parajax_release_gil()
 declare void @parajax_take_gil(ptr)
 declare i32 @parajax_check_signals()
-declare i32 @parajax_load_image(ptr)
+declare i32 @parajax_load_payload(ptr)

@@ -50,11 +50,11 @@ def runtime() -> "Runtime":
 
 
 class Runtime:
-    """One for each process. It calls `load_image` if XLA wants a kernel that is not in memory."""
+    """One for each process. It calls `load_payload` if XLA wants a kernel that is not in memory."""
 
     def __init__(self) -> None:
-        self.load_image: Callable[[int], bool] = lambda address: False
-        self._load = ctypes.CFUNCTYPE(ctypes.c_int32, _Pointer)(lambda x: self.load_image(x))
+        self.load_payload: Callable[[int], bool] = lambda address: False
+        self._load = ctypes.CFUNCTYPE(ctypes.c_int32, _Pointer)(lambda x: self.load_payload(x))
         self._library = _library(self._load)
         # Workers may outlast the interpreter's modules.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
@@ -113,10 +113,10 @@ class Runtime:
         return not self._run_on_main(kernel, buffers, header, limits)
 
 
-def _library(load_image: Any) -> _machine_code.Library:
+def _library(load_payload: Any) -> _machine_code.Library:
     """It calls Python's functions by name, so that its code can serve the next process too."""
     functions = {ours: getattr(ctypes.pythonapi, theirs) for ours, theirs in _LENT.items()}
-    for name, function in {**functions, "load_image": load_image}.items():
+    for name, function in {**functions, "load_payload": load_payload}.items():
         _machine_code.provide(f"parajax_{name}", ctypes.cast(function, _Pointer).value or 0)
     source, processor = _source(), _target.host()
     memo = Memo(source, processor)

@@ -43,7 +43,7 @@ def test_random_programs(program_seed, engines, one_program):
 def test_a_kernel_goes_on_after_each_poll(seed, engines, one_program, monkeypatch):
     """Every loop polls and finds its word set, and what it then calls lets it go on."""
     monkeypatch.setattr(_builder, "_MOST_BETWEEN_POLLS", 0)
-    monkeypatch.setattr(_builder, "_POLL", "or i32 1, 0")
+    monkeypatch.setattr(_builder, "POLL", "or i32 1, 0")
     monkeypatch.setattr(_source, "ATTEND", "sched_yield")
     for engine in engines:
         assert check(random_program(seed), engine) is None

@@ -14,7 +14,7 @@ from ._cost._widths import Widths, scratch_budget
 from ._frontend._stablehlo import StableHlo, lower
 from ._ir._program import Program
 from ._llvm import _target
-from ._llvm._builder import ONE_ROW, Lanes
+from ._llvm._lines import ONE_ROW, Lanes
 from ._pipeline import across_rows, read_program
 from ._runtime import _ffi
 from ._runtime._cache import Memo

@@ -4,7 +4,9 @@ from ._codegen._emitter import Emitter
 from ._codegen._memory import Memory
 from ._codegen._transfer import caller_array
 from ._ir._program import Program
-from ._llvm._builder import Builder, Lanes
+from ._llvm._builder import Builder
+from ._llvm._lines import Lanes
+from ._llvm._outlining import function_text
 from ._llvm._target import Processor
 from ._rules import RULES
 from ._rules._map_row import write_one_row
@@ -16,10 +18,10 @@ from ._runtime._threads import ATTEND
 # The buffers are the inputs, the table of constants, the outputs and the scratch memory. The
 # result is 1 if a row has an error, and 2 if the call was ended. The kernel polls the 32-bit number
 # at `%stop`, and calls `@attend` if that is set.
-SIGNATURE = (
-    "ptr %buffers, ptr %cursor, ptr %stop, i64 %stride, i64 %stripe, i64 %end, i64 %offset, "
-    "i1 %packed"
+_PARAMETERS = (
+    "ptr %buffers, ptr %cursor, i64 %stride, i64 %stripe, i64 %end, i64 %offset, i1 %packed"
 )
+SIGNATURE = _PARAMETERS.replace("ptr %cursor,", "ptr %cursor, ptr %stop,")
 _MANY_ARRAYS = 64  # inputs and outputs, from which on the time to compile matters most
 
 
@@ -36,8 +38,7 @@ def write_code(program: Program, processor: Processor, lanes: Lanes) -> Code:
         op.name == "while" for op in program.graph.walk()
     )
     (write_one_row if builder.one_row else write_across_rows)(Emitter(memory, RULES), program)
-    head = f"define internal i32 @rows({SIGNATURE}) noinline #0"
-    function = f"{head} {{\nentry:\n{builder.body()}\nret i32 0\n}}"
+    function = "define internal i32 @rows" + function_text([_PARAMETERS], builder.root, {})
     width = 8 * processor.vector_bytes
     attributes = f'nounwind "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}"'
     lines = [function, *builder.definitions.values(), _entry_point(processor)]
@@ -49,7 +50,7 @@ def _entry_point(processor: Processor) -> str:
     """`@enter` flushes subnormal numbers to zero, as XLA's threads do. `@attend` pauses that."""
     return f"""
 define i32 @enter({SIGNATURE}) noinline #0 {{
-{_in_mode(processor, f"@rows({SIGNATURE})", flush=True)}
+{_in_mode(processor, f"@rows(ptr %stop, {_PARAMETERS})", flush=True)}
 }}
 declare i32 @{ATTEND}(ptr)
 define internal i32 @attend(ptr %stop) cold noinline #0 {{

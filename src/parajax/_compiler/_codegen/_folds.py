@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from .._ir._graph import Shape
-from .._llvm._builder import Builder, Lanes, Variable
+from .._llvm._builder import Builder, Variable
+from .._llvm._lines import Lanes
 from .._llvm._values import Expr
 from . import _index, _tensors, _vectors
 from ._index import Index, Position

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._ir._graph import BOOL, I32, DType, UnsupportedError
-from .._llvm._builder import Builder
+from .._llvm._builder import Builder, Instruction
 from .._llvm._values import POINTER, Expr
 from . import _index, _patterns, _tables
 from ._index import Affine, Index
@@ -67,28 +67,27 @@ class Buffer:
         type_ = builder.type(self._stored, varying)
         align = f"align {self.dtype.itemsize}"
 
-        def text(name: str, register: int) -> str:
+        def instruction(register: int) -> Instruction:
             if pattern is not None:
-                grid = (
-                    None if pattern.terms or self.size > _SMALL else (-pattern.constant, self.size)
-                )
-                return _patterns.load(
-                    builder, pointer, self._stored, pattern.offsets, grid, name, register
-                )
+                is_small = not pattern.terms and self.size <= _SMALL
+                grid = (-pattern.constant, self.size) if is_small else None
+                template = _patterns.load(builder, self._stored, pattern.offsets, grid, register)
+                return template, pointer.atom
             if is_table and offsets is not None:
-                own = offsets.registers[register]
-                return _tables.look_up(builder, pointer, self.size, self.dtype, own, name)
-            at = self._at(name, register, pointer, offsets)
+                template = _tables.look_up(builder, self.size, self.dtype)
+                return template, pointer.atom, offsets.registers[register]
+            at, *operands = self._at(register, pointer, offsets)
             if offsets is None:
-                return f"{at}\nload {type_}, ptr {name}.p, {align}"
-            return (
-                f"{at}\ncall {type_} @llvm.masked.gather({builder.vector('ptr')} {name}.p, "
-                f"i32 1, {builder.vector('i1')} splat (i1 true), {type_} poison)"
+                return f"{{r}}.p = {at}\nload {type_}, ptr {{r}}.p, {align}", *operands
+            gather = (
+                f"call {type_} @llvm.masked.gather({builder.vector('ptr')} {{r}}.p, i32 1, "
+                f"{builder.vector('i1')} splat (i1 true), {type_} poison)"
             )
+            return f"{{r}}.p = {at}\n{gather}", *operands
 
         needed = [x.scope for x in (pointer, offsets) if x is not None]
         scope = builder.outermost(self.written_in, *needed) if settled else None
-        value = builder.write(self._stored, varying, text, scope).to(self.dtype)
+        value = builder.write(self._stored, varying, instruction, scope).to(self.dtype)
         if settled:
             builder.known[key] = value
         return value
@@ -114,16 +113,16 @@ class Buffer:
         # LLVM would make a select and a store into AVX's masked store, which is slow on AMD.
         store = "store volatile" if self.varying and not builder.has_mask_registers else "store"
         for register, content in enumerate(value.registers):
-            name = builder.name()
-            builder.do(self._at(name, register, pointer, offsets))
+            addresses = "ptr" if offsets is None else builder.vector("ptr")
+            at = builder.define(addresses, *self._at(register, pointer, offsets))
             if offsets is None:
-                builder.do(f"{store} {type_} {content}, ptr {name}.p, align {self.dtype.itemsize}")
+                builder.do(
+                    f"{store} {type_} {{0}}, ptr {{1}}, align {self.dtype.itemsize}", content, at
+                )
                 continue
             flags = builder.flags(builder.constant(True, BOOL) if mask is None else mask, register)
-            builder.do(
-                f"call void @llvm.masked.scatter({type_} {content}, {builder.vector('ptr')} "
-                f"{name}.p, i32 1, {builder.vector('i1')} {flags})"
-            )
+            operands = f"{type_} {{0}}, {addresses} {{1}}, i32 1, {builder.vector('i1')} {{2}}"
+            builder.do(f"call void @llvm.masked.scatter({operands})", content, at, flags)
         self.touch()
 
     def _pattern(self, index: Index) -> Affine | None:
@@ -143,13 +142,17 @@ class Buffer:
         offsets = offsets + builder.lane_numbers() if self.varying else offsets
         return advance(builder, self.pointer, index - own, step), offsets
 
-    def _at(self, name: str, register: int, pointer: Expr, offsets: Expr | None) -> str:
+    def _at(self, register: int, pointer: Expr, offsets: Expr | None) -> Instruction:
+        """The address of one register's elements, or with `offsets` of each of them."""
         builder = self._builder
-        offset = f"i64 {register * builder.lanes.width}"
-        if offsets is not None:
-            offset = f"{builder.type(I32, True)} {offsets.registers[register]}"
-        element = builder.type(self._stored)
-        return f"{name}.p = getelementptr {element}, ptr {pointer.registers[0]}, {offset}"
+        start = f"getelementptr {builder.type(self._stored)}, ptr {{0}}"
+        if offsets is None:
+            return f"{start}, i64 {register * builder.lanes.width}", pointer.atom
+        return (
+            f"{start}, {builder.type(I32, True)} {{1}}",
+            pointer.atom,
+            offsets.registers[register],
+        )
 
     def by_lane(self) -> "Buffer":
         """The same memory as uniform elements: that of `lane` is at `index * lanes + lane`."""
@@ -175,7 +178,7 @@ class Memory:
             offset = self._free[length].pop()
         else:
             offset, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + length
-        buffer = Buffer(builder, self._pointer(self._scratch, offset), size, dtype, varying)
+        buffer = Buffer(builder, builder.address(self._scratch, offset), size, dtype, varying)
         buffer.extents.append((offset, length))
         return buffer
 
@@ -187,10 +190,6 @@ class Memory:
     def constant(self, content: ArrayLike) -> Buffer:
         data = np.asarray(content)
         self.table += bytes(-len(self.table) % ALIGNMENT)
-        pointer = self._pointer(self.table_pointer, len(self.table))
+        pointer = self.builder.address(self.table_pointer, len(self.table))
         self.table += data.tobytes()
         return Buffer(self.builder, pointer, data.size, data.dtype, False)
-
-    def _pointer(self, base: Expr, offset: int) -> Expr:
-        text = f"getelementptr i8, ptr {base.registers[0]}, i64 {offset}"
-        return self.builder.write(POINTER, False, lambda *_: text, self.builder.root)

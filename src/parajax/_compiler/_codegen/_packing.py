@@ -2,7 +2,8 @@
 
 import math
 
-from .._llvm._values import Expr, Scope
+from .._llvm._lines import Scope
+from .._llvm._values import Expr
 from . import _index, _tensors
 from ._index import Index, Position
 from ._memory import Memory

@@ -49,27 +49,16 @@ def _shuffle(type_: str, a: str, b: str, picks: Sequence[int | str]) -> str:
 
 
 def load(
-    builder: Builder,
-    pointer: Expr,
-    dtype: DType,
-    offsets: Sequence[int],
-    grid: _Span | None,
-    name: str,
-    register: int,
+    builder: Builder, dtype: DType, offsets: Sequence[int], grid: _Span | None, register: int
 ) -> str:
-    """The text for one register. Lanes that are not live get zero."""
-    return load_register(builder, pointer, dtype, _live(builder, offsets, register), grid, name)
+    """The template for one register, whose operand is the pointer. Lanes not live get zero."""
+    return load_register(builder, dtype, _live(builder, offsets, register), grid, "{r}")
 
 
 def load_register(
-    builder: Builder,
-    pointer: Expr,
-    dtype: DType,
-    own: Sequence[int],
-    grid: _Span | None,
-    name: str,
+    builder: Builder, dtype: DType, own: Sequence[int], grid: _Span | None, name: str
 ) -> str:
-    """The text for a register whose first lanes come from the offsets `own`."""
+    """The template for a register whose first lanes come from the offsets `own`."""
     width, element, whole = builder.lanes.width, builder.type(dtype), builder.type(dtype, True)
     lines: list[str] = []
 
@@ -78,7 +67,7 @@ def load_register(
         return f"{name}.{len(lines) - 1}"
 
     def read(first: int, type_: str) -> str:
-        at = add(f"getelementptr {element}, ptr {pointer.registers[0]}, i64 {first}")
+        at = add(f"getelementptr {element}, ptr {{0}}, i64 {first}")
         return add(f"load {type_}, ptr {at}, align {dtype.itemsize}")
 
     runs, value = spans(own, width, grid), "zeroinitializer"
@@ -109,11 +98,11 @@ def store(
         starts = [i for i, x in enumerate(own) if not i or x != own[i - 1] + 1]
         runs = zip(starts, [*starts[1:], len(own)], strict=True)
         for start, length in (piece for a, b in runs for piece in _pieces(a, b - a)):
-            name, picks = builder.name(), range(start, start + length)
+            piece, picks = f"<{length} x {element}>", range(start, start + length)
+            picked = builder.define(piece, _shuffle(whole, "{0}", "poison", picks), content)
+            at = builder.define(
+                "ptr", f"getelementptr {element}, ptr {{0}}, i64 {own[start]}", pointer.atom
+            )
             builder.do(
-                f"{name} = {_shuffle(whole, content, 'poison', picks)}\n"
-                f"{name}.p = getelementptr {element}, ptr {pointer.registers[0]}, "
-                f"i64 {own[start]}\n"
-                f"{instruction} <{length} x {element}> {name}, ptr {name}.p, "
-                f"align {value.dtype.itemsize}"
+                f"{instruction} {piece} {{0}}, ptr {{1}}, align {value.dtype.itemsize}", picked, at
             )

@@ -22,7 +22,7 @@ def anywhere(row: Expr) -> Index:
 def claim(builder: Builder) -> tuple[Expr, Expr, Expr]:
     """Take a stripe of rows. Gives its start, its stop, and how far on from them results belong."""
     stride, stripe, end = (builder.argument(f"%{x}", I64) for x in ("stride", "stripe", "end"))
-    start = builder.write(I64, False, lambda *_: "atomicrmw add ptr %cursor, i64 %stride monotonic")
+    start = builder.uniform(I64, "atomicrmw add ptr %cursor, i64 %stride monotonic")
     packed = builder.argument("%packed", BOOL)  # or else each result is at its row's place
     return (
         start.min(end),

@@ -5,7 +5,6 @@ A processor's own gather takes a cycle or more for each lane.
 
 from .._ir._graph import I32, DType
 from .._llvm._builder import Builder
-from .._llvm._values import Expr
 from . import _patterns
 
 _MOST_REGISTERS = 8
@@ -24,8 +23,12 @@ def suits(builder: Builder, size: int, dtype: DType) -> bool:
     )
 
 
-def look_up(builder: Builder, table: Expr, size: int, dtype: DType, index: str, name: str) -> str:
-    """The text for one register. A permutation reads only the low bits of its `index`."""
+def look_up(builder: Builder, size: int, dtype: DType) -> str:
+    """The template for one register, whose operands are the table and the indices.
+
+    A permutation reads only the low bits of an index.
+    """
+    name, index = "{r}", "{1}"
     width, type_, indices = (
         builder.lanes.width,
         builder.type(dtype, True),
@@ -41,7 +44,7 @@ def look_up(builder: Builder, table: Expr, size: int, dtype: DType, index: str, 
     found = ""
     for start in range(0, size, width):
         own = range(start, min(start + width, size))
-        entries = add(_patterns.load_register(builder, table, dtype, own, None, f"{name}.t{start}"))
+        entries = add(_patterns.load_register(builder, dtype, own, None, f"{name}.t{start}"))
         permute = _PERMUTES[width][dtype.kind != "f"]
         picked = add(f"call {type_} @llvm.x86.{permute}({type_} {entries}, {indices} {index})")
         if start:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from .._ir._graph import Data, DType, Shape, squeezed
 from .._llvm._builder import Builder
+from .._llvm._outlining import outlined
 from .._llvm._values import Expr
 from . import _index, _vectors
 from ._index import Index, Position
@@ -114,7 +115,7 @@ def store_together(targets: Sequence[Stored], sources: Sequence[Tensor], mask: E
 
     builder = sources[0].builder
     if builder.compact and sources[0].size > 1:
-        with builder.outlined():
+        with outlined(builder):
             for_each(sources, targets, store)
         return
     short = sources[0].size * (cost + 2) <= 32 and sources[0].size <= most_scalars(builder)

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._ir._graph import BOOL, I64, DType, Value
-from .._llvm._builder import Builder, function_text
+from .._llvm._builder import Builder
+from .._llvm._lines import Atom, Name
+from .._llvm._outlining import call, function_text
 from .._llvm._values import POINTER, Expr
 from . import _index
 from ._emitter import Emitter
@@ -57,19 +59,18 @@ class Operand:
             _Copier(own, outside, inside, size, dtype).copy(
                 first, None if lane is None else which, inward
             )
-            text = function_text(
-                ["ptr %outside", "ptr %inside", "i64 %row", "i64 %lane"], own.body()
-            )
+            params = ["ptr %outside", "ptr %inside", "i64 %row", "i64 %lane"]
+            text = function_text(params, own.root, {})
             builder.definitions[name] = f"define internal i32 @{name}{text}"
         numbers = (_index.scalar(builder, x) for x in (row, lane or 0))
-        builder.call(
-            name, [f"{builder.type(x.dtype)} {x.registers[0]}" for x in (*pointers, *numbers)]
-        )
+        call(builder, name, [(builder.type(x.dtype), x.atom) for x in (*pointers, *numbers)])
 
 
 def caller_array(builder: Builder, place: int) -> Expr:
     """The address of one of the call's buffers."""
-    buffers = Buffer(builder, builder.argument("%buffers", POINTER), 0, POINTER, False)
+    buffers = Buffer(
+        builder, Expr(builder, POINTER, ["%buffers"], False, builder.root), 0, POINTER, False
+    )
     return buffers.load(place, settled=False)
 
 
@@ -125,10 +126,10 @@ class _Copier:
             outside = self._pointer, (first + register * count) * self._size + start, self._size
             inside = self._inside, start * lanes.total + register * count, lanes.total
             sources, targets = (
-                [advance(builder, base, at + i * step, itemsize).registers[0] for i in range(count)]
+                [advance(builder, base, at + i * step, itemsize) for i in range(count)]
                 for base, at, step in ((outside, inside) if inward else (inside, outside))
             )
-            lines = [self._write(f"load {type_}, ptr {x}, align {itemsize}") for x in sources]
+            lines = [self._load(type_, x) for x in sources]
             for bit in (1 << k for k in range(count.bit_length() - 1)):
                 low = [j + (count - bit if j & bit else 0) for j in range(count)]
                 picks = low, [j + bit for j in low]
@@ -137,7 +138,7 @@ class _Copier:
                     for i in range(count)
                 ]
             for line, target in zip(lines, targets, strict=True):
-                builder.do(f"store {type_} {line}, ptr {target}, align {itemsize}")
+                self._store(type_, line, target)
 
         _index.repeat(builder, 0, -(-self._size // count), square)
 
@@ -145,9 +146,8 @@ class _Copier:
         builder, size, lanes = self._builder, self._size, self._builder.lanes
         count, element = lanes.width, builder.type(self._dtype)
         one, whole = builder.vector(element), f"<{count * size} x {element}>"
-        align = f"align {self._dtype.itemsize}"
         for register in range(lanes.interleave):
-            rows = self._row(first + register * count).registers[0]
+            rows = self._row(first + register * count)
             places = [
                 advance(
                     builder,
@@ -158,28 +158,31 @@ class _Copier:
                 for j in range(size)
             ]
             if inward:
-                loaded = self._write(f"load {whole}, ptr {rows}, {align}")
+                loaded = self._load(whole, rows)
                 for j, place in enumerate(places):
                     column = self._shuffle(whole, loaded, loaded, range(j, count * size, size))
-                    builder.do(f"store {one} {column}, ptr {place.registers[0]}, {align}")
+                    self._store(one, column, place)
                 continue
-            merged = "poison"
+            merged: Atom = "poison"
             for j, place in enumerate(places):
-                column = self._write(f"load {one}, ptr {place.registers[0]}, {align}")
+                column = self._load(one, place)
                 column = self._shuffle(
                     one, column, column, [i // size for i in range(count * size)]
                 )
                 picks = [i + count * size * (i % size == j) for i in range(count * size)]
                 merged = self._shuffle(whole, merged, column, picks)
-            builder.do(f"store {whole} {merged}, ptr {rows}, {align}")
+            self._store(whole, merged, rows)
 
-    def _write(self, instruction: str) -> str:
-        name = self._builder.name()
-        self._builder.do(f"{name} = {instruction}")
-        return name
+    def _load(self, type_: str, pointer: Expr) -> Name:
+        template = f"load {type_}, ptr {{0}}, align {self._dtype.itemsize}"
+        return self._builder.define(type_, template, pointer.atom)
 
-    def _shuffle(self, type_: str, a: str, b: str, picks: Sequence[int]) -> str:
-        listed = ", ".join(f"i32 {pick}" for pick in picks)
-        return self._write(
-            f"shufflevector {type_} {a}, {type_} {b}, <{len(picks)} x i32> <{listed}>"
-        )
+    def _store(self, type_: str, value: Atom, pointer: Expr) -> None:
+        template = f"store {type_} {{0}}, ptr {{1}}, align {self._dtype.itemsize}"
+        self._builder.do(template, value, pointer.atom)
+
+    def _shuffle(self, type_: str, a: Atom, b: Atom, picks: Sequence[int]) -> Name:
+        listed, count = ", ".join(f"i32 {pick}" for pick in picks), len(picks)
+        template = f"shufflevector {type_} {{0}}, {type_} {{1}}, <{count} x i32> <{listed}>"
+        result = f"<{count} x {self._builder.type(self._dtype)}>"
+        return self._builder.define(result, template, a, b)

@@ -11,7 +11,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from .._ir._graph import DType, Shape
-from .._llvm._builder import Builder, Lanes
+from .._llvm._builder import Builder
+from .._llvm._lines import Lanes
 from . import _index, _patterns
 from ._index import Index, Position
 

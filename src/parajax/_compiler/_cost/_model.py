@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 from .._ir._graph import Op, Region, Value, is_uneven
 from .._ir._operations import CONTROL, ELEMENTWISE, UPDATES
 from .._ir._program import Program
-from .._llvm._builder import Lanes
+from .._llvm._lines import Lanes
 from .._llvm._target import Processor
 from . import _instructions
 from ._fitted import NANOSECONDS

@@ -6,7 +6,7 @@ import os
 from .._ir._graph import F64, Op, Region, Value, is_uneven
 from .._ir._operations import CONTROL, ELEMENTWISE
 from .._ir._program import Program
-from .._llvm._builder import Lanes
+from .._llvm._lines import Lanes
 from .._llvm._target import Processor
 from . import _instructions
 

@@ -1,62 +1,50 @@
-"""Writing one LLVM function, as text.
+"""Writing LLVM IR, line by line.
 
 An instruction without side effects is written once, in the outermost loop that has its operands.
 """
 
 import contextlib
-import itertools
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 
 from .._ir._graph import BOOL, F32, F64, I32, I64, DType
-from ._interleaving import SHARED, Line, interleave, renamed
+from ._lines import ONE_ROW, SHARED, Atom, Function, Lanes, Line, Name, Scope
 from ._target import Processor
-from ._values import POINTER, Expr, ExprLike, Scope
+from ._values import POINTER, Expr, ExprLike
 
-_RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
+# A line's template, whose last instruction gives the value, and then its operands.
+Instruction: TypeAlias = tuple[str, *tuple[Atom, ...]]
+
+POLL = "load atomic i32, ptr %stop monotonic, align 4"
+_RARELY = ', !prof !{{!"branch_weights", i32 1, i32 2000}}'
 # Instructions, of which a millisecond's worth is usual, and a second's if all miss the cache.
 _MOST_BETWEEN_POLLS = 2_000_000
-_POLL = "load atomic i32, ptr %stop monotonic, align 4"
-_STACK_ALIGNMENT = 64  # LLVM would take a longer vector to be aligned to its own length
-
-
-class Lanes(NamedTuple):
-    """How the rows, or the elements, that are computed together lie in registers."""
-
-    width: int  # of one register
-    interleave: int  # several independent registers hide the latency of each other's instructions
-
-    @property
-    def total(self) -> int:
-        return self.width * self.interleave
-
-
-ONE_ROW = Lanes(1, 1)
+_ON_THE_STACK = "align 64"  # LLVM would take a longer vector to be aligned to its own length
 
 
 class Builder:
+    """The functions of one kernel, and the place in them at which code is being written."""
+
     def __init__(self, processor: Processor, lanes: Lanes) -> None:
         self.processor, self.lanes = processor, lanes
-        self.one_row = lanes == ONE_ROW
         self.compact = False  # whether short code matters more than fast code
         self.lanes_are_rows = True
         self.live = lanes.total  # the other lanes are past the end of an array
         self.has_fma, self.has_mask_registers = processor.has_fma, processor.has_mask_registers
-        self.root = self.scope = Scope(None, conditional=True)
+        self.root = self.scope = Scope(None, Function(), lanes, conditional=True)
         self.definitions: dict[str, str] = {}  # of the helper functions, by name
+        self.outlined: dict[str, str] = {}  # their names, by their text
         self.known: dict[Hashable, Expr] = {}
-        self._outlined: dict[str, str] = {}  # their names, by their text
-        self._numbers = itertools.count()
-        self._allocations: list[str] = []
         self._types: dict[tuple[DType, int], str] = {}
-        self._value_types: dict[str, str] = {}
         self.active = self.constant(True, BOOL)  # the lanes whose results matter
 
-    def name(self) -> str:
-        return f"%v{next(self._numbers)}"
+    @property
+    def one_row(self) -> bool:
+        return self.scope.lanes == ONE_ROW
 
     def type(self, dtype: DType, varying: bool = False) -> str:
         key = dtype, varying and self.lanes.width
@@ -74,11 +62,10 @@ class Builder:
     def vector(self, element: str) -> str:
         return f"<{self.lanes.width} x {element}>"
 
-    def body(self) -> str:
-        return "\n".join([*self._allocations, *interleave(self.root.lines)])
-
-    def argument(self, name: str, dtype: DType) -> Expr:
-        return Expr(self, dtype, [name], False, self.root)
+    def argument(self, text: str, dtype: DType) -> Expr:
+        """A parameter of the function that is being written."""
+        name = Name(text, self.type(dtype), self.scope.function)
+        return Expr(self, dtype, [name], False, self.scope)
 
     def constant(self, value: object, dtype: DType) -> Expr:
         number = value if type(value) is dtype.type else np.asarray(value).astype(dtype)[()]
@@ -90,7 +77,7 @@ class Builder:
                 text = f"0x{int(number.view(np.uint64)):016X}"
             elif dtype == F32:  # LLVM writes a float as the double of the same value
                 text = f"bitcast (i32 {number.view(np.int32)} to float)"
-            self.known[key] = self.argument(text, dtype)
+            self.known[key] = Expr(self, dtype, [text], False, self.root)
             self.known[key].const = number
         return self.known[key]
 
@@ -115,24 +102,25 @@ class Builder:
         def known(x: Expr) -> str:
             if x.const is None:
                 return "poison"
-            return str(-int(x.const)) if dtype == BOOL and element != "i1" else x.registers[0]
+            return str(-int(x.const) if dtype == BOOL and element != "i1" else x.atom)
 
         groups = [scalars[k : k + count] for k in range(0, len(scalars), count)]
         starts = ["<" + ", ".join(f"{element} {known(x)}" for x in group) + ">" for group in groups]
 
-        def text(name: str, register: int) -> str:
+        def inserted(register: int) -> Instruction:
             lines, last = [], starts[register]
             for i, x in enumerate(groups[register]):
                 if x.const is None:
-                    inserted = f"{type_} {last}, {element} {x.registers[0]}, i64 {i}"
-                    lines.append(f"{name}.{i} = insertelement {inserted}")
-                    last = f"{name}.{i}"
-            return "\n".join([*lines, f"bitcast {type_} {last} to {type_}"])
+                    operands = f"{type_} {last}, {element} {{{i}}}, i64 {i}"
+                    lines.append(f"{{r}}.{i} = insertelement {operands}")
+                    last = f"{{r}}.{i}"
+            template = "\n".join([*lines, f"bitcast {type_} {last} to {type_}"])
+            return template, *(x.atom for x in groups[register])
 
         if all(x.const is not None for x in scalars):
             found = Expr(self, dtype, starts, True, self.root)
         else:
-            found = self.write(dtype, True, text, self.outermost(*(x.scope for x in scalars)))
+            found = self.write(dtype, True, inserted, self.outermost(*(x.scope for x in scalars)))
         self.known[key] = found
         return found
 
@@ -142,9 +130,16 @@ class Builder:
     @contextlib.contextmanager
     def across(self, lanes: Lanes, live: int) -> Iterator[None]:
         """Let the lanes be `live` elements of uniform arrays, and not rows."""
+        with self._with_lanes(lanes):
+            self.live, self.lanes_are_rows = live, False
+            self.active = self.each([i < live for i in range(lanes.total)], BOOL)
+            yield
+
+    @contextlib.contextmanager
+    def _with_lanes(self, lanes: Lanes) -> Iterator[None]:
         before = self.lanes, self.live, self.active, self.lanes_are_rows
-        self.lanes, self.live, self.lanes_are_rows = lanes, live, False
-        self.active = self.each([i < live for i in range(lanes.total)], BOOL)
+        self.lanes, self.live, self.lanes_are_rows = lanes, lanes.total, True
+        self.active = self.constant(True, BOOL)
         try:
             yield
         finally:
@@ -154,26 +149,44 @@ class Builder:
         self,
         dtype: DType,
         varying: bool,
-        text: Callable[[str, int], str],
+        instruction: Callable[[int], Instruction],
         scope: Scope | None = None,
         *,
         pure: bool = False,
     ) -> Expr:
-        """Write `text(name, register)` for each register. Its last line is the value for `name`.
+        """Write `instruction(register)` for each register of a value.
 
-        A register may need only that register of other values. A `pure` uniform value needs none.
+        It may need only that register of other values. A `pure` uniform value needs none.
         """
-        scope = scope or self.scope
-        names = [self.name() for _ in range(self.lanes.interleave if varying else 1)]
+        scope, type_ = scope or self.scope, self.type(dtype, varying)
+        names = [scope.function.name(type_) for _ in range(self.lanes.interleave if varying else 1)]
         for register, name in enumerate(names):
-            steps, _, last = text(name, register).rpartition("\n")
+            template, *operands = instruction(register)
             own = register if varying else SHARED if pure else None
-            scope.lines.append(Line(f"{steps}\n{name} = {last}", own))
-            self._value_types[name] = self.type(dtype, varying)
+            scope.lines.append(Line(_defining(template), tuple(operands), name, own))
         return Expr(self, dtype, names, varying, scope)
 
-    def do(self, text: str) -> None:
-        self.scope.lines.append(Line(text))
+    def uniform(self, dtype: DType, template: str, *operands: Atom) -> Expr:
+        """An instruction that stays in its place, and gives one value for all lanes."""
+        return self.write(dtype, False, lambda _: (template, *operands))
+
+    def define(self, type_: str, template: str, *operands: Atom) -> Name:
+        """The same for a value of any of LLVM's types."""
+        name = self.scope.function.name(type_)
+        self.scope.lines.append(Line(_defining(template), operands, name))
+        return name
+
+    def do(self, template: str, *operands: Atom) -> None:
+        self.scope.lines.append(Line(template, operands))
+
+    def address(self, base: Expr, offset: int) -> Expr:
+        """The pointer so many bytes after `base`, which is known wherever that is."""
+        name = base.scope.function.name("ptr")
+        name.address = Line(
+            f"{{r}} = getelementptr i8, ptr {{0}}, i64 {offset}", (base.atom,), name
+        )
+        base.scope.lines.append(name.address)
+        return Expr(self, POINTER, [name], False, base.scope)
 
     def recall(self, key: Hashable) -> Expr | None:
         found = self.known.get(key)
@@ -198,17 +211,12 @@ class Builder:
             return found
         varying = any(x.varying for x in operands)
         wide = list(map(self.spread, operands)) if varying else operands
-        types = {
-            "T": self.type(dtype, varying),
-            "A": self.type(operands[0].dtype, varying),
-            "F": self.vector("i1") if varying else "i1",
-        }
-
-        def text(name: str, register: int) -> str:
-            return template.format(*(x.registers[register] for x in wide), r=name, **types)
-
+        types = self.type(dtype, varying), self.type(operands[0].dtype, varying)
+        typed = _typed(template, *types, self.vector("i1") if varying else "i1")
         scope = self.outermost(*(x.scope for x in wide))
-        result = self.known[key] = self.write(dtype, varying, text, scope, pure=True)
+        result = self.known[key] = self.write(
+            dtype, varying, lambda k: (typed, *[x.registers[k] for x in wide]), scope, pure=True
+        )
         return result
 
     def spread(self, x: Expr) -> Expr:
@@ -218,22 +226,19 @@ class Builder:
         if (found := self.recall(("spread", x, self.lanes))) is not None:
             return found
         type_ = self.type(x.dtype, True)
-        element, value = type_.split()[-1][:-1], x.registers[0]
+        element, name = type_.split()[-1][:-1], x.atom
         wide_flag = x.dtype == BOOL and element != "i1"
         if x.const is not None:
-            scope, name = self.root, f"splat ({element} {-int(x.const) if wide_flag else value})"
+            scope, name = self.root, f"splat ({element} {-int(x.const) if wide_flag else name})"
         else:
-            scope, name = self.outermost(x.scope), self.name()
-            if wide_flag:
-                scope.lines.append(Line(f"{name}.w = sext i1 {value} to {element}", SHARED))
-                value = f"{name}.w"
-            text = (
-                f"{name}.0 = insertelement {type_} poison, {element} {value}, i64 0\n"
-                f"{name} = shufflevector {type_} {name}.0, {type_} poison, "
+            scope, value = self.outermost(x.scope), "{r}.w" if wide_flag else "{0}"
+            template = f"{{r}}.w = sext i1 {{0}} to {element}\n" * wide_flag + (
+                f"{{r}}.0 = insertelement {type_} poison, {element} {value}, i64 0\n"
+                f"{{r}} = shufflevector {type_} {{r}}.0, {type_} poison, "
                 f"{self.vector('i32')} zeroinitializer"
             )
-            scope.lines.append(Line(text, SHARED))
-            self._value_types[name] = type_
+            name = scope.function.name(type_)
+            scope.lines.append(Line(template, (x.atom,), name, SHARED))
         found = Expr(self, x.dtype, [name] * self.lanes.interleave, True, scope)
         self.known["spread", x, self.lanes] = found
         return found
@@ -243,24 +248,21 @@ class Builder:
             return x
         if x.dtype == BOOL:
             return self.first_lane(x.to(I32)).ne(0)
-        text = f"extractelement {self.type(x.dtype, True)} {x.registers[0]}, i64 0"
-        return self.write(x.dtype, False, lambda *_: text)
+        template = f"extractelement {self.type(x.dtype, True)} {{0}}, i64 0"
+        return self.uniform(x.dtype, template, x.registers[0])
 
-    def flags(self, mask: Expr, register: int) -> str:
+    def flags(self, mask: Expr, register: int) -> Atom:
         """One register of a mask as LLVM's own vector of flags."""
         value = self.spread(mask).registers[register]
         if self.has_mask_registers:
             return value
-        name = self.name()
-        self.do(f"{name} = icmp slt {self.type(BOOL, True)} {value}, zeroinitializer")
-        return name
+        template = f"icmp slt {self.type(BOOL, True)} {{0}}, zeroinitializer"
+        return self.define(self.vector("i1"), template, value)
 
     def _register_bits(self, mask: Expr, register: int) -> Expr:
-        flags, bits = self.flags(mask, register), f"i{self.lanes.width}"
-        text = (
-            f"{{0}}.b = bitcast {self.vector('i1')} {flags} to {bits}\nzext {bits} {{0}}.b to i64"
-        )
-        return self.write(I64, False, lambda name, _: text.format(name))
+        bits = f"i{self.lanes.width}"
+        cast = f"{{r}}.b = bitcast {self.vector('i1')} {{0}} to {bits}"
+        return self.uniform(I64, f"{cast}\nzext {bits} {{r}}.b to i64", self.flags(mask, register))
 
     def bits(self, mask: Expr) -> Expr:
         """A mask as an integer with a bit for each lane."""
@@ -270,66 +272,71 @@ class Builder:
         return result
 
     def count(self, mask: Expr) -> Expr:
-        counts = [
-            self._register_bits(mask, register).call("ctpop")
-            for register in range(self.lanes.interleave)
-        ]
+        counts = [self._register_bits(mask, k).call("ctpop") for k in range(self.lanes.interleave)]
         return sum(counts[1:], counts[0])
 
     def mask(self, bits: Expr) -> Expr:
         """The inverse of `bits`."""
         count, flags = self.lanes.width, self.vector("i1")
         shifted = [bits >> register * count for register in range(self.lanes.interleave)]
-
-        def text(name: str, register: int) -> str:
-            widen = "bitcast" if self.has_mask_registers else "sext"
-            return (
-                f"{name}.t = trunc i64 {shifted[register].registers[0]} to i{count}\n"
-                f"{name}.f = bitcast i{count} {name}.t to {flags}\n"
-                f"{widen} {flags} {name}.f to {self.type(BOOL, True)}"
-            )
-
-        return self.write(BOOL, True, text)
+        widen = "bitcast" if self.has_mask_registers else "sext"
+        template = (
+            f"{{r}}.t = trunc i64 {{0}} to i{count}\n"
+            f"{{r}}.f = bitcast i{count} {{r}}.t to {flags}\n"
+            f"{widen} {flags} {{r}}.f to {self.type(BOOL, True)}"
+        )
+        return self.write(BOOL, True, lambda register: (template, shifted[register].atom))
 
     def any(self, mask: Expr) -> Expr:
         if not mask.varying:
             return mask
-        value = mask.registers[0]
+        value, type_ = mask.registers[0], self.type(BOOL, True)
         for register in mask.registers[1:]:
-            name = self.name()
-            self.do(f"{name} = or {self.type(BOOL, True)} {value}, {register}")
-            value = name
+            value = self.define(type_, f"or {type_} {{0}}, {{1}}", value, register)
         return self._register_bits(Expr(self, BOOL, [value], True, self.scope), 0).ne(0)
 
-    def allocate(self, type_: str) -> Expr:
+    def allocate(self, type_: str) -> Name:
         """A little memory on the stack."""
-        name = self.name()
-        self._value_types[name] = "ptr"
-        self._allocations.append(f"{name} = alloca {type_}, align {_STACK_ALIGNMENT}")
-        return self.argument(name, POINTER)
-
-    def variable_place(self, type_: str) -> str:
-        """The end of a `load` or `store` of a new variable."""
-        return f"{self.allocate(type_).registers[0]}, align {_STACK_ALIGNMENT}"
+        function = self.scope.function
+        name = function.name("ptr")
+        function.allocations.append(Line(f"{{r}} = alloca {{0}}, {_ON_THE_STACK}", (type_,), name))
+        return name
 
     @contextlib.contextmanager
-    def _nested(self, before: str, after: str, *, conditional: bool) -> Iterator[None]:
-        """If the body raises, nothing of it is written."""
-        outer, active = self.scope, self.active
-        self.scope = inner = Scope(outer, conditional=conditional)
+    def _inside(self, inner: Scope) -> Iterator[None]:
+        outer, active, self.scope = self.scope, self.active, inner
         try:
             yield
         finally:
             self.scope, self.active, inner.is_open = outer, active, False
-        outer.lines += [Line(before), *inner.lines, Line(after)]
+
+    @contextlib.contextmanager
+    def _nested(self, before: Line, after: Line, *, conditional: bool) -> Iterator[None]:
+        """If the body raises, nothing of it is written."""
+        outer = self.scope
+        inner = Scope(outer, outer.function, outer.lanes, conditional=conditional)
+        with self._inside(inner):
+            yield
+        outer.lines += [before, *inner.lines, after]
         outer.repeated += inner.repeated
+
+    @contextlib.contextmanager
+    def function(self) -> Iterator[Scope]:
+        """Write the body of a new function, which may use the values of the one around it."""
+        outer = self.scope
+        with self._inside(
+            body := Scope(outer, Function(outer.function), outer.lanes, conditional=True)
+        ):
+            yield body
 
     @contextlib.contextmanager
     def when(self, flag: Expr, *, rarely: bool = False) -> Iterator[None]:
         """Run the body if a uniform flag is set."""
-        yes, end = self.name(), self.name()
-        jump = f"br i1 {flag.registers[0]}, label {yes}, label {end}{_RARELY if rarely else ''}"
-        with self._nested(f"{jump}\n{yes[1:]}:", f"br label {end}\n{end[1:]}:", conditional=True):
+        yes, end = self.scope.function.label(), self.scope.function.label()
+        jump = Line(
+            f"br i1 {{0}}, label %{yes}, label %{end}{_RARELY * rarely}\n{yes}:", (flag.atom,)
+        )
+        with self._nested(jump, Line(f"br label %{end}\n{end}:"), conditional=True):
             yield
 
     @contextlib.contextmanager
@@ -338,13 +345,14 @@ class Builder:
 
         That happens within so many `steps`. Code that could run for long polls.
         """
-        top, end = self.name(), self.name()
+        label = self.scope.function.label
+        top, end = label(), label()
 
         def go_on_if(flag: Expr) -> None:
-            onward = self.name()
-            self.do(f"br i1 {flag.registers[0]}, label {onward}, label {end}\n{onward[1:]}:")
+            onward = label()
+            self.do(f"br i1 {{0}}, label %{onward}, label %{end}\n{onward}:", flag.atom)
 
-        before, after = f"br label {top}\n{top[1:]}:", f"br label {top}\n{end[1:]}:"
+        before, after = Line(f"br label %{top}\n{top}:"), Line(f"br label %{top}\n{end}:")
         with self._nested(before, after, conditional=False):
             yield go_on_if
             body = self.scope
@@ -369,31 +377,8 @@ class Builder:
             for hidden in later:
                 hidden.is_open = True
 
-    @contextlib.contextmanager
-    def outlined(self) -> Iterator[None]:
-        """Write the body, whose results are all in memory, as a function. Equal ones are shared."""
-        outer, first = self.scope, len(self._allocations)
-        self.scope = inner = Scope(outer, conditional=True)
-        try:
-            yield
-        finally:
-            self.scope, inner.is_open = outer, False
-        body, free = renamed("\n".join([*self._allocations[first:], *interleave(inner.lines)]))
-        del self._allocations[first:]
-        text = function_text([f"{self._value_types[x]} {new}" for x, new in free.items()], body)
-        name = self._outlined.setdefault(text, f"part.{len(self._outlined)}")
-        self.definitions[name] = f"define internal i32 @{name}{text}"
-        outer.repeated += inner.work
-        self.call(name, [f"{self._value_types[x]} {x}" for x in free])
-
-    def call(self, name: str, arguments: Sequence[str]) -> None:
-        """Call one of the `definitions` that `function_text` has made."""
-        self.do(f"call i32 @{name}({', '.join(['ptr %stop', *arguments])})")
-        if _POLL in self.definitions[name]:  # then it may have ended early
-            self.poll()
-
     def leave_function(self, status: int) -> None:
-        self.do(f"ret i32 {status}\n{self.name()[1:]}:")
+        self.do(f"ret i32 {status}\n{self.scope.function.label()}:")
 
     def poll(self) -> None:
         """Let the runtime handle a signal, or end the call after an error in another thread.
@@ -403,17 +388,15 @@ class Builder:
         function ends in `vzeroupper`, which clears half of each register that it has restored.
         """
         carried = self.scope.carried
-        with self.when(self.write(I32, False, lambda *_: _POLL).ne(0), rarely=True):
-            spares = [(x, self.variable_place(type_), type_) for x, type_ in carried.items()]
+        with self.when(self.uniform(I32, POLL).ne(0), rarely=True):
+            spares = [(x, self.allocate(type_), type_) for x, type_ in carried.items()]
             for place, spare, type_ in spares:
-                self.do(f"{(value := self.name())} = load {type_}, ptr {place}")
-                self.do(f"store volatile {type_} {value}, ptr {spare}")
-            ends = self.write(I32, False, lambda *_: "call i32 @attend(ptr %stop)")
-            with self.when(ends.ne(0)):
+                value = self.define(type_, _load(type_), place)
+                self.do(_store(f"volatile {type_}"), value, spare)
+            with self.when(self.uniform(I32, "call i32 @attend(ptr %stop)").ne(0)):
                 self.leave_function(2)
             for place, spare, type_ in spares:
-                self.do(f"{(value := self.name())} = load volatile {type_}, ptr {spare}")
-                self.do(f"store {type_} {value}, ptr {place}")
+                self.do(_store(type_), self.define(type_, _load(f"volatile {type_}"), spare), place)
         self.scope.repeated = -len(self.scope.lines)
 
     def library_call(self, function: str, operands: Sequence[Expr]) -> Expr:
@@ -422,27 +405,41 @@ class Builder:
         self.definitions[function] = _each_lane(function, count)
         varying = any(x.varying for x in operands)
         type_, size = self.type(F64, varying), self.lanes.total if varying else 1
-        registers = range(self.lanes.interleave if varying else 1)
         places = []
         for x in operands:
             wide = self.spread(x.to(F64)) if varying else x.to(F64)
-            places.append(self.allocate(f"[{max(size, 8)} x double]").registers[0])
-            for register in registers:
-                at = self.name()
-                self.do(f"{at} = getelementptr {type_}, ptr {places[-1]}, i64 {register}")
-                self.do(f"store {type_} {wide.registers[register]}, ptr {at}, align 8")
-        self.do(f"call void @each_{function}({''.join(f'ptr {x}, ' for x in places)}i64 {size})")
+            places.append(self.allocate(f"[{max(size, 8)} x double]"))
+            for k, register in enumerate(wide.registers):
+                at = self.define("ptr", f"getelementptr {type_}, ptr {{0}}, i64 {k}", places[-1])
+                self.do(f"store {type_} {{0}}, ptr {{1}}, align 8", register, at)
+        pointers = "".join(f"ptr {{{i}}}, " for i in range(count))
+        self.do(f"call void @each_{function}({pointers}i64 {size})", *places)
 
-        def text(name: str, register: int) -> str:
-            at = f"{name}.p = getelementptr {type_}, ptr {places[0]}, i64 {register}"
-            return f"{at}\nload {type_}, ptr {name}.p, align 8"
+        def load(register: int) -> Instruction:
+            at = f"{{r}}.p = getelementptr {type_}, ptr {{0}}, i64 {register}"
+            return f"{at}\nload {type_}, ptr {{r}}.p, align 8", places[0]
 
-        return self.write(F64, varying, text).to(operands[0].dtype)
+        return self.write(F64, varying, load).to(operands[0].dtype)
 
 
-def function_text(params: Sequence[str], body: str) -> str:
-    """All of a helper function that follows its name."""
-    return f"({', '.join(['ptr %stop', *params])}) noinline #0 {{\nentry:\n{body}\nret i32 0\n}}"
+@functools.lru_cache(maxsize=4096)
+def _defining(template: str) -> str:
+    """The template with its last instruction's value given to `{r}`."""
+    steps, newline, last = template.rpartition("\n")
+    return f"{steps}{newline}{{r}} = {last}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _typed(template: str, own: str, first: str, flags: str) -> str:
+    return template.replace("{T}", own).replace("{A}", first).replace("{F}", flags)
+
+
+def _load(type_: str) -> str:
+    return f"load {type_}, ptr {{0}}, {_ON_THE_STACK}"
+
+
+def _store(type_: str) -> str:
+    return f"store {type_} {{0}}, ptr {{1}}, {_ON_THE_STACK}"
 
 
 def _each_lane(function: str, count: int) -> str:
@@ -475,7 +472,7 @@ class Variable:
         self._builder, self.dtype, self.varying = builder, dtype, varying
         self._type = builder.type(dtype, varying)
         count = builder.lanes.interleave if varying else 1
-        self._places = [builder.variable_place(self._type) for _ in range(count)]
+        self._places = [builder.allocate(self._type) for _ in range(count)]
         self._depth = builder.scope.depth
 
     @classmethod
@@ -486,7 +483,7 @@ class Variable:
 
     def get(self) -> Expr:
         return self._builder.write(
-            self.dtype, self.varying, lambda _, k: f"load {self._type}, ptr {self._places[k]}"
+            self.dtype, self.varying, lambda k: (_load(self._type), self._places[k])
         )
 
     def set(self, value: ExprLike, mask: Expr | None = None) -> None:
@@ -497,7 +494,7 @@ class Variable:
             new = mask.select(new, self.get())
         new = builder.spread(new) if self.varying else new
         for register, place in zip(new.registers, self._places, strict=True):
-            builder.do(f"store {self._type} {register}, ptr {place}")
+            builder.do(_store(self._type), register, place)
         is_mask = self.dtype == BOOL and builder.has_mask_registers
         scope, in_vector = builder.scope, (self.varying or self.dtype.kind == "f") and not is_mask
         while in_vector and scope.parent is not None and scope.depth > self._depth:

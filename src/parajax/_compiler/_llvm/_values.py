@@ -5,13 +5,13 @@ in the rules.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from .._ir._graph import BOOL, Bounds, DType
-from ._interleaving import Line
+from ._lines import Atom, Scope
 
 ExprLike: TypeAlias = "Expr | float"
 POINTER = np.dtype(object)
@@ -46,24 +46,6 @@ def _flushed(number: Any) -> Any:
     return number * number.dtype.type(0) if subnormal else number
 
 
-class Scope:
-    """The body of a function, a loop or a branch. Its values end when it is closed."""
-
-    def __init__(self, parent: "Scope | None", *, conditional: bool) -> None:
-        self.parent, self.is_open = parent, True
-        self.depth: int = 0 if parent is None else parent.depth + 1
-        # How far out an instruction may move: out of loops, but not out of a branch.
-        self.floor: Scope = self if conditional or parent is None else parent.floor
-        self.lines: list[Line] = []
-        self.repeated: float = 0  # what its loops add to its `work`, less what came before a poll
-        self.carried: dict[str, str] = {}  # outer vector variables that it assigns: types by place
-
-    @property
-    def work(self) -> float:
-        """The most lines that have run in it since it began, or last polled."""
-        return len(self.lines) + self.repeated
-
-
 class Instructions(Protocol):
     """What a scalar needs of the builder."""
 
@@ -80,7 +62,12 @@ class Expr:
     __slots__ = ("bounds", "builder", "const", "dtype", "registers", "scope", "varying")
 
     def __init__(
-        self, builder: Instructions, dtype: DType, registers: list[str], varying: bool, scope: Scope
+        self,
+        builder: Instructions,
+        dtype: DType,
+        registers: Sequence[Atom],
+        varying: bool,
+        scope: Scope,
     ) -> None:
         self.builder, self.dtype, self.registers = builder, dtype, registers
         self.varying, self.scope = varying, scope
@@ -89,6 +76,11 @@ class Expr:
 
     def __bool__(self) -> bool:
         raise TypeError("a scalar has no value until the code runs")
+
+    @property
+    def atom(self) -> Atom:
+        """A uniform expression as an operand."""
+        return self.registers[0]
 
     def like(self, value: ExprLike) -> "Expr":
         return value if isinstance(value, Expr) else self.builder.constant(value, self.dtype)

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..._base._arrays import Array, DType, HostArray, Shape, aligned_with_address, ceil_div
 from ..._base._threads import interruptibly
-from .._llvm._builder import Lanes
+from .._llvm._lines import Lanes
 from .._llvm._machine_code import Library
 from .._llvm._target import Processor
 from ._callbacks import SYMBOL, Callbacks

@@ -283,11 +283,11 @@ def test_the_code_compiles_for_aarch64(monkeypatch):
     arm = _target.Processor("aarch64-unknown-linux-gnu", "generic", "+neon")
     monkeypatch.setattr(_target, "host", lambda: arm)
 
-    def func(index, x):
+    def func(x):
         solved = jnp.linalg.solve(x[0] + jnp.eye(3), jnp.sort(jnp.exp(x[0, 0])))
-        return [halvings(solved[index[0]] ** x[0, 0, 0])[None], jnp.sin(x).sum(0)]
+        return [halvings(solved[x[0, 0, 1].astype(int)] ** x[0, 0, 0])[None], jnp.sin(x).sum(0)]
 
-    types = np.zeros(1, "int32"), normal(1, 3, 3)
+    types = [normal(1, 3, 3)]
     source = Compiler(func, types, [True], [True, False]).kernel("simd", 1000).source
     assert "fmla" in _machine_code.assembly(source, arm)
 

@@ -156,8 +156,8 @@ def test_implicit_steps_with_a_shared_matrix():
 
 
 def test_a_loop_factorizes_its_matrix_once():
-    types = [jax.ShapeDtypeStruct(*x) for x in (((), "i4"), ((), "f4"), ((20,), "f4"))]
-    graph = read_program(lower(lambda _, *x: [implicit_steps(*x)], types), [True] * 2, [True]).graph
+    types = [jax.ShapeDtypeStruct(*x) for x in (((), "f4"), ((20,), "f4"))]
+    graph = read_program(lower(lambda *x: [implicit_steps(*x)], types), [True] * 2, [True]).graph
     assert [op.name for op in graph.ops if op.name in ("gttrf", "gttrs", "while")] == [
         "gttrf",
         "while",

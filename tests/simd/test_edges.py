@@ -156,8 +156,8 @@ def test_a_dump_has_each_stage(tmp_path, monkeypatch):
     texts = {path.name.split("-", 2)[2]: path.read_text() for path in folder.iterdir()}
     assert "multiply_add" not in texts["reading.txt"]
     assert "multiply_add" in texts["fuse_products.txt"]
-    assert "define internal i32 @rows" in texts["kernel.ll"]
-    assert "rows:" in texts["kernel.s"]
+    assert "define i32 @enter" in texts["kernel.ll"]
+    assert "enter.body:" in texts["kernel.s"]
 
 
 @pytest.mark.parametrize("engine", ["simd", "auto"])

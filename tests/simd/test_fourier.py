@@ -88,9 +88,9 @@ def test_transforms_in_a_loop_with_a_shared_filter_and_their_gradient():
 
 def test_work_grows_like_n_log_n_and_halves_for_real_signals():
     def cost(transform, length, dtype):
-        types = [jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((length,), dtype)]
+        types = [jax.ShapeDtypeStruct((length,), dtype)]
         return region_cost(
-            read_program(lower(lambda _, x: [transform(x)], types), [True], [True]).graph
+            read_program(lower(lambda x: [transform(x)], types), [True], [True]).graph
         )
 
     assert cost(jnp.fft.fft, 10007, "c8") < 20 * cost(jnp.fft.fft, 1009, "c8")

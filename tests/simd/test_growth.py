@@ -59,9 +59,9 @@ def test_an_update_through_a_reshape_leaves_what_is_read_later(each_engine):
 )
 def test_such_a_gradient_takes_linear_work(name, dtype):
     def graph(length):
-        types = [jax.ShapeDtypeStruct(*x) for x in (((), "i4"), ((length, 5), jnp.dtype(dtype)))]
+        types = [jax.ShapeDtypeStruct((length, 5), jnp.dtype(dtype))]
         func = gradient(name, length)
-        return read_program(lower(lambda _, t: [func(t)], types), [True], [True]).graph
+        return read_program(lower(lambda t: [func(t)], types), [True], [True]).graph
 
     small = graph(100)
     assert region_cost(graph(1000)) < 11 * region_cost(small)

@@ -120,11 +120,11 @@ def test_equal_calls_in_one_program_both_call_back(each_engine):
 
 
 def source_of(engine):
-    def row(_, x):
+    def row(x):
         flags = lax.while_loop(lambda y: y[0] < 9, lambda y: 2 * abs(y) + 1, x) > x[0]
         return [jnp.sin(x), flags.astype(int).sum(), x.astype("int8").astype(bool), ~flags]
 
-    types = [jax.ShapeDtypeStruct(*x) for x in (((), "i4"), ((70,), "f4"))]
+    types = [jax.ShapeDtypeStruct((70,), "f4")]
     return Compiler(row, types, [True], [True, False, True, True]).kernel(engine, 1000).source
 
 

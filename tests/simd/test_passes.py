@@ -12,13 +12,14 @@ from jax import lax
 from parajax._compiler import _passes
 from parajax._compiler._frontend._stablehlo import lower
 from parajax._compiler._ir._graph import F32, I32, Op, Region, Type, UnsupportedError, Value
+from parajax._compiler._ir._program import Program
 from parajax._compiler._ir._verify import InvalidGraphError, verify
-from parajax._compiler._pipeline import across_rows, read_program
+from parajax._compiler._pipeline import across_rows, as_map, read_program
 
 
 def program_of(row, shape=()):
-    types = [jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct(shape, np.float32)]
-    return across_rows(read_program(lower(lambda _, x: [row(x)], types), [True], [True]))
+    types = [jax.ShapeDtypeStruct(shape, np.float32)]
+    return across_rows(read_program(lower(lambda x: [row(x)], types), [True], [True]))
 
 
 def names(region):
@@ -49,8 +50,14 @@ def unused_check(x):
     ]
 
 
+LISTS = ("COMMON", "ACROSS_ROWS", "WITH_MAPS")
 # For each pass: a row, its shape, and what must hold of its graph.
 CLAIMS = {
+    "hoist_shared": (
+        lambda x: x * jnp.sin(jnp.arange(99.0)),
+        (),
+        lambda g: "sine" in [op.name for op in as_map(Program(g, (True,), (True,)), (8, 1)).ops],
+    ),
     "drop_unused": (unused_check, (), lambda g: not names(g)["fail"]),
     "expand": (
         lambda x: jnp.fft.rfft(x).real,
@@ -115,14 +122,14 @@ CLAIMS = {
 
 
 def test_each_pass_has_a_claim():
-    assert set(CLAIMS) == {x.__name__ for x in (*_passes.COMMON, *_passes.ACROSS_ROWS)}
+    assert set(CLAIMS) == {x.__name__ for passes in LISTS for x in getattr(_passes, passes)}
 
 
 @pytest.mark.parametrize("name", CLAIMS)
 def test_what_a_pass_leaves(name, monkeypatch):
     row, shape, holds = CLAIMS[name]
     assert holds(program_of(row, shape).graph)
-    for passes in ("COMMON", "ACROSS_ROWS"):
+    for passes in LISTS:
         others = [x for x in getattr(_passes, passes) if x.__name__ != name]
         monkeypatch.setattr(_passes, passes, others)
     try:

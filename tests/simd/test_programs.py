@@ -13,8 +13,7 @@ from programs import check, checking, random_program, script, shrink
 from programs.program import EXACT, LAW, ROUNDED, Block, Input, Program, Step, Value, input_data
 
 import parajax
-from parajax._compiler import _source
-from parajax._compiler._llvm import _builder, _target
+from parajax._compiler._llvm import _builder, _target, _tasks
 from parajax._compiler._runtime import _ffi, _kernel
 
 
@@ -44,7 +43,7 @@ def test_a_kernel_goes_on_after_each_poll(seed, engines, one_program, monkeypatc
     """Every loop polls and finds its word set, and what it then calls lets it go on."""
     monkeypatch.setattr(_builder, "_MOST_BETWEEN_POLLS", 0)
     monkeypatch.setattr(_builder, "POLL", "or i32 1, 0")
-    monkeypatch.setattr(_source, "ATTEND", "sched_yield")
+    monkeypatch.setattr(_tasks, "ATTEND", "sched_yield")
     for engine in engines:
         assert check(random_program(seed), engine) is None
 

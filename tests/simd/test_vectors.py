@@ -13,6 +13,7 @@ from helpers import QUICK_XLA, assert_same, check_simd, normal, on_simd, run_chi
 
 import parajax
 from parajax._compiler import Compiler
+from parajax._compiler._runtime._threads import runtime
 
 LENGTHS = [5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 97, 129]
 
@@ -68,8 +69,8 @@ def test_a_roll_by_a_row_s_own_amount(length):
 
 
 def test_argmax_has_lanes_along_its_array():
-    types = [jax.ShapeDtypeStruct(*x) for x in (((), np.int32), ((1024,), np.float32))]
-    source = Compiler(lambda _, x: [x.argmax()], types, [True], [True]).kernel("row", 1).source
+    types = [jax.ShapeDtypeStruct((1024,), np.float32)]
+    source = Compiler(lambda x: [x.argmax()], types, [True], [True]).kernel("row", 1).source
     assert "fcmp ogt <" in source
 
 
@@ -158,20 +159,16 @@ def along_two_axes(x):
 
 def run_fenced(row, x, before, rows=1):
     """The kernel's results, with each of its arrays beside a page that it must not touch."""
-    types = [jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct(x.shape, x.dtype)]
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype)]
     expected = jax.tree.leaves(jax.jit(row)(x))
-    compiler = Compiler(lambda _, x: jax.tree.leaves(row(x)), types, [True], [True] * len(expected))
+    compiler = Compiler(lambda x: jax.tree.leaves(row(x)), types, [True], [True] * len(expected))
     kernel = compiler.kernel("row", 1)
     outputs = [fenced(np.zeros_like(y), before) for y in expected]
-    scratch = fenced(np.zeros(kernel.scratch_bytes, np.uint8), before)
+    scratch = fenced(np.zeros(kernel.scratch.total(1), np.uint8), before)
     arrays = [fenced(x, before), kernel.table, *outputs, scratch]
-    signature = ctypes.CFUNCTYPE(
-        ctypes.c_int32, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 4, ctypes.c_bool
-    )
     addresses = (ctypes.c_void_p * len(arrays))(*(y.ctypes.data for y in arrays))
-    cursor, stop = ctypes.c_int64(), ctypes.c_int32()
-    enter = signature(kernel.compile().address("enter"))
-    assert enter(addresses, ctypes.byref(cursor), ctypes.byref(stop), 1, 1, rows, 0, False) == 0
+    header = kernel.header(1 + len(outputs), threads=1)
+    assert runtime().run(kernel.compile().address("enter"), addresses, header, rows)
     assert_same(outputs, expected, 1e-4, 1e-4)
 
 

@@ -1,6 +1,7 @@
 """From a function of one row to kernels for this processor."""
 
 import functools
+import os
 import platform
 import sys
 import threading
@@ -9,17 +10,18 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
+from .._base._arrays import ceil_div
 from ._cost._model import CostModel
 from ._cost._widths import Widths, scratch_budget
 from ._frontend._stablehlo import StableHlo, lower
 from ._ir._program import Program
 from ._llvm import _target
 from ._llvm._lines import ONE_ROW, Lanes
-from ._pipeline import across_rows, read_program
+from ._pipeline import across_rows, as_map, read_program
 from ._runtime import _ffi
 from ._runtime._cache import Memo
 from ._runtime._callbacks import Callbacks
-from ._runtime._kernel import Code, Kernel, Output
+from ._runtime._kernel import Code, Kernel
 from ._source import write_code
 
 # In bytes. The factors of a long Fourier transform are computed sooner than they are compressed.
@@ -27,20 +29,21 @@ _MOST_KEPT_TABLE = 2 << 20
 
 
 class Compiler:
-    """`func` takes a row's number and the inputs. Raises `UnsupportedError`.
+    """The kernels for one function of a row, and estimates of their times.
 
-    An input that is not `mapped` is shared, and an output that is not `mapped_outputs` is summed.
+    An input that is not mapped is shared, and an output that is not mapped is summed. Raises
+    `UnsupportedError`.
     """
 
     def __init__(
         self,
         func: Callable[..., object],
         types: Sequence[object],
-        mapped: Sequence[bool],
+        mapped_inputs: Sequence[bool],
         mapped_outputs: Sequence[bool],
     ) -> None:
         self._processor = _target.host()
-        self._roles = tuple(mapped), tuple(mapped_outputs)
+        self._roles = tuple(mapped_inputs), tuple(mapped_outputs)
         lowered = lower(func, types)
         self.results, self._data = lowered.results, lowered.data
         self._callbacks = Callbacks(lowered.callbacks) if lowered.callbacks else None
@@ -90,14 +93,17 @@ class Compiler:
         threads: int = 1,
         narrow: bool = False,
     ) -> Kernel:
-        """The kernel for `rows` rows on each of `threads` threads.
+        """The kernel for `rows` rows on `threads` threads.
 
         If a thread's scratch memory would pass `most_bytes`, it has fewer lanes, and with `narrow`
         even part of one register. So it has if all threads together would pass their budget.
         """
         if engine == "row":
             return self._with_lanes(ONE_ROW)
-        question = rows, most_bytes, threads, narrow
+        share = ceil_div(rows, threads)
+        if not all(self._roles[1]):  # the lanes set the order of a sum, which the threads must not
+            share, threads = rows, os.cpu_count() or 1
+        question = rows, share, most_bytes, threads, narrow
         # The budget depends on the machine, and machines may share the answers.
         lanes = self._memo.answer(
             ("lanes", *question, scratch_budget(sys.maxsize)), lambda: self._lanes(*question)
@@ -117,7 +123,7 @@ class Compiler:
                     code = Code.unpacked(parts)
                 else:
                     program = self._read() if lanes == ONE_ROW else self._across_rows
-                    code = write_code(program, self._processor, lanes)
+                    code = write_code(as_map(program, lanes), self._processor, lanes)
                 self._kernels[lanes] = Kernel(
                     code,
                     self._processor,
@@ -128,14 +134,15 @@ class Compiler:
                 )
             return self._kernels[lanes]
 
-    def _lanes(self, rows: int, most_bytes: int | None, threads: int, narrow: bool) -> Lanes:
-        lanes = self._widths.lanes(rows)
+    def _lanes(
+        self, rows: int, share: int, most_bytes: int | None, threads: int, narrow: bool
+    ) -> Lanes:
+        lanes = self._widths.lanes(share)
         while True:
-            kernel = self._with_lanes(lanes)
-            width, interleave = lanes
-            budget = scratch_budget(rows * threads * kernel.scratch_bytes // lanes.total)
-            over_budget = threads * kernel.scratch_bytes > budget
-            over_limit = most_bytes is not None and kernel.scratch_bytes > most_bytes
+            scratch, (width, interleave) = self._with_lanes(lanes).scratch, lanes
+            each, busy = scratch.for_thread(1), min(threads, ceil_div(rows, lanes.total))
+            over_budget = busy * each > scratch_budget(rows * each // lanes.total)
+            over_limit = most_bytes is not None and scratch.total(1) > most_bytes
             if interleave > 1 and (over_budget or over_limit):
                 lanes = Lanes(width, min(interleave - 1, 2))
             elif width > 2 and (over_budget or (over_limit and narrow)):
@@ -163,13 +170,11 @@ def _ffi_works() -> bool:
 
 
 def _passes_self_test() -> bool:
-    x, one = np.arange(5, dtype=np.int32), jax.ShapeDtypeStruct((1,), np.int32)
-    compiler = Compiler(lambda row, value: [row * value], [one, one], [True], [True])
-    kernel = compiler.kernel("simd", len(x))
-    sinks = [Output(x.shape, x.dtype, True)]
-    run = jax.jit(lambda x: _ffi.call(kernel, [x], sinks, 2, (0, 1, 1, 5, 1))[0][0])
+    x, one = np.arange(100, dtype=np.int32), jax.ShapeDtypeStruct((), np.int32)
+    kernel = Compiler(lambda x: [x * x], [one], [True], [True]).kernel("simd", len(x))
+    run = jax.jit(lambda x: _ffi.call(kernel, [x], [(x.shape, x.dtype)], len(x), 2)[0][0])
     try:
         with jax.core.eval_context(), jax.default_device("cpu"):
-            return bool(np.array_equal(run(x), (x + 1) * x))
+            return bool(np.array_equal(run(x), x * x))
     except jax.errors.JaxRuntimeError:
         return False

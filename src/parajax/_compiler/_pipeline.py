@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from . import _passes
 from ._frontend._refusals import Refusal, refuse
 from ._frontend._stablehlo import StableHlo, read
-from ._ir._graph import HALVES, Op, clone
+from ._ir._graph import HALVES, I64, Op, Region, Value, clone
+from ._ir._maps import ANY_ROWS, map_op
 from ._ir._program import Program
+from ._llvm._lines import Lanes
 from ._passes._complex import can_split
 from ._passes._expand import EXPANSIONS
 from ._rules import RULES
@@ -16,7 +18,7 @@ from ._rules import RULES
 def read_program(
     lowered: StableHlo, mapped: Sequence[bool], mapped_outputs: Sequence[bool]
 ) -> Program:
-    """The function takes a row's number and the inputs. Raises `UnsupportedError`."""
+    """Raises `UnsupportedError`."""
     graph, refusals = read(lowered, RULES, _compiles)
     summed = (x.dtype for x, own in zip(graph.results, mapped_outputs, strict=True) if not own)
     refusals += [Refusal(f"a sum over the rows in {dtype}") for dtype in summed if dtype in HALVES]
@@ -29,9 +31,19 @@ def read_program(
 def across_rows(program: Program) -> Program:
     """The program with one row in each lane."""
     graph = clone(program.graph)
-    for value, mapped in zip(graph.params, [True, *program.mapped], strict=True):
+    for value, mapped in zip(graph.params, program.mapped_inputs, strict=True):
         value.varying = mapped
     return dataclasses.replace(program, graph=_passes.run(graph, _passes.ACROSS_ROWS))
+
+
+def as_map(program: Program, lanes: Lanes) -> Region:
+    """The graph for a batch, from its number of rows and the inputs to the outputs."""
+    row, count = program.graph, Value((), I64)
+    pairs = list(zip(row.params, program.mapped_inputs, strict=True))
+    batches = {x: Value((ANY_ROWS, *x.shape), x.dtype) for x, mapped in pairs if mapped}
+    op = map_op(count, [*batches.values()], row.with_params(batches), program.mapped_outputs, lanes)
+    graph = Region([count, *(batches.get(x, x) for x in row.params)], [op], op.outputs)
+    return _passes.run(graph, _passes.WITH_MAPS)
 
 
 def _compiles(op: Op) -> bool:

@@ -7,12 +7,11 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from .. import _compiler
 from .._base import _signals
-from .._base._arrays import Array, ceil_div
+from .._base._arrays import Array
 from .._base._checks import check_choice
 from .._base._messages import format_bytes, summarize, warn_at_caller
 from .._jaxprs import _context
@@ -173,10 +172,8 @@ def _compiled(
     if (problem := _found(job).problems.get(engine)) is not None:
         raise _ObstacleError(problem)
     with _guard(job, [engine], forced=forced):
-        kernel = compiler.kernel(
-            engine, ceil_div(rows, threads), limit, threads=threads, narrow=forced
-        )
-        fits = limit is None or kernel.scratch_bytes <= limit
+        kernel = compiler.kernel(engine, rows, limit, threads=threads, narrow=forced)
+        fits = limit is None or kernel.scratch.total(1) <= limit
         if fits and not dry:
             kernel.compile()
     if not fits:
@@ -225,10 +222,10 @@ def _read(job: Job) -> _compiler.Compiler:
             f"a function that it cannot trace for one row: {summarize(error)}"
         ) from None
 
-    def one_row(index: Array, *inputs: Array) -> list[Array]:
-        return compute(index, jnp.ones(1, jnp.float32), *inputs)
+    def one_row(*inputs: Array) -> list[Array]:
+        return compute(jnp.zeros(1, jnp.int32), jnp.ones(1, jnp.float32), *inputs)
 
-    types = [jax.ShapeDtypeStruct((1,), jnp.int32), *(port.type(1) for port in job.inputs)]
+    types = [port.type(1) for port in job.inputs]
     mapped, has_rows = ([port.mapped for port in ports] for ports in (job.inputs, job.outputs))
     with _context.detached():
         compiler = _compiler.Compiler(one_row, types, mapped, has_rows)

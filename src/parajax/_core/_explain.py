@@ -20,7 +20,8 @@ def details(job: Job, rows: int, context: Context, schedule: Schedule) -> Detail
             f"a chunk's largest array takes {format_bytes(schedule.chunk * job.cost.row_bytes)}"
         )
     else:
-        memory = f"{format_bytes(schedule.kernel.scratch_bytes)} of scratch for each thread"
+        scratch, threads = schedule.kernel.scratch, schedule.threads
+        memory = f"{format_bytes(scratch.total(threads) / threads)} of scratch for each thread"
     lines = [("memory", memory)]
     if (compiler := _engines.compiler_if_any(job, context.layout.platform)) is None:
         return tuple(lines)

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._base._arrays import Array, HostArray, with_capacity
 from .._jaxprs import _context
-from . import _kernel_call, _shard, _sums
+from . import _shard
 from ._chunks import make_control
 from ._devices import Device
 from ._job import Job, kept_with_job
@@ -19,20 +19,14 @@ _CALLS_PER_DEVICE = 32
 
 
 def run_kernel(
-    job: Job, schedule: Schedule, operands: Sequence[Array], rows: int, offset: int = 0
+    job: Job, schedule: Schedule, operands: Sequence[Array], rows: int
 ) -> list[HostArray] | None:
-    """The results for `rows` rows, numbered from `offset`, or None if one has an error."""
-    kernel, threads = schedule.kernel, schedule.threads
-    assert kernel is not None
+    """The results for `rows` rows, or None if one has an error."""
+    assert schedule.kernel is not None
     # On a CPU, these are views.
     inputs = [np.asarray(x, port.dtype) for port, x in zip(job.inputs, operands, strict=True)]
-    stripe, sinks = _kernel_call.stripe(kernel, rows, threads), _kernel_call.sinks(job, rows)
-    limits = 0, stripe, stripe, rows, offset
-    parts = kernel.run(inputs, sinks, threads, limits)
-    if parts is None:
-        return None
-    pairs = zip(job.outputs, parts, strict=True)
-    return [y if port.mapped else _sums.of_parts(list(y), port.dtype) for port, y in pairs]
+    types = [(port.full_shape(rows), port.dtype) for port in job.outputs]
+    return schedule.kernel.run(inputs, types, rows, schedule.threads)
 
 
 def device_for(thread: int, devices: Sequence[Device]) -> Device:

@@ -1,9 +1,8 @@
 """A kernel's call as a step of a traced program."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,77 +14,72 @@ from jax.interpreters import ad, batching, mlir
 
 from .. import _compiler
 from .._base import _compat, _cpu
-from .._base._arrays import Array, ceil_div, deinterleave
+from .._base._arrays import Array, DType, Shape, ceil_div, deinterleave
 from . import _sums
+from ._chunks import Chunks
 from ._devices import AXIS
-from ._job import Job
+from ._job import Job, Port
 from ._once import Once
 
-# With this many, the last stripes to finish leave few threads idle.
-_STRIPES_PER_THREAD = 64
-_LINE_ROWS = 64  # so many rows of any dtype fill whole cache lines
 # In additions: a few seconds even for a scalar loop. XLA waits 40 for a device, and then aborts.
 _MOST_WORK_BEFORE_A_COLLECTIVE = 1e9
 
 
-def stripe(kernel: _compiler.Kernel, rows: int, threads: int) -> int:
-    """The rows that a thread takes at a time."""
-    if threads == 1:
-        return rows
-    share, lines = rows // (threads * _STRIPES_PER_THREAD), math.lcm(kernel.lanes, _LINE_ROWS)
-    return share // lines * lines or max(share // kernel.lanes, 1) * kernel.lanes
-
-
-def sinks(job: Job, rows: int) -> tuple[_compiler.Output, ...]:
-    return tuple(_compiler.Output(p.full_shape(rows), p.dtype, p.mapped) for p in job.outputs)
+class Ports(NamedTuple):
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Call:
     """JAX's caches hold on to a primitive's parameters, unless they are callable."""
 
+    job: Ports
     kernel: _compiler.Kernel
-    sinks: tuple[_compiler.Output, ...]
     threads: int
-    rows: int | None  # if it computes them all, and not a device's part
+    rows: int
     may_take_long: bool = False
 
-    def __call__(self, limits: Array, *inputs: Array) -> list[Array]:
-        parts, failed = _compiler.call(
-            self.kernel, inputs, self.sinks, self.threads, limits, padded=self.rows is None
-        )
-        pairs = zip(self.sinks, parts, strict=True)
-        return [*(y if x.mapped else _sums.of_terms(y) for x, y in pairs), failed]
+    @property
+    def types(self) -> list[tuple[Shape, DType]]:
+        return [(x.full_shape(self.rows), x.dtype) for x in self.job.outputs]
+
+    def __call__(self, count: Array, *inputs: Array) -> list[Array]:
+        outputs, failed = _compiler.call(self.kernel, inputs, self.types, count, self.threads)
+        # With a constant flag, XLA drops its own version of the function before compiling it.
+        return [*outputs, failed if self.kernel.can_fail else jnp.array(False)]
 
 
 def on_all_rows(
     job: Job, kernel: _compiler.Kernel, threads: int, rows: int, operands: Sequence[Array]
 ) -> tuple[list[Array], Array]:
     """The outputs, and a flag that is set if they are void and XLA has to compute them."""
-    size = stripe(kernel, rows, threads)
     is_short = job.root.cost.bounded and job.work(rows) < _MOST_WORK_BEFORE_A_COLLECTIVE
-    call = _Call(kernel, sinks(job, rows), threads, rows, not is_short)
-    limits = np.array([0, size, size, rows, 0], np.int32)
-    *outputs, failed = _primitive.bind(limits, *operands, call=call)
+    call = _Call(Ports(job.inputs, job.outputs), kernel, threads, rows, not is_short)
+    *outputs, failed = _primitive.bind(np.int32(rows), *operands, call=call)
     return outputs, failed
 
 
 def on_some_rows(
-    job: Job,
-    kernel: _compiler.Kernel,
-    limits: Sequence[Array],
-    rows: int,
-    operands: Sequence[Array],
+    job: Job | Ports, kernel: _compiler.Kernel, chunks: Chunks, operands: Sequence[Array]
 ) -> tuple[list[Array], Array]:
-    """The same for the stripes of one device, whose outputs have room for `rows` rows."""
-    range_ = jnp.stack([jnp.asarray(x, jnp.int32) for x in limits])
-    call = _Call(kernel, sinks(job, rows), 1, None)
-    *outputs, failed = _primitive.bind(range_, *operands, call=call)
-    return outputs, failed
+    """The same for the chunks of one device."""
+    if isinstance(job, Job) and isinstance(chunks.first, int):
+        return on_all_rows(job, kernel, 1, chunks.capacity, operands)
+    local = jnp.arange(chunks.capacity, dtype=jnp.int32)
+    index = chunks.first + local // chunks.size * chunks.stride + local % chunks.size
+    is_real, pairs = index < chunks.end, zip(job.inputs, operands, strict=True)
+    own = [jnp.take(x, index, 0, mode="clip") if port.mapped else x for port, x in pairs]
+    call = _Call(Ports(job.inputs, job.outputs), kernel, 1, chunks.capacity)
+    *outputs, failed = _primitive.bind(is_real.sum(dtype=jnp.int32), *own, call=call)
+    return [
+        _sums.real_rows(y, is_real) if port.mapped else y
+        for port, y in zip(job.outputs, outputs, strict=True)
+    ], failed
 
 
 def _decline(*_: Array, call: _Call) -> list[Array]:
-    return [*(jnp.zeros(x.shape, x.dtype) for x in call.sinks), jnp.array(True)]
+    return [*(jnp.zeros(*x) for x in call.types), jnp.array(True)]
 
 
 class _Primitive(Primitive):
@@ -101,20 +95,18 @@ _primitive: Any = _Primitive("parajax_engine")
 
 def _run_on_devices(count: int, inputs: Sequence[Array], call: _Call) -> list[Array]:
     """In a program for several devices, each would otherwise compute all rows."""
-    rows, used = call.rows or 0, min(count, call.threads)
-    size = stripe(call.kernel, rows, used)
+    rows, used, size = call.rows, min(count, call.threads), call.kernel.lanes
     room = ceil_div(rows, used * size) * size
-    own = tuple(x._replace(shape=(room, *x.shape[1:])) if x.mapped else x for x in call.sinks)
 
     def on_device(*inputs: Array) -> list[Array]:
         first = jnp.where(lax.axis_index(AXIS) < used, lax.axis_index(AXIS) * size, rows)
-        limits = jnp.asarray([first, used * size, size, rows, 0], jnp.int32)
-        *outputs, failed = _Call(call.kernel, own, 1, None)(limits, *inputs)
+        chunks = Chunks(size, first, used * size, rows, room, True)
+        outputs, failed = on_some_rows(call.job, call.kernel, chunks, inputs)
         joined = [
             deinterleave(lax.all_gather(y, AXIS)[:used], rows, size)
             if x.mapped
             else lax.psum(y, AXIS)
-            for x, y in zip(own, outputs, strict=True)
+            for x, y in zip(call.job.outputs, outputs, strict=True)
         ]
         return [*joined, lax.pmax(failed, AXIS) if call.kernel.can_fail else failed]
 
@@ -123,15 +115,13 @@ def _run_on_devices(count: int, inputs: Sequence[Array], call: _Call) -> list[Ar
 
 def _run_once(count: int, inputs: Sequence[Array], call: _Call) -> list[Array]:
     """The same with no collective, at the price of a call to Python on each device."""
-    rows = call.rows or 0
-    size = stripe(call.kernel, rows, call.threads)
-    once = Once(lambda xs: call.kernel.run(xs, call.sinks, call.threads, (0, size, size, rows, 0)))
+    once = Once(lambda xs: call.kernel.run(xs, call.types, call.rows, call.threads))
 
     def compute(_: object, outputs: Sequence[Array], *inputs: Array) -> None:
         *targets, failed = map(np.asarray, outputs)
         failed[...] = (parts := once(list(map(np.asarray, inputs)))) is None
-        for sink, target, y in zip(call.sinks, targets, parts or (), strict=False):
-            target[...] = y if sink.mapped else _sums.of_parts(list(y), sink.dtype)
+        for target, y in zip(targets, parts or (), strict=False):
+            target[...] = y
 
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in _abstract_eval(call=call)]
     on_device = buffer_callback(compute, types, has_side_effect=call.kernel.calls_back)
@@ -182,7 +172,7 @@ def _jvp(primals: Sequence[Array], _: object, **params: Any) -> tuple[list[Array
 
 
 def _abstract_eval(*_: object, call: _Call) -> list[jax.core.ShapedArray]:
-    outputs = [jax.core.ShapedArray(x.shape, x.dtype) for x in call.sinks]
+    outputs = [jax.core.ShapedArray(*x) for x in call.types]
     return [*outputs, jax.core.ShapedArray((), np.bool_)]
 
 

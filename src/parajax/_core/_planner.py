@@ -60,7 +60,7 @@ def schedule(job: Job, rows: int, context: Context, *, dry: bool = False) -> Sch
     threads = min(threads, ceil_div(rows, kernel.lanes))
     if job.max_memory is not None:  # which is for each device, and a program has just one
         total = job.max_memory * (1 if in_program else layout.devices)
-        threads = min(threads, total // max(kernel.scratch_bytes, 1))
+        threads = max(n for n in range(1, threads + 1) if kernel.scratch.total(n) <= total)
     chunk = exact_chunk(job, rows, layout.alone()).chunk_size if in_program else kernel.lanes
     return Schedule(rows, layout.alone(), chunk, reason, engine, kernel, threads)
 

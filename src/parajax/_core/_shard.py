@@ -64,8 +64,7 @@ def _compute(
         threads, rows = schedule.threads, schedule.capacity
         outputs, failed = _kernel_call.on_all_rows(job, kernel, threads, rows, operands)
     else:
-        limits = chunks.first, chunks.stride, chunks.size, chunks.end, chunks.offset
-        outputs, failed = _kernel_call.on_some_rows(job, kernel, limits, chunks.capacity, operands)
+        outputs, failed = _kernel_call.on_some_rows(job, kernel, chunks, operands)
     # XLA stands in where a kernel cannot be: for a row's error, `checkify` and `jax.export`.
     results: list[Array] = lax.cond(failed, lambda: on_xla(), lambda: outputs)
     return results

@@ -30,6 +30,11 @@ def _along_rows(vector: Array, like: Array) -> Array:
     return vector.reshape(vector.shape + (1,) * (like.ndim - 1))
 
 
+def real_rows(rows: Array, is_real: Array) -> Array:
+    """Zeros in place of the others. Multiplying would turn an infinite row into NaN."""
+    return jnp.where(_along_rows(is_real, rows), rows, jnp.zeros_like(rows))
+
+
 def weigh(rows: Array, weight: Array) -> Array:
     """Scale the derivatives of padding away."""
     weight = _along_rows(weight, rows).astype(rows.dtype)
@@ -38,21 +43,20 @@ def weigh(rows: Array, weight: Array) -> Array:
 
 def of_chunk(rows: Array, weight: Array) -> Array:
     """The sum of a chunk's real rows."""
-    return (_differentiable if jnp.issubdtype(rows.dtype, jnp.inexact) else _real_rows)(
+    return (_differentiable if jnp.issubdtype(rows.dtype, jnp.inexact) else _sum_of_real_rows)(
         rows, weight
     )
 
 
-def _real_rows(rows: Array, weight: Array) -> Array:
-    # Multiplying by zero would turn an infinite last row into NaN.
-    return jnp.where(_along_rows(weight, rows) == 1, rows, 0).sum(0, dtype=rows.dtype)
+def _sum_of_real_rows(rows: Array, weight: Array) -> Array:
+    return real_rows(rows, weight == 1).sum(0, dtype=rows.dtype)
 
 
-_differentiable = jax.custom_jvp(_real_rows)
+_differentiable = jax.custom_jvp(_sum_of_real_rows)
 
 
 @_differentiable.defjvp
-def _real_rows_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+def _sum_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
     return _differentiable(*primals), weigh(tangents[0], primals[1]).sum(0)
 
 
@@ -64,20 +68,11 @@ def add_chunk(parts: tuple[Array, ...], step: Array, value: Array) -> tuple[Arra
     return jnp.where(flush, 0, recent), jnp.where(flush, parts[1] + recent, parts[1])
 
 
-def of_terms(terms: Array) -> Array:
-    """The sum over a short first axis, with hardly any rounding before the last."""
-    if len(terms) == 1 or not jnp.issubdtype(terms.dtype, jnp.inexact):
-        return terms.sum(0, dtype=terms.dtype)
-    zero = jnp.zeros((), terms.dtype)
-    high, low = jax.lax.reduce((terms, jnp.zeros_like(terms)), (zero, zero), _add_parts, (0,))
-    return high + low
-
-
 def _add_parts(a: Array, b: Array) -> tuple[Array, Array]:
-    xp, high = a[0].__array_namespace__(), a[0] + b[0]
+    high = a[0] + b[0]
     from_b = high - a[0]
     lost = (a[0] - (high - from_b)) + (b[0] - from_b)
-    return high, xp.where(xp.isfinite(high), a[1] + b[1] + lost, 0)
+    return high, np.where(np.isfinite(high), a[1] + b[1] + lost, 0)
 
 
 def zero(shape: Shape, dtype: DType) -> HostArray:

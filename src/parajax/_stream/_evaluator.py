@@ -126,7 +126,7 @@ class Evaluator:
         outputs = None
         if self._schedule.kernel is not None:
             operands = self._operands(self._shared, pieces)
-            outputs = _host.run_kernel(self.job, self._schedule, operands, count, start % 2**31)
+            outputs = _host.run_kernel(self.job, self._schedule, operands, count)
             if outputs is None and count > 1:
                 raise FailingRowError
         if outputs is None:

@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from .._base._arrays import Array, DType, Shape
 from .._base._cache import RecentCache
 from .._base._compat import jax_vmap
-from .._base._leaves import RowIndex
 from .._call._options import Options
 from .._core import _devices
 from .._core._job import ChunkSize, Engine
@@ -119,7 +119,7 @@ def map_grid(
         chunk_size = batch_size // devices
     slabs = _Slabs(row.func, row.identity, outer, grid[depth:], leading, batch_size is None)
     outputs = _core(max_devices, chunk_size, engine)(
-        slabs, row.consts, RowIndex(math.prod(outer)), mapped, shared
+        slabs, row.consts, np.arange(math.prod(outer), dtype=np.int32), mapped, shared
     )
     return [_reshaped(y, (*outer, *y.shape[1:])) for y in outputs]
 

@@ -57,6 +57,7 @@ class Emitter:
     def __init__(self, memory: Memory, rules: Mapping[str, Rule]) -> None:
         self.builder, self.memory, self._rules = memory.builder, memory, rules
         self.arrays: dict[Value, Tensor] = {}
+        self.destinations: dict[Value, Stored] = {}  # where the caller wants the graph's results
         self._frames = [_Frame({}, set())]
 
     def run(
@@ -130,7 +131,7 @@ class Emitter:
             and (other is not value or frame.last_use[value] > frame.step)
             and not _is_cheap(array, _shared_cost(array, self.arrays[other]))
         ]
-        if others or deep or op.name in CONTROL or op.uses.count(value) > 1:
+        if others or deep or op.name in (*CONTROL, "map") or op.uses.count(value) > 1:
             self.materialize([value, *others])
 
     def materialize(self, values: Sequence[Value]) -> None:
@@ -189,6 +190,10 @@ class Emitter:
         buffer = self.memory.allocate(math.prod(shape), like.dtype, varying or like.varying)
         self.adopt(buffer)
         return Stored(self.builder, shape, buffer)
+
+    def destination(self, value: Value) -> Stored:
+        """Room for an operation's output, which for a result of the graph is the caller's."""
+        return self.destinations.get(value) or self.stored(value)
 
     def is_used(self, value: Value) -> bool:
         return value in self._frames[-1].last_use

@@ -7,12 +7,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._ir._graph import BOOL, I32, DType, UnsupportedError
+from .._llvm import _tasks
 from .._llvm._builder import Builder, Instruction
+from .._llvm._tasks import Scratch
 from .._llvm._values import POINTER, Expr
 from . import _index, _patterns, _tables
 from ._index import Affine, Index
 
 ALIGNMENT = 64
+# Threads write no nearer to each other than this, since processors fetch cache lines in pairs.
+APART_BYTES = 128
 _SMALL = 64  # elements
 _BYTE = np.dtype(np.uint8)
 
@@ -40,7 +44,7 @@ class Buffer:
         self.size, self.dtype, self.varying = size, dtype, varying
         self._stored = _BYTE if dtype == BOOL else dtype
         self._width = builder.lanes.total if varying else 1
-        self.extents: list[tuple[int, int]] = []  # of the scratch memory: offsets and lengths
+        self.extents: list[tuple[int, int, int]] = []  # of scratch memory: pool, offset and length
         self.mask = builder.active  # the lanes whose content anyone will look at
         self.version, self.written_in = object(), pointer.scope
 
@@ -159,32 +163,68 @@ class Buffer:
         return Buffer(self._builder, self.pointer, self.size * self._width, self.dtype, False)
 
 
-class Memory:
-    """Lays out a call's scratch memory and its table of constants."""
+class _Pool:
+    """The scratch memory at one function's pointer. What grows with the threads lies below it."""
 
-    def __init__(self, builder: Builder, scratch: Expr, table: Expr) -> None:
-        self.builder, self._scratch, self.table_pointer = builder, scratch, table
-        self.scratch_bytes, self.table = 0, bytearray()
+    def __init__(self) -> None:
+        self.above = self.below = 0  # in bytes; the latter for each thread
+        self.free: dict[int, list[int]] = collections.defaultdict(list)  # offsets, by length
+
+
+class Memory:
+    """Lays out a call's scratch memory and its table of constants.
+
+    The kernel's own function has one pool of scratch memory. Each thread has another for all tasks,
+    which share it as nested loops would.
+    """
+
+    def __init__(self, builder: Builder, table: Expr) -> None:
+        self.builder, self.table_pointer, self.table = builder, table, bytearray()
         self.copies: dict[Hashable, Buffer] = {}  # of arrays in another order
-        self._free: dict[int, list[int]] = collections.defaultdict(list)  # offsets, by length
+        self._pools = _Pool(), _Pool()
+        self._pointers = {builder.root: _tasks.scratch(builder)}
+
+    @property
+    def scratch(self) -> Scratch:
+        shared, own = ((x.below, x.above + -x.above % APART_BYTES) for x in self._pools)
+        return Scratch(*shared, *own)
+
+    def begin_task(self) -> None:
+        """Give the scope that is being written, and all within it, its thread's memory."""
+        self._pointers[self.builder.scope] = _tasks.scratch(self.builder)
+
+    def _place(self) -> tuple[int, Expr]:
+        """The number of the pool in use here, and its pointer."""
+        scope = self.builder.scope
+        while scope not in self._pointers and scope.parent is not None:
+            scope = scope.parent
+        return int(scope is not self.builder.root), self._pointers[scope]
 
     def allocate(self, size: int, dtype: DType, varying: bool, *, fresh: bool = False) -> Buffer:
         """A buffer. A `fresh` one shares its memory with no earlier one."""
-        builder = self.builder
-        length = size * dtype.itemsize * (builder.lanes.total if varying else 1)
+        builder, (number, pointer) = self.builder, self._place()
+        pool, length = self._pools[number], size * dtype.itemsize
+        length *= builder.lanes.total if varying else 1
         # An odd number of cache lines keeps equal positions of two buffers from colliding.
         length = (-(-length // ALIGNMENT) | 1) * ALIGNMENT
-        if self._free[length] and not fresh:
-            offset = self._free[length].pop()
+        if pool.free[length] and not fresh:
+            offset = pool.free[length].pop()
         else:
-            offset, self.scratch_bytes = self.scratch_bytes, self.scratch_bytes + length
-        buffer = Buffer(builder, builder.address(self._scratch, offset), size, dtype, varying)
-        buffer.extents.append((offset, length))
+            offset, pool.above = pool.above, pool.above + length
+        buffer = Buffer(builder, builder.address(pointer, offset), size, dtype, varying)
+        buffer.extents.append((number, offset, length))
         return buffer
 
+    def for_each_thread(self, length: int) -> Expr:
+        """The address of `length` bytes times the number of threads."""
+        builder, (number, pointer) = self.builder, self._place()
+        self._pools[number].below += length
+        threads = _index.within(_tasks.threads(builder), 1, 2**20)
+        return advance(builder, pointer, threads, -self._pools[number].below)
+
     def release(self, buffer: Buffer) -> None:
-        for offset, length in buffer.extents:
-            self._free[length].append(offset)
+        for number, offset, length in buffer.extents:
+            self._pools[number].free[length].append(offset)
         buffer.extents = []
 
     def constant(self, content: ArrayLike) -> Buffer:

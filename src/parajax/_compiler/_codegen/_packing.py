@@ -40,8 +40,9 @@ def packed(memory: Memory, x: Tensor, axis: int, panel: int | None = None) -> Te
     key = (x.view, axis, panel, *(y.version for y in x.reads))
     buffer = memory.copies.get(key)
     if x.view is None or buffer is None or not buffer.is_valid():
-        buffer = memory.copies[key] = memory.allocate(math.prod(shape), x.dtype, False, fresh=True)
         with builder.back_in(home(x)):
+            buffer = memory.allocate(math.prod(shape), x.dtype, False, fresh=True)
+            memory.copies[key] = buffer
             _fill(Stored(builder, shape, buffer), x, axis)
             buffer.touch()
     stored = Stored(builder, shape, buffer)

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from .._ir._graph import Data, DType, Shape, squeezed
+from .._ir._graph import Data, DType, Shape, Value, squeezed
 from .._llvm._builder import Builder
 from .._llvm._outlining import outlined
 from .._llvm._values import Expr
@@ -102,6 +102,11 @@ class Stored(Tensor):
 
     def fill(self, source: Tensor, mask: Expr | None = None) -> None:
         store_together([self], [source], mask)
+
+
+def array_at(builder: Builder, like: Value, pointer: Expr) -> Stored:
+    """The uniform array that lies at an address."""
+    return Stored(builder, like.shape, Buffer(builder, pointer, like.size, like.dtype, False))
 
 
 def store_together(targets: Sequence[Stored], sources: Sequence[Tensor], mask: Expr | None) -> None:

@@ -1,4 +1,4 @@
-"""Moving rows between the caller's arrays and the lanes."""
+"""Moving rows between a map's arrays and the lanes."""
 
 from collections.abc import Sequence
 
@@ -19,14 +19,14 @@ _MOST_INTERLEAVED = 4  # elements in a row
 
 
 class Operand:
-    """An array of the caller's with its rows first, and the lanes' own copy of their rows.
+    """An array with its rows first, from the address `first` on, and the lanes' copy of their rows.
 
-    With `outlined`, columns of one type share their code, which keeps a program with hundreds of
+    With `outlined`, operands of one type share their code, which keeps a program with hundreds of
     them quick to compile.
     """
 
-    def __init__(self, emitter: Emitter, like: Value, place: int, *, outlined: bool) -> None:
-        self._emitter, self._like, self._place, self._outlined = emitter, like, place, outlined
+    def __init__(self, emitter: Emitter, like: Value, first: Expr, *, outlined: bool) -> None:
+        self._emitter, self._like, self._first, self._outlined = emitter, like, first, outlined
         self.staged: Stored | None = None
 
     def stage(self) -> Stored:
@@ -45,7 +45,7 @@ class Operand:
         assert self.staged is not None
         builder, size = self._emitter.builder, self._like.size
         dtype = np.dtype(np.uint8) if self._like.dtype == BOOL else self._like.dtype
-        pointers = caller_array(builder, self._place), self.staged.buffer.pointer
+        pointers = self._first, self.staged.buffer.pointer
         if not self._outlined:
             _Copier(builder, *pointers, size, dtype).copy(row, lane, inward)
             return
@@ -64,14 +64,6 @@ class Operand:
             builder.definitions[name] = f"define internal i32 @{name}{text}"
         numbers = (_index.scalar(builder, x) for x in (row, lane or 0))
         call(builder, name, [(builder.type(x.dtype), x.atom) for x in (*pointers, *numbers)])
-
-
-def caller_array(builder: Builder, place: int) -> Expr:
-    """The address of one of the call's buffers."""
-    buffers = Buffer(
-        builder, Expr(builder, POINTER, ["%buffers"], False, builder.root), 0, POINTER, False
-    )
-    return buffers.load(place, settled=False)
 
 
 class _Copier:

@@ -73,6 +73,8 @@ def op_cost(op: Op) -> float:
     if name == "sort":
         length = op.shape[op["dimension"]]
         return size * math.log2(length + 1) ** 2 * (inner + 2 * len(op.inputs)) / 2
+    if name == "map":
+        return inner * max(op["length"], 1)
     if name == "callback":
         return _CALLBACK
     if name == "butterflies":

@@ -128,7 +128,7 @@ class CostModel:
         share = -(-rows // threads)
         size = rows * sum(x.size * x.dtype.itemsize for x in self._moved)
         common = {"inner call" if in_trace else "call": 1.0, "byte": size / math.sqrt(threads)}
-        # Each thread packs the shared matrices, and has sums of its own, which are added at last.
+        # Shared matrices are packed, and each block has sums of its own, which are added at last.
         ours = common | {
             "packing": sum(_shared_bytes(step.op) for step in self._steps),
             "total": sum(x.size for x in self._summed) * math.sqrt(threads),

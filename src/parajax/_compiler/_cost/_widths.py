@@ -4,6 +4,7 @@ import math
 import os
 
 from .._ir._graph import F64, Op, Region, Value, is_uneven
+from .._ir._maps import refilled
 from .._ir._operations import CONTROL, ELEMENTWISE
 from .._ir._program import Program
 from .._llvm._lines import Lanes
@@ -56,7 +57,7 @@ class Widths:
         while width > 2 and width >= 2 * rows:
             width //= 2
         # With few rows to refill from, most lanes wait for the slowest.
-        groups = 2 if self._program.refilled is None else 6
+        groups = 2 if refilled(self._program.graph) is None else 6
         # A second part gains so much that it is worth spilling into the shared cache.
         while interleave > 1 and (
             groups * interleave * width > rows

@@ -1,4 +1,4 @@
-"""The program of one row, as a typed graph.
+"""A program as a typed graph.
 
 Operations keep StableHLO's names and attributes. A value's shape has no axes of size 1, so the
 many reshapes that only add or drop such axes are no operations at all. Each operation remembers
@@ -84,6 +84,9 @@ class Region:
 
     def with_ops(self, ops: "Iterable[Op]") -> "Region":
         return Region(self.params, list(ops), self.results)
+
+    def with_params(self, params: Iterable[Value]) -> "Region":
+        return Region(list(params), self.ops, self.results)
 
 
 class Op:

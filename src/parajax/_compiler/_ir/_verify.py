@@ -236,6 +236,22 @@ def _case(op: Op) -> bool:
     return chooses and not index.shape and same
 
 
+def _map(op: Op) -> bool:
+    """Rows in lanes are the innermost ones, since a task's lanes are all its own."""
+    (body,), (count, *inputs), length = op.regions, op.inputs, op["length"]
+
+    def batch(x: Value, mapped: bool = True) -> Type:
+        return Type(squeezed((length, *x.shape)), x.dtype) if mapped else x.type
+
+    return (
+        _are_indices([count])
+        and not count.shape
+        and _types(inputs) == list(map(batch, body.params))
+        and _types(op.outputs) == list(map(batch, body.results, op["mapped"]))
+        and (math.prod(op["lanes"]) == 1 or not any(x.name == "map" for x in body.walk()))
+    )
+
+
 def _butterflies(op: Op) -> bool:
     before, radix, done, after = op.shape
     factors = [(radix - 1, done)] * 2 * (done > 1)
@@ -270,6 +286,7 @@ _TYPES: dict[str, Callable[[Op], bool]] = {
     "gttrf": lambda op: all(x.type == op.outputs[0].type for x in op.inputs),
     "gttrs": lambda op: op.shape == op.shapes[0] and op.shape[:-1] == op.shapes[-1],
     "iota": lambda op: not op.inputs and op["iota_dimension"] < len(op.shape),
+    "map": _map,
     "pad": _pad,
     "scatter": _scatter,
     "sort": _sort,

@@ -321,12 +321,14 @@ class Builder:
         outer.repeated += inner.repeated
 
     @contextlib.contextmanager
-    def function(self) -> Iterator[Scope]:
-        """Write the body of a new function, which may use the values of the one around it."""
+    def function(self, lanes: Lanes | None = None) -> Iterator[Scope]:
+        """Write the body of a new function, which may use the values of the one around it.
+
+        With `lanes`, it has rows of its own.
+        """
         outer = self.scope
-        with self._inside(
-            body := Scope(outer, Function(outer.function), outer.lanes, conditional=True)
-        ):
+        body = Scope(outer, Function(outer.function), lanes or outer.lanes, conditional=True)
+        with self._with_lanes(lanes) if lanes else contextlib.nullcontext(), self._inside(body):
             yield body
 
     @contextlib.contextmanager
@@ -370,8 +372,10 @@ class Builder:
         while self.scope is not scope and self.scope.parent is not None:
             later.append(self.scope)
             self.scope.is_open, self.scope = False, self.scope.parent
+        is_other_function = scope.function is not inner.function
         try:
-            yield
+            with self._with_lanes(scope.lanes) if is_other_function else contextlib.nullcontext():
+                yield
         finally:
             self.scope = inner
             for hidden in later:

@@ -10,6 +10,7 @@ from ._branches import recover_branches
 from ._complex import split_complex
 from ._expand import expand
 from ._halves import widen_halves
+from ._hoist import hoist_shared
 from ._increments import add_in_place
 from ._interiors import select_interiors
 from ._order import delay_updates
@@ -37,6 +38,8 @@ COMMON: list[Pass] = [
 ]
 # Then, with one row in each lane:
 ACROSS_ROWS: list[Pass] = [find_varying, choose_refilled]
+# And once that graph is the region of a map:
+WITH_MAPS: list[Pass] = [hoist_shared]
 
 
 def run(graph: Region, passes: Sequence[Pass]) -> Region:

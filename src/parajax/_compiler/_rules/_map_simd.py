@@ -1,10 +1,8 @@
-"""The loop over rows: fill the lanes, run the program, write the finished rows out.
+"""The SIMD engine's task: fill the lanes, run the region, write the finished rows out.
 
-Rows come in stripes, which a call claims by adding to a cursor that other threads may share. If
-the program has a refilled loop, lanes that finish it take new rows while the others go on.
+If the region has a refilled loop, lanes that finish it take new rows while the others go on.
 """
 
-import collections
 import contextlib
 from collections.abc import Callable, Iterator
 
@@ -13,49 +11,97 @@ import numpy as np
 from .._codegen import _index
 from .._codegen._emitter import Emitter
 from .._codegen._index import Index
-from .._codegen._stripes import anywhere, claim, materialized_together, run_shared
-from .._codegen._tensors import Stored, Tensor
-from .._codegen._transfer import Operand, caller_array
+from .._codegen._tensors import Tensor
+from .._codegen._transfer import Operand
 from .._cost._instructions import region_cost
-from .._ir._graph import BOOL, I32, I64, Op, Region, Value
-from .._ir._program import Program
+from .._ir._graph import BOOL, I64, Op, Region, Value
+from .._ir._maps import refilled
 from .._llvm._builder import Variable
 from .._llvm._values import Expr
 from ._control import Carried, Loop
-from ._map_sums import ProductReduction, Reduction, factored
+from ._map_sums import LaneReduction, ProductReduction, Reduction, factored, uses_in
+from ._map_tasks import Stripes, Work, anywhere, materialized_together
+
+# From the lanes that have new rows, to those that have finished and their results.
+Compute = Callable[[Expr], tuple[Expr, list[Tensor]]]
 
 _REFILL_COST = 250  # instructions, to hand over the rows and for the jumps that are mispredicted
 _ENDLESS = 2**62
-_MOST_INLINE_COLUMNS = 8
+_MOST_INLINE_OPERANDS = 8
 
 
-def write_across_rows(emitter: Emitter, program: Program) -> None:
-    _AcrossRows(emitter, program)
+def write_task(emitter: Emitter, work: Work) -> None:
+    builder, body = emitter.builder, work.body
+    outlined = len(body.params) + len(work.outputs) > _MOST_INLINE_OPERANDS
+    inputs = []
+    for value, first in work.inputs.items():
+        inputs.append(Operand(emitter, value, first, outlined=outlined))
+        emitter.arrays[value] = inputs[-1].stage()
+    outputs, ops = _outputs(emitter, work, outlined)
+    feed = _Feed(emitter, work.stripes, inputs, [x for x in outputs if isinstance(x, Operand)])
+    region = Region([], ops, [value for values in outputs.values() for value in values])
+    compute: Compute = lambda fresh: (fresh, emitter.run(region, []))  # noqa: E731
+    if (loop := refilled(body)) is not None:
+        compute = _refilling(emitter, feed, region, loop)
+    with builder.loop() as go_on_if:
+        fresh = feed.fill()
+        go_on_if(feed.occupied.get().ne(0))
+        builder.active = builder.mask(fresh)
+        done, results = compute(fresh)
+        arrays = iter(materialized_together(emitter, results))
+        for output, values in outputs.items():
+            if isinstance(output, Reduction):
+                output.add([next(arrays) for _ in values], builder.active)
+            else:
+                output.hold(next(arrays))
+        feed.empty(done)
+    for output in outputs:
+        if isinstance(output, Reduction):
+            output.finish()
+
+
+def _outputs(
+    emitter: Emitter, work: Work, outlined: bool
+) -> tuple[dict[Operand | Reduction, list[Value]], list[Op]]:
+    """Where each result goes and what it is made from, and the operations that this leaves."""
+    uses, left_out = uses_in(work.body), set[Op]()
+    outputs: dict[Operand | Reduction, list[Value]] = {}
+    for place, value in enumerate(work.body.results):
+        if place in work.outputs:
+            outputs[Operand(emitter, value, work.outputs[place], outlined=outlined)] = [value]
+        elif (found := factored(value, uses)) is None:
+            outputs[LaneReduction(emitter, work.sums[place])] = [value]
+        else:
+            outputs[ProductReduction(emitter, value, work.sums[place], found)] = found.ops[0].inputs
+            left_out.update(found.ops)
+    return outputs, [op for op in work.body.ops if op not in left_out]
 
 
 class _Feed:
     """Hands rows to lanes, and remembers where each lane's results belong."""
 
-    def __init__(self, emitter: Emitter, inputs: list[Operand], outputs: list[Operand]) -> None:
+    def __init__(
+        self, emitter: Emitter, stripes: Stripes, inputs: list[Operand], outputs: list[Operand]
+    ) -> None:
         self._builder = builder = emitter.builder
-        self._inputs, self._outputs = inputs, outputs
+        self._stripes, self._inputs, self._outputs = stripes, inputs, outputs
         self._full = builder.constant((1 << builder.lanes.total) - 1, np.dtype(np.uint64)).view(I64)
-        self._next, self._stop, self._shift, self._first, self.occupied = (
-            Variable.of(builder, builder.constant(0, I64)) for _ in range(5)
+        self._next, self._stop, self._first, self.occupied = (
+            Variable.of(builder, builder.constant(0, I64)) for _ in range(4)
         )
         self.exhausted, self._together = (
             Variable.of(builder, builder.constant(False, BOOL)) for _ in range(2)
         )
-        self.numbers, self._places = (emitter.memory.allocate(1, t, True) for t in (I32, I64))
+        self._places = emitter.memory.allocate(1, I64, True)
 
     def _claim(self) -> None:
         """Take the next stripe, if this one is used up."""
         builder = self._builder
         with builder.when(self._next.get().eq(self._stop.get()) & ~self.exhausted.get()):
-            start, stop, shift = claim(builder)
+            start, stop = self._stripes.claim(builder)
             self.exhausted.set(start.eq(stop))
-            for variable, value in ((self._next, start), (self._stop, stop), (self._shift, shift)):
-                variable.set(value)
+            self._next.set(start)
+            self._stop.set(stop)
 
     @contextlib.contextmanager
     def _each(self, bits: Expr) -> Iterator[tuple[Index, Expr, Callable[[Expr], None]]]:
@@ -70,29 +116,27 @@ class _Feed:
     def fill(self) -> Expr:
         """Give rows to the idle lanes, and return the bits of those that got one."""
         builder, width = self._builder, self._builder.lanes.total
-        offset, before = builder.argument("%offset", I64), self.occupied.get()
+        before = self.occupied.get()
         self._claim()
         first = self._next.get()
         together = before.eq(0) & (self._stop.get() - first >= width)
         self._together.set(together)
         with builder.when(together):
-            for column in self._inputs:
-                column.copy(anywhere(first), None, inward=True)
-            self.numbers.store(0, (first + offset).to(I32) + builder.lane_numbers())
-            self._first.set(place := first + self._shift.get())
-            self._places.store(0, place + builder.lane_numbers().to(I64))
+            for operand in self._inputs:
+                operand.copy(anywhere(first), None, inward=True)
+            self._first.set(first)
+            self._places.store(0, first + builder.lane_numbers().to(I64))
             self._next.set(first + width)
             self.occupied.set(self._full)
         with builder.when(~together), self._each(self._full ^ before) as (lane, bit, go_on_if):
             self._claim()
             go_on_if((row := self._next.get()) < self._stop.get())
-            for column in self._inputs:
-                column.copy(anywhere(row), lane, inward=True)
-            self.numbers.by_lane().store(lane, (row + offset).to(I32))
-            self._places.by_lane().store(lane, row + self._shift.get())
+            for operand in self._inputs:
+                operand.copy(anywhere(row), lane, inward=True)
+            self._places.by_lane().store(lane, row)
             self._next.set(row + 1)
             self.occupied.set(self.occupied.get() | bit)
-        for buffer in (self.numbers, *(x.staged.buffer for x in self._inputs if x.staged)):
+        for buffer in (x.staged.buffer for x in self._inputs if x.staged):
             buffer.touch()
         return self.occupied.get() ^ before
 
@@ -101,117 +145,50 @@ class _Feed:
         builder = self._builder
         together = self._together.get() & done.eq(self._full)
         with builder.when(together):
-            for column in self._outputs:
-                column.copy(anywhere(self._first.get()), None, inward=False)
+            for operand in self._outputs:
+                operand.copy(anywhere(self._first.get()), None, inward=False)
         with builder.when(~together), self._each(done) as (lane, _, _):
             place = anywhere(self._places.by_lane().load(lane, settled=False))
-            for column in self._outputs:
-                column.copy(place, lane, inward=False)
+            for operand in self._outputs:
+                operand.copy(place, lane, inward=False)
         self.occupied.set(self.occupied.get() ^ done)
 
 
-class _AcrossRows:
-    def __init__(self, emitter: Emitter, program: Program) -> None:
-        self._emitter, self._builder = emitter, emitter.builder
-        builder, graph = emitter.builder, program.graph
-        number, *params = graph.params
-        rest = run_shared(emitter, program)
-        used, columns = set(rest.captures()), []
-        outlined = sum(program.mapped) + sum(program.mapped_outputs) > _MOST_INLINE_COLUMNS
-        for place, (value, mapped) in enumerate(zip(params, program.mapped, strict=True)):
-            if mapped and value in used:
-                columns.append(Operand(emitter, value, place, outlined=outlined))
-                emitter.arrays[value] = columns[-1].stage()
-        sinks, ops = self._sinks(program, rest, outlined)
-        self._feed = feed = _Feed(emitter, columns, [x for x in sinks if isinstance(x, Operand)])
-        emitter.arrays[number] = Stored(builder, (), feed.numbers)
+def _refilling(emitter: Emitter, feed: _Feed, region: Region, op: Op) -> Compute:
+    builder, ops, results = emitter.builder, region.ops, region.results
+    before, after = (
+        Region([], ops[: ops.index(op)]),
+        Region([], ops[ops.index(op) + 1 :], results),
+    )
+    later = after.captures()
+    own = {x for earlier in before.ops for x in earlier.outputs}
+    kept = {x: Carried.of(emitter, x) for x in dict.fromkeys([*op.captures, *later]) if x in own}
+    before.results = [*kept, *op.inputs]
+    loop = Loop(emitter, op, [x in later for x in op.outputs], take_over=False)
+    # Leave the loop once the steps that idle lanes have wasted would have paid for new rows.
+    price = region_cost(before) + region_cost(after) + _REFILL_COST / builder.lanes.interleave
+    step = max(sum(map(region_cost, op.regions)), 1)
+    patience = int(min(builder.lanes.total * price / step, _ENDLESS))
 
-        needed = [value for values in sinks.values() for value in values]
-        compute = self._whole(ops, needed)
-        if program.refilled is not None:
-            compute = self._refilling(ops, program.refilled, needed)
-        with builder.loop() as go_on_if:
-            fresh = feed.fill()
-            go_on_if(feed.occupied.get().ne(0))
-            builder.active = builder.mask(fresh)
-            done, results = compute(fresh)
-            arrays = iter(materialized_together(emitter, results))
-            for sink, values in sinks.items():
-                if isinstance(sink, Reduction):
-                    sink.add([next(arrays) for _ in values], builder.active)
-                else:
-                    sink.hold(next(arrays))
-            feed.empty(done)
-        for sink in sinks:
-            if isinstance(sink, Reduction):
-                sink.finish()
+    def compute(fresh: Expr) -> tuple[Expr, list[Tensor]]:
+        with builder.when(fresh.ne(0)):
+            arrays = materialized_together(emitter, emitter.run(before, []))
+            for home, array in zip(kept.values(), arrays, strict=False):
+                home.set(array, builder.active)
+            loop.start(arrays[len(kept) :], builder.active)
+        emitter.arrays.update((value, home.get()) for value, home in kept.items())
+        running = Variable.of(builder, builder.mask(feed.occupied.get()))
+        left = Variable.of(builder, feed.exhausted.get().select(_ENDLESS, fresh.like(patience)))
 
-    def _sinks(
-        self, program: Program, rest: Region, outlined: bool
-    ) -> tuple[dict[Operand | Reduction, list[Value]], list[Op]]:
-        """Where each result goes and what it is made from, and the operations that this leaves."""
-        emitter, builder = self._emitter, self._builder
-        uses = collections.Counter([*rest.results, *(x for op in rest.ops for x in op.uses)])
-        sinks: dict[Operand | Reduction, list[Value]] = {}
-        left_out: set[Op] = set()
-        outputs = zip(rest.results, program.mapped_outputs, strict=True)
-        for place, (value, mapped_outputs) in enumerate(outputs, len(program.mapped) + 1):
-            if mapped_outputs:
-                sinks[Operand(emitter, value, place, outlined=outlined)] = [value]
-            elif (found := factored(value, uses)) is None:
-                sinks[Reduction(emitter, value, caller_array(builder, place), by_lane=True)] = [
-                    value
-                ]
-            else:
-                total = ProductReduction(emitter, value, caller_array(builder, place), found)
-                sinks[total] = found.ops[0].inputs
-                left_out.update(found.ops)
-        return sinks, [op for op in rest.ops if op not in left_out]
+        def goes_on(lanes: Expr) -> Expr:
+            count = builder.count(lanes)
+            left.set(rest := left.get() + count - builder.lanes.total)
+            return count.ne(0) & (rest >= 0)
 
-    def _whole(self, ops: list[Op], results: list[Value]) -> "Compute":
-        return lambda fresh: (fresh, self._emitter.run(Region([], ops, results), []))
+        loop.run(running, goes_on)
+        done = feed.occupied.get() ^ builder.bits(running.get())
+        builder.active = builder.mask(done)
+        emitter.arrays.update(zip(op.outputs, loop.results(final=False), strict=True))
+        return done, emitter.run(after, [])
 
-    def _refilling(self, ops: list[Op], op: Op, results: list[Value]) -> "Compute":
-        emitter, builder, feed = self._emitter, self._builder, self._feed
-        before, after = (
-            Region([], ops[: ops.index(op)]),
-            Region([], ops[ops.index(op) + 1 :], results),
-        )
-        later = after.captures()
-        own = {x for earlier in before.ops for x in earlier.outputs}
-        kept = {
-            x: Carried.of(emitter, x) for x in dict.fromkeys([*op.captures, *later]) if x in own
-        }
-        before.results = [*kept, *op.inputs]
-        loop = Loop(emitter, op, [x in later for x in op.outputs], take_over=False)
-        # Leave the loop once the steps that idle lanes have wasted would have paid for new rows.
-        price = region_cost(before) + region_cost(after) + _REFILL_COST / builder.lanes.interleave
-        step = max(sum(map(region_cost, op.regions)), 1)
-        patience = int(min(builder.lanes.total * price / step, _ENDLESS))
-
-        def compute(fresh: Expr) -> tuple[Expr, list[Tensor]]:
-            with builder.when(fresh.ne(0)):
-                arrays = materialized_together(emitter, emitter.run(before, []))
-                for cell, array in zip(kept.values(), arrays, strict=False):
-                    cell.set(array, builder.active)
-                loop.start(arrays[len(kept) :], builder.active)
-            emitter.arrays.update((value, cell.get()) for value, cell in kept.items())
-            running = Variable.of(builder, builder.mask(feed.occupied.get()))
-            left = Variable.of(builder, feed.exhausted.get().select(_ENDLESS, fresh.like(patience)))
-
-            def goes_on(lanes: Expr) -> Expr:
-                count = builder.count(lanes)
-                left.set(rest := left.get() + count - builder.lanes.total)
-                return count.ne(0) & (rest >= 0)
-
-            loop.run(running, goes_on)
-            done = feed.occupied.get() ^ builder.bits(running.get())
-            builder.active = builder.mask(done)
-            emitter.arrays.update(zip(op.outputs, loop.results(final=False), strict=True))
-            return done, emitter.run(after, [])
-
-        return compute
-
-
-# From the lanes that have new rows, to those that have finished and their results.
-Compute = Callable[[Expr], tuple[Expr, list[Tensor]]]
+    return compute

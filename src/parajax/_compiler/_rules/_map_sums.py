@@ -1,17 +1,18 @@
 """Outputs that are summed over the rows, in more precision than they have."""
 
+import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from .._codegen import _folds, _index, _tensors, _vectors
 from .._codegen._emitter import Emitter
 from .._codegen._folds import State
 from .._codegen._index import Index, Position
-from .._codegen._memory import Buffer, advance
-from .._codegen._tensors import Lazy, Stored, Tensor
-from .._ir._graph import BOOL, F64, Op, Shape, Value
-from .._llvm._builder import Variable
+from .._codegen._memory import ALIGNMENT, advance
+from .._codegen._tensors import Lazy, Stored, Tensor, array_at
+from .._ir._graph import F64, DType, Op, Region, Shape, Value
+from .._llvm._builder import Builder, Variable
 from .._llvm._values import Expr
 from .._math import _functions
 from ._products import Factor, factors_of, uniform_product
@@ -35,62 +36,134 @@ def _plus(total: State, value: Expr) -> State:
     return [new, lost[0] + rest]
 
 
-class Reduction:
-    """One thread's sum over its rows. With `by_lane`, each lane has a sum of its own.
+def _accumulate(total: Sequence[Stored], terms: Sequence[Tensor], mask: Expr | None = None) -> None:
+    """Add arrays of one shape to a total of their size."""
 
-    A sum of floats leaves as two arrays, the second of which has what the first has rounded away.
+    def step(at: Position) -> None:
+        flat = _index.flatten(at, terms[0].shape)
+        values = (x.at(at) if mask is None else mask.select(x.at(at), 0) for x in terms)
+        state = [x.buffer.load(flat, settled=False) for x in total]
+        for value in values:
+            state = _plus(state, value.to(state[0].dtype))
+        for part, new in zip(total, state, strict=True):
+            part.buffer.store(flat, new)
+
+    _tensors.for_each(terms, [x.reshape(terms[0].shape) for x in total], step)
+
+
+class Accumulators:
+    """The layout of a map's sums, of which each block of rows has a copy, and the map one more.
+
+    Floats are added as doubles, and doubles with a second array for what the first has lost. Sums
+    of one dtype lie end to end, so that one loop serves them all.
     """
 
-    def __init__(self, emitter: Emitter, value: Value, pointer: Expr, *, by_lane: bool) -> None:
-        self._builder = builder = emitter.builder
-        size, dtype = value.size, value.dtype
-        pointers = [advance(builder, pointer, i * size, dtype.itemsize) for i in range(2)]
-        self._results = [
-            Stored(builder, (size,), Buffer(builder, x, size, dtype, False))
-            for x in pointers[: 1 + (dtype.kind == "f")]
-        ]
-        wide = Value(value.shape, F64 if dtype.kind == "f" else dtype)
-        self._parts = [emitter.stored(wide, None, by_lane) for _ in range(1 + (dtype == F64))]
-        self._zero = builder.constant(0, wide.dtype)
-        for part in self._parts:
+    def __init__(self, builder: Builder, outputs: Mapping[int, Stored]) -> None:
+        self._builder, self._outputs = builder, outputs
+        self._sizes: dict[DType, int] = collections.defaultdict(int)
+        self._starts: dict[int, int] = {}
+        for place, output in outputs.items():
+            self._starts[place] = self._sizes[output.dtype]
+            self._sizes[output.dtype] += output.size
+        self.bytes, self._offsets = 0, collections.defaultdict[DType, list[int]](list)
+        for dtype, size in self._sizes.items():
+            for _ in range(1 + (dtype == F64)):
+                self._offsets[dtype].append(self.bytes)
+                self.bytes += -(-size * _wide(dtype).itemsize // ALIGNMENT) * ALIGNMENT
+
+    def allocate(self, emitter: Emitter) -> Expr:
+        return emitter.stored(Value((self.bytes // F64.itemsize,), F64)).buffer.pointer
+
+    def _arrays(self, pointer: Expr, dtype: DType, start: int, size: int) -> list[Stored]:
+        like = Value((size,), _wide(dtype))
+        offsets = (x + start * like.dtype.itemsize for x in self._offsets[dtype])
+        builder = self._builder
+        arrays = [array_at(builder, like, advance(builder, pointer, x, 1)) for x in offsets]
+        for array in arrays:
+            array.buffer.touch()
+        return arrays
+
+    def _all(self, pointer: Expr) -> list[list[Stored]]:
+        return [self._arrays(pointer, dtype, 0, size) for dtype, size in self._sizes.items()]
+
+    def of_outputs(self, pointer: Expr) -> dict[int, list[Stored]]:
+        return {
+            place: self._arrays(pointer, output.dtype, self._starts[place], output.size)
+            for place, output in self._outputs.items()
+        }
+
+    def clear(self, pointer: Expr) -> None:
+        for arrays in self._all(pointer):
+            _tensors.store_together(arrays, list(map(_zeros, arrays)), None)
+
+    def add(self, total: Expr, partial: Expr) -> None:
+        for arrays, terms in zip(self._all(total), self._all(partial), strict=True):
+            _accumulate(arrays, terms)
+
+    def round(self, total: Expr) -> None:
+        """Write the outputs."""
+        for place, arrays in self.of_outputs(total).items():
+            output = self._outputs[place]
+            output.fill(_rounded(arrays, output.dtype).reshape(output.shape))
+
+
+def _wide(dtype: DType) -> DType:
+    return F64 if dtype.kind == "f" else dtype
+
+
+def _rounded(total: Sequence[Stored], dtype: DType) -> Lazy:
+    def element(at: Position) -> Expr:
+        high, *low = (x.at(at) for x in total)
+        return sum(low, high).to(dtype)
+
+    return Lazy(total[0].builder, total[0].shape, dtype, False, element, total, 1)
+
+
+class Reduction:
+    """The sum of one output over a block's rows, which are added to `total` one by one."""
+
+    def __init__(self, total: list[Stored]) -> None:
+        self._total, self._builder = total, total[0].builder
+
+    def add(self, arrays: Sequence[Tensor], mask: Expr) -> None:
+        _accumulate(self._total, arrays, mask)
+
+    def finish(self) -> None:
+        """Add what has been kept elsewhere so far."""
+
+
+class LaneReduction(Reduction):
+    """Each lane has a sum of its own, and those are added at the block's end."""
+
+    def __init__(self, emitter: Emitter, total: list[Stored]) -> None:
+        super().__init__(total)
+        self._lanes = [emitter.stored(x, varying=True) for x in total]
+        for part in self._lanes:
             part.fill(_zeros(part))
 
     def add(self, arrays: Sequence[Tensor], mask: Expr) -> None:
-        (rows,) = arrays
-
-        def step(at: Position) -> None:
-            flat, value = _index.flatten(at, rows.shape), mask.select(rows.at(at), 0)
-            total = [x.buffer.load(flat, settled=False) for x in self._parts]
-            for part, new in zip(self._parts, _plus(total, value.to(total[0].dtype)), strict=True):
-                part.buffer.store(flat, new)
-
-        _tensors.for_each([rows], self._parts, step)
+        _accumulate(self._lanes, arrays, mask)
 
     def finish(self) -> None:
-        builder, (first, *second) = self._builder, self._results
-        width = builder.lanes.total if self._parts[0].varying else 1
-        parts = [part.buffer.by_lane() for part in self._parts]
+        builder, first, width = self._builder, self._total[0], self._builder.lanes.total
+        parts, shape = [part.buffer.by_lane() for part in self._lanes], (first.size,)
 
         def store(at: Position) -> None:
             def step(lane: Index, total: State) -> State:
                 own = (x.load(at[0] * width + lane, settled=False) for x in parts)
                 return functools.reduce(_plus, own, total)
 
-            start, varying = [self._zero] * len(parts), _index.is_varying(at[0])
-            high, *low = _folds.carry(builder, 0, width, start, step, varying)
-            first.set(at, rounded := sum(low, high).to(first.dtype))
-            for result in second:
-                rest = sum(low, high - rounded.to(F64)).to(first.dtype)
-                result.set(at, _functions.is_finite(rounded).select(rest, 0))
+            start = [builder.constant(0, first.dtype)] * len(parts)
+            state = _folds.carry(builder, 0, width, start, step, _index.is_varying(at[0]))
+            for part, value in zip(self._total, state, strict=True):
+                part.buffer.store(at[0], value)
 
-        writes = [(1,)] * len(self._results)
-        vectorized = _vectors.vectorization(
-            builder, first.shape, first.dtype, 8, [(width,)], writes
-        )
+        writes = [(1,)] * len(parts)
+        vectorized = _vectors.vectorization(builder, shape, first.dtype, 8, [(width,)], writes)
         if vectorized is None:
-            _index.for_each(builder, first.shape, store)
+            _index.for_each(builder, shape, store)
         else:
-            _vectors.for_each(builder, first.shape, vectorized, store, 8, partition=False)
+            _vectors.for_each(builder, shape, vectorized, store, 8, partition=False)
 
 
 class Factored(NamedTuple):
@@ -98,6 +171,18 @@ class Factored(NamedTuple):
 
     ops: list[Op]  # the product, and the transposition after it, which nothing else needs
     strides: Shape  # in the result, of each axis of the product
+
+
+def uses_in(body: Region) -> dict[Value, int]:
+    """How often each value that a region makes is used."""
+    made = {x for op in body.ops for x in op.outputs}
+    used = [*body.results, *(x for op in body.ops for x in op.uses)]
+    return collections.Counter(x for x in used if x in made)
+
+
+def is_added_by_lane(body: Region) -> Callable[[Value], bool]:
+    uses = uses_in(body)
+    return lambda value: factored(value, uses) is None
 
 
 def factored(value: Value, uses: dict[Value, int]) -> Factored | None:
@@ -122,8 +207,10 @@ class ProductReduction(Reduction):
     Adding in more precision would cost as much as the product, so it is done only now and then.
     """
 
-    def __init__(self, emitter: Emitter, value: Value, pointer: Expr, found: Factored) -> None:
-        super().__init__(emitter, value, pointer, by_lane=False)
+    def __init__(
+        self, emitter: Emitter, value: Value, total: list[Stored], found: Factored
+    ) -> None:
+        super().__init__(total)
         self._emitter, self._op, self._strides = emitter, found.ops[0], found.strides
         self._recent = emitter.stored(Value(value.shape, value.dtype))
         self._recent.fill(_zeros(self._recent))
@@ -131,12 +218,11 @@ class ProductReduction(Reduction):
 
     def _pass_on(self) -> None:
         self._recent.buffer.touch()
-        super().add([self._recent], self._builder.constant(True, BOOL))
+        _accumulate(self._total, [self._recent])
         self._recent.fill(_zeros(self._recent))
 
     def finish(self) -> None:
         self._pass_on()
-        super().finish()
 
     def add(self, arrays: Sequence[Tensor], mask: Expr) -> None:
         emitter, op, lanes = self._emitter, self._op, self._builder.lanes.total

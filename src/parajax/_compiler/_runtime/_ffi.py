@@ -22,18 +22,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._base._arrays import Array, HostArray
+from ..._base._arrays import Array, DType, HostArray, Shape
 from ..._base._cpu import usable_cores
 from .._llvm._machine_code import Library
 from .._llvm._target import Processor
 from ._ffi_header import version_if_fitting
-from ._kernel import Kernel, Output
+from ._kernel import ENTRY_POINT, Kernel
 from ._threads import FFI_VERSION, runtime
 
 # The newest minor version of the FFI whose header was read.
 NEWEST_KNOWN = 6
 
 _TARGET = "parajax_kernel"
+# How the runtime calls a kernel. A serialized program of another release must not be run with it.
+_CONVENTION = 2
 _PREFIX = struct.Struct("=qq")  # of a payload: its key, and the bytes that follow
 # A program that was started just before its function was dropped may still be waiting to run.
 _KEPT_AFTER_USE = 8
@@ -55,27 +57,19 @@ def version() -> tuple[int, int] | None:
 def call(
     kernel: Kernel,
     inputs: Sequence[Array],
-    sinks: Sequence[Output],
+    outputs: Sequence[tuple[Shape, DType]],
+    rows: Array,
     threads: int,
-    limits: Array,
-    *,
-    padded: bool = False,
 ) -> tuple[list[Array], Array]:
-    """Like `Kernel.run`, with a flag for a row's error. With `padded`, unused rows are zeros."""
+    """`Kernel.run` as a step of a traced program, with a flag for a row's error."""
     runtime().start_threads(threads)
-    header, types = kernel.buffers(len(inputs), sinks, threads)
-    operands = [_payload(kernel), np.frombuffer(header, np.uint32), jnp.asarray(limits, jnp.int32)]
-    operands += [*inputs, *kernel.data, kernel.table]
-    zeros = [jnp.zeros(*type_) for type_ in types[:-1] if padded]
-    results = [jax.ShapeDtypeStruct(*type_) for type_ in (*types, ((), np.int32))]
-    aliases = {len(operands) + i: i for i in range(len(zeros))}
-    target = jax.ffi.ffi_call(
-        _TARGET, results, has_side_effect=kernel.calls_back, input_output_aliases=aliases
-    )
-    *outputs, _, status = target(*operands, *zeros)
-    # With a constant flag, XLA drops its own version of the function before compiling it.
-    failed = status != 0 if kernel.can_fail else jnp.array(False)
-    return list(map(Output.parts, sinks, outputs)), failed
+    header = np.frombuffer(kernel.header(len(inputs) + len(outputs), threads), np.uint32)
+    operands = [_payload(kernel), header, jnp.asarray(rows, jnp.int32)]
+    types = [*outputs, kernel.scratch_type(threads), ((), np.int32)]
+    results = [jax.ShapeDtypeStruct(*type_) for type_ in types]
+    target = jax.ffi.ffi_call(_TARGET, results, has_side_effect=kernel.calls_back)
+    *arrays, _, status = target(*operands, *inputs, *kernel.data, kernel.table)
+    return arrays, status != 0
 
 
 @functools.cache
@@ -90,7 +84,9 @@ def _payload(kernel: Kernel) -> HostArray:
         if kernel not in _payloads:
             _register()
             _free_dropped()
-            content = zlib.compress(json.dumps([kernel.processor, kernel.source]).encode(), 1)
+            content = zlib.compress(
+                json.dumps([_CONVENTION, kernel.processor, kernel.source]).encode(), 1
+            )
             key = int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
             library = kernel.compile()
             weakref.finalize(kernel, _dropped.append, (_publish(key, library), library))
@@ -101,7 +97,7 @@ def _payload(kernel: Kernel) -> HostArray:
 def _publish(key: int, library: Library) -> object:
     node = (ctypes.c_int64 * 4)()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(node))  # calls may walk past it for good
-    runtime().publish(node, key, library.address("enter"))
+    runtime().publish(node, key, library.address(ENTRY_POINT))
     return node
 
 
@@ -117,7 +113,9 @@ def _load_payload(address: int) -> bool:
     with contextlib.suppress(Exception), _lock:  # nothing can be raised through XLA
         if key not in _reloaded:
             content = zlib.decompress(ctypes.string_at(address + _PREFIX.size, size))
-            processor, source = json.loads(content)
+            convention, processor, source = json.loads(content)
+            if convention != _CONVENTION:
+                return False
             _reloaded[key] = Library(source, Processor(*processor))
             runtime().start_threads(usable_cores())
             _publish(key, _reloaded[key])

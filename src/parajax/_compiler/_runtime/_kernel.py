@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import itertools
-import math
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -11,66 +10,39 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._base._arrays import Array, DType, HostArray, Shape, aligned_with_address, ceil_div
+from ..._base._arrays import DType, HostArray, Shape, aligned_with_address
 from ..._base._threads import interruptibly
 from .._llvm._lines import Lanes
 from .._llvm._machine_code import Library
 from .._llvm._target import Processor
+from .._llvm._tasks import Scratch
 from ._callbacks import SYMBOL, Callbacks
 from ._threads import runtime
 
-# Threads write no nearer to each other than this, since processors fetch cache lines in pairs.
-_APART_BYTES = 128
-_FACTS = struct.Struct("=q?")
+ENTRY_POINT = "enter"
+
+_FACTS = struct.Struct("=4q?")
 _BYTE = np.dtype(np.uint8)
-_Limits = ctypes.c_int32 * 5
-
-
-class Output(NamedTuple):
-    """An output of a kernel: rows, or else their sum."""
-
-    shape: Shape
-    dtype: DType
-    mapped: bool
-
-    @property
-    def terms(self) -> int:
-        """How many arrays hold a thread's sum: for floats, it and what it has rounded away."""
-        return 2 if self.dtype.kind in "fc" else 1
-
-    def parts(self, buffer: Array) -> Array:
-        """The rows or, stacked, the terms of the sum. One thread's is rounded already."""
-        if self.mapped:
-            return buffer
-        terms = self.terms if len(buffer) > 1 else 1
-        return buffer[:, : terms * math.prod(self.shape)].reshape(terms * len(buffer), *self.shape)
-
-
-class Buffers(NamedTuple):
-    """A call's header, and the types of what it writes: the outputs and the scratch memory."""
-
-    header: bytes
-    types: tuple[tuple[Shape, DType], ...]
 
 
 class Code(NamedTuple):
     """All of a kernel that functions with the same program can share."""
 
-    scratch_bytes: int
+    scratch: Scratch
     can_fail: bool
     source: str
     table: bytes
     machine: bytes = b""  # once LLVM has made it
 
     def packed(self) -> list[bytes]:
-        facts = _FACTS.pack(self.scratch_bytes, self.can_fail)
+        facts = _FACTS.pack(*self.scratch, self.can_fail)
         return [facts, self.source.encode(), self.table, self.machine]
 
     @classmethod
     def unpacked(cls, parts: Sequence[bytes]) -> "Code":
         facts, source, table, machine = parts
-        scratch_bytes, can_fail = _FACTS.unpack(facts)
-        return cls(scratch_bytes, can_fail, source.decode(), table, machine)
+        *scratch, can_fail = _FACTS.unpack(facts)
+        return cls(Scratch(*scratch), can_fail, source.decode(), table, machine)
 
 
 class Kernel:
@@ -92,7 +64,7 @@ class Kernel:
         self._lock = threading.Lock()
         self._given, self._callbacks, self._keep = code, callbacks, keep
         self.source, self.can_fail, self.data = code.source, code.can_fail, data
-        self.processor, self.lanes, self.scratch_bytes = processor, lanes.total, code.scratch_bytes
+        self.processor, self.lanes, self.scratch = processor, lanes.total, code.scratch
         self.table, self._table_address = aligned_with_address((len(code.table),), _BYTE)
         self.table[:] = np.frombuffer(code.table, np.uint8)
         self.calls_back = callbacks is not None and SYMBOL in code.source
@@ -111,35 +83,39 @@ class Kernel:
 
     @functools.cached_property
     def _code(self) -> int:
-        return self.compile().address("enter")
+        return self.compile().address(ENTRY_POINT)
 
-    def buffers(self, inputs: int, sinks: Sequence[Output], threads: int) -> Buffers:
-        return _buffers(inputs + len(self.data), tuple(sinks), self.scratch_bytes, threads)
+    def header(self, arrays: int, threads: int) -> bytes:
+        """What `_threads.ll` needs to know of a call with so many inputs and outputs."""
+        scratch = self.scratch
+        first = scratch.for_all(threads) + threads * scratch.own_below
+        offsets = threads * scratch.shared_below, first, scratch.for_thread(threads)
+        return struct.pack("=5q", arrays + len(self.data) + 2, threads, *offsets)
+
+    def scratch_type(self, threads: int) -> tuple[Shape, DType]:
+        return (max(self.scratch.total(threads), 1),), _BYTE
 
     def run(
         self,
         inputs: Sequence[HostArray],
-        sinks: Sequence[Output],
+        outputs: Sequence[tuple[Shape, DType]],
+        rows: int,
         threads: int,
-        limits: Sequence[int],
     ) -> list[HostArray] | None:
-        """The `parts` of each output, or None if a row has an error.
-
-        `limits` are the first row, the stride, the stripe, the end and the first row's number.
-        """
-        header, types = self.buffers(len(inputs), sinks, threads)
+        """Arrays of the types `outputs` with the results, or None if a row has an error."""
         read = [np.ascontiguousarray(x) for x in (*inputs, *self.data)]
+        types = [*outputs, self.scratch_type(threads)]
         written, places = zip(*itertools.starmap(aligned_with_address, types), strict=True)
         addresses = [*(x.ctypes.data for x in read), self._table_address, *places]
         buffers = struct.pack(f"{len(addresses)}P", *addresses)
         runtime().start_threads(threads)
-        call = self._code, buffers, header, _Limits(*limits)
+        call = self._code, buffers, self.header(len(inputs) + len(outputs), threads), rows
         succeeded = (
             self._run_aside(call, read, written) if self.calls_back else runtime().run(*call)
         )
-        return list(map(Output.parts, sinks, written)) if succeeded else None
+        return list(written[:-1]) if succeeded else None
 
-    def _run_aside(self, call: tuple[int, bytes, bytes, object], *arrays: object) -> bool:
+    def _run_aside(self, call: tuple[int, bytes, bytes, int], *arrays: object) -> bool:
         """In a callback on the main thread, a signal handler's exception would pass for a row's."""
         stop = ctypes.c_int32()
 
@@ -148,17 +124,3 @@ class Kernel:
 
         work = functools.partial(run, self, *arrays)
         return interruptibly(work, lambda: setattr(stop, "value", 1))
-
-
-@functools.lru_cache(256)
-def _buffers(inputs: int, sinks: tuple[Output, ...], scratch_bytes: int, threads: int) -> Buffers:
-    types, steps = [], [0] * (inputs + 1)
-    for sink in [*sinks, Output((scratch_bytes,), _BYTE, False)]:
-        shape, dtype, mapped = sink
-        size = max(sink.terms * math.prod(shape), 1) * dtype.itemsize
-        step = ceil_div(size, _APART_BYTES) * _APART_BYTES
-        types.append((shape if mapped else (threads, step // dtype.itemsize), dtype))
-        steps.append(0 if mapped else step)
-    # For the sums to come out the same each time, each thread has fixed stripes.
-    fixed = not all(sink.mapped for sink in sinks)
-    return Buffers(np.array([len(steps), threads, fixed, *steps], np.int64).tobytes(), tuple(types))

@@ -1,28 +1,37 @@
 ; The threads that run kernels, and XLA's way to them. _threads.py fills in the dollar signs.
 ;
-; A call that wants helpers posts tickets on the board, one for each. A ticket is the number of a
-; slot, which has scratch memory and partial sums of its own. The caller takes slot 0, then any
-; ticket that is left, so it never waits for a helper that has not begun.
+; A kernel starts on the caller's thread, and calls `parallel_for` for each map, also from within a
+; task. That puts a job on the queue, with a vacancy for each helper that it could use. The caller
+; and its helpers take tasks from one counter. The caller then closes the vacancies that are left, so
+; it never waits for a helper that has not begun.
 ;
-; A call's `header` is i64s: its number of buffers, its number of slots, whether each slot has fixed
-; stripes, and for each buffer the bytes from one slot's part to the next. Its `range` is i32s: the
-; first row, the stride, the stripe, the end, and the first row's number in the batch.
+; A call has a seat for each of its threads, with scratch memory of its own. The caller has seat 0,
+; and a helper must find a free one. So nested maps together have no more threads than the call.
+;
+; A call's `header` is i64s: its numbers of buffers and of threads, and then three distances within
+; the last buffer: to the kernel's own scratch memory, to seat 0's, and from one seat's to the next.
 ;
 ; A kernel polls a word, and calls `attend` if that is set. For most threads it is the call's stop
 ; flag. Python's main thread polls `@attention` instead, which a timer sets ten times a second, and
 ; then runs the signal handlers that are due, in the middle of its kernel.
 
-; The kernel, buffers, header, range, cursor, stop flag and status.
-%Call = type { ptr, ptr, ptr, ptr, ptr, ptr, i32 }
-; Tickets left, the call or null if free, slots not finished, and the lock that the caller sleeps on.
-%Post = type { i64, ptr, i64, ptr, [12 x i64] }
+; The stop flag, a byte for each seat that is taken, seat 0's scratch memory, the bytes to the next
+; seat's, the number of threads, and the status.
+%Call = type { ptr, ptr, ptr, i64, i64, i32 }
+; What a kernel's `%thread` points to: its scratch memory and the call's number of threads, which it
+; reads, and the call, the seat, and the word that it polls if that is not the stop flag.
+%Thread = type { ptr, i64, ptr, i64, ptr }
+; One `parallel_for`: the next task, and apart from that the function, closure, count and call.
+%Tasks = type { i64, [15 x i64], { ptr, ptr, i64, ptr } }
+; Vacancies left, the tasks or null if free, threads not finished, and the lock for the caller's sleep.
+%Job = type { i64, ptr, i64, ptr, [12 x i64] }
 ; Whether it is asleep, and the lock that it sleeps on.
 %Worker = type { i64, ptr, [14 x i64] }
 ; A kernel that XLA may call: its key, the next in its bucket, its code, and the calls in it.
 %Node = type { i64, ptr, ptr, i64 }
 
 ; Whatever is written lies 128 bytes apart, since processors fetch cache lines in pairs.
-@board = internal global [16 x %Post] zeroinitializer, align 128
+@queue = internal global [16 x %Job] zeroinitializer, align 128
 @workers = internal global [$most_workers x %Worker] zeroinitializer, align 128
 @started = internal global [16 x i64] zeroinitializer, align 128
 @looking = internal global [16 x i64] zeroinitializer, align 128 ; workers awake and without work
@@ -39,86 +48,123 @@ define internal ptr @new_lock() {
   ret ptr %lock
 }
 
-; Compute stripes in one slot until none is left. The kernel polls `word`, or else the stop flag.
-define internal void @work(ptr %call, i64 %slot, ptr %word) {
+; Record what a kernel or a task has returned. If it has failed, the other threads end too.
+define internal void @report(ptr %call, i32 %status) {
 entry:
-  %fields = load { ptr, ptr, ptr, ptr, ptr, ptr }, ptr %call
-  %kernel = extractvalue { ptr, ptr, ptr, ptr, ptr, ptr } %fields, 0
-  %buffers = extractvalue { ptr, ptr, ptr, ptr, ptr, ptr } %fields, 1
-  %header = extractvalue { ptr, ptr, ptr, ptr, ptr, ptr } %fields, 2
-  %range = extractvalue { ptr, ptr, ptr, ptr, ptr, ptr } %fields, 3
-  %shared = extractvalue { ptr, ptr, ptr, ptr, ptr, ptr } %fields, 4
-  %stop = extractvalue { ptr, ptr, ptr, ptr, ptr, ptr } %fields, 5
-  %sizes = load [3 x i64], ptr %header
-  %count = extractvalue [3 x i64] %sizes, 0
-  %slots = extractvalue [3 x i64] %sizes, 1
-  %fixed.wide = extractvalue [3 x i64] %sizes, 2
-  %fixed = icmp ne i64 %fixed.wide, 0
-  %steps = getelementptr i64, ptr %header, i64 3
-  %private = alloca i64
-  %own = alloca ptr, i64 %count
-  br label %shift
-shift:
-  %i = phi i64 [0, %entry], [%next, %shift]
-  %from = getelementptr ptr, ptr %buffers, i64 %i
-  %buffer = load ptr, ptr %from
-  %step.at = getelementptr i64, ptr %steps, i64 %i
-  %step = load i64, ptr %step.at
-  %bytes = mul i64 %step, %slot
-  %part = getelementptr i8, ptr %buffer, i64 %bytes
-  %to = getelementptr ptr, ptr %own, i64 %i
-  store ptr %part, ptr %to
-  %next = add i64 %i, 1
-  %more = icmp ult i64 %next, %count
-  br i1 %more, label %shift, label %compute
-compute:
-  %narrow = load <5 x i32>, ptr %range, align 4
-  %limits = sext <5 x i32> %narrow to <5 x i64>
-  %first = extractelement <5 x i64> %limits, i32 0
-  %stride = extractelement <5 x i64> %limits, i32 1
-  %stripe = extractelement <5 x i64> %limits, i32 2
-  %end = extractelement <5 x i64> %limits, i32 3
-  %offset = extractelement <5 x i64> %limits, i32 4
-  %ahead = mul i64 %slot, %stride
-  %start = add i64 %first, %ahead
-  store i64 %start, ptr %private
-  %round = mul i64 %slots, %stride
-  %cursor = select i1 %fixed, ptr %private, ptr %shared
-  %leap = select i1 %fixed, i64 %round, i64 %stride
-  %packed = icmp eq i64 %slots, 1
-  %plain = icmp eq ptr %word, null
-  %polled = select i1 %plain, ptr %stop, ptr %word
-  %status = call i32 %kernel(ptr %own, ptr %cursor, ptr %polled, i64 %leap, i64 %stripe, i64 %end,
-                             i64 %offset, i1 %packed)
   %fine = icmp eq i32 %status, 0
   br i1 %fine, label %done, label %failed
 failed:
-  %status.at = getelementptr %Call, ptr %call, i64 0, i32 6
+  %status.at = getelementptr %Call, ptr %call, i64 0, i32 5
   atomicrmw or ptr %status.at, i32 %status seq_cst
+  %stop = load ptr, ptr %call
   store atomic i32 1, ptr %stop monotonic, align 4
   br label %done
 done:
   ret void
 }
 
-; A ticket, or 0 if the post has none left.
-define internal i64 @take(ptr %post) {
+; Call a kernel or a task with a `%Thread` of its own.
+define internal i32 @enter(ptr %function, ptr %closure, i64 %number, ptr %call, ptr %scratch,
+                           i64 %seat, ptr %word) {
+  %thread = alloca %Thread
+  %stop = load ptr, ptr %call
+  %threads.at = getelementptr %Call, ptr %call, i64 0, i32 4
+  %threads = load i64, ptr %threads.at
+  %with.scratch = insertvalue %Thread poison, ptr %scratch, 0
+  %with.threads = insertvalue %Thread %with.scratch, i64 %threads, 1
+  %with.call = insertvalue %Thread %with.threads, ptr %call, 2
+  %with.seat = insertvalue %Thread %with.call, i64 %seat, 3
+  %with.word = insertvalue %Thread %with.seat, ptr %word, 4
+  store %Thread %with.word, ptr %thread
+  %plain = icmp eq ptr %word, null
+  %polled = select i1 %plain, ptr %stop, ptr %word
+  %status = call i32 %function(ptr %polled, ptr %thread, ptr %closure, i64 %number)
+  call void @report(ptr %call, i32 %status)
+  ret i32 %status
+}
+
+; Run tasks in one seat until none is left, or the call is stopped.
+define internal void @work(ptr %tasks, i64 %seat, ptr %word) {
+entry:
+  %fields.at = getelementptr %Tasks, ptr %tasks, i64 0, i32 2
+  %fields = load { ptr, ptr, i64, ptr }, ptr %fields.at
+  %function = extractvalue { ptr, ptr, i64, ptr } %fields, 0
+  %closure = extractvalue { ptr, ptr, i64, ptr } %fields, 1
+  %count = extractvalue { ptr, ptr, i64, ptr } %fields, 2
+  %call = extractvalue { ptr, ptr, i64, ptr } %fields, 3
+  %facts = load { ptr, ptr, ptr, i64 }, ptr %call
+  %stop = extractvalue { ptr, ptr, ptr, i64 } %facts, 0
+  %first = extractvalue { ptr, ptr, ptr, i64 } %facts, 2
+  %step = extractvalue { ptr, ptr, ptr, i64 } %facts, 3
+  %bytes = mul i64 %step, %seat
+  %scratch = getelementptr i8, ptr %first, i64 %bytes
+  br label %take
+take:
+  %number = atomicrmw add ptr %tasks, i64 1 monotonic
+  %left = icmp slt i64 %number, %count
+  br i1 %left, label %look, label %done
+look:
+  %stopped = load atomic i32, ptr %stop monotonic, align 4
+  %running = icmp eq i32 %stopped, 0
+  br i1 %running, label %compute, label %drop
+compute:
+  call i32 @enter(ptr %function, ptr %closure, i64 %number, ptr %call, ptr %scratch, i64 %seat,
+                  ptr %word)
+  br label %take
+drop:
+  call void @report(ptr %call, i32 2)
+  br label %done
+done:
+  ret void
+}
+
+; The same for a helper, if it finds a free seat. It tries that of its vacancy first.
+define internal void @assist(ptr %tasks, i64 %vacancy) {
+entry:
+  %call.at = getelementptr %Tasks, ptr %tasks, i64 0, i32 2, i32 3
+  %call = load ptr, ptr %call.at
+  %facts = load { ptr, ptr, ptr, i64, i64 }, ptr %call
+  %seats = extractvalue { ptr, ptr, ptr, i64, i64 } %facts, 1
+  %threads = extractvalue { ptr, ptr, ptr, i64, i64 } %facts, 4
+  br label %try
+try:
+  %i = phi i64 [0, %entry], [%next, %taken]
+  %sum = add i64 %vacancy, %i
+  %seat = urem i64 %sum, %threads
+  %flag = getelementptr i8, ptr %seats, i64 %seat
+  %outcome = cmpxchg ptr %flag, i8 0, i8 1 seq_cst seq_cst
+  %won = extractvalue { i8, i1 } %outcome, 1
+  br i1 %won, label %sit, label %taken
+taken:
+  %next = add i64 %i, 1
+  %more = icmp ult i64 %next, %threads
+  br i1 %more, label %try, label %done
+sit:
+  call void @work(ptr %tasks, i64 %seat, ptr null)
+  store atomic i8 0, ptr %flag seq_cst, align 1
+  br label %done
+done:
+  ret void
+}
+
+; A vacancy, or 0 if the job has none left.
+define internal i64 @take(ptr %job) {
 entry:
   br label %try
 try:
-  %left = load atomic i64, ptr %post seq_cst, align 8
+  %left = load atomic i64, ptr %job seq_cst, align 8
   %none = icmp eq i64 %left, 0
   br i1 %none, label %done, label %swap
 swap:
   %fewer = sub i64 %left, 1
-  %outcome = cmpxchg ptr %post, i64 %left, i64 %fewer seq_cst seq_cst
+  %outcome = cmpxchg ptr %job, i64 %left, i64 %fewer seq_cst seq_cst
   %won = extractvalue { i64, i1 } %outcome, 1
   br i1 %won, label %done, label %try
 done:
   ret i64 %left
 }
 
-; All tickets on the board, and a post that has some.
+; All vacancies on the queue, and a job that has some.
 define internal { i64, ptr } @survey() {
 entry:
   br label %look
@@ -126,11 +172,11 @@ look:
   %i = phi i64 [0, %entry], [%next, %look]
   %before = phi i64 [0, %entry], [%total, %look]
   %earlier = phi ptr [null, %entry], [%found, %look]
-  %post = getelementptr %Post, ptr @board, i64 %i
-  %left = load atomic i64, ptr %post seq_cst, align 8
+  %job = getelementptr %Job, ptr @queue, i64 %i
+  %left = load atomic i64, ptr %job seq_cst, align 8
   %total = add i64 %before, %left
   %any = icmp ne i64 %left, 0
-  %found = select i1 %any, ptr %post, ptr %earlier
+  %found = select i1 %any, ptr %job, ptr %earlier
   %next = add i64 %i, 1
   %more = icmp ult i64 %next, 16
   br i1 %more, label %look, label %done
@@ -140,14 +186,14 @@ done:
   ret { i64, ptr } %both
 }
 
-; Wake one worker, if there are more tickets than workers that are looking for one.
+; Wake one worker, if there are more vacancies than workers that are looking for one.
 define internal void @wake() {
 entry:
   %survey = call { i64, ptr } @survey()
-  %tickets = extractvalue { i64, ptr } %survey, 0
+  %vacancies = extractvalue { i64, ptr } %survey, 0
   %looking = load atomic i64, ptr @looking seq_cst, align 8
   %count = load atomic i64, ptr @started seq_cst, align 8
-  %short = icmp sgt i64 %tickets, %looking
+  %short = icmp sgt i64 %vacancies, %looking
   br i1 %short, label %search, label %done
 search:
   %i = phi i64 [0, %entry], [%next, %peek], [%next, %claim]
@@ -173,7 +219,7 @@ done:
   ret void
 }
 
-; A worker's life. Whoever gets a ticket wakes two more, so 64 are up after six rounds.
+; A worker's life. Whoever gets a vacancy wakes two more, so 64 are up after six rounds.
 define void @serve(ptr %unused) {
 entry:
   %number = atomicrmw add ptr @started, i64 1 seq_cst
@@ -188,12 +234,12 @@ idle:
 look:
   %spins = phi i64 [0, %idle], [0, %sleep], [%spun, %spin]
   %survey = call { i64, ptr } @survey()
-  %post = extractvalue { i64, ptr } %survey, 1
-  %empty = icmp eq ptr %post, null
+  %job = extractvalue { i64, ptr } %survey, 1
+  %empty = icmp eq ptr %job, null
   br i1 %empty, label %spin, label %try
 try:
-  %slot = call i64 @take(ptr %post)
-  %lost = icmp eq i64 %slot, 0
+  %vacancy = call i64 @take(ptr %job)
+  %lost = icmp eq i64 %vacancy, 0
   br i1 %lost, label %spin, label %help
 spin:
   $pause
@@ -201,7 +247,7 @@ spin:
   %patient = icmp ult i64 %spun, $spins
   br i1 %patient, label %look, label %tire
 tire:
-  ; A ticket that was posted meanwhile has woken nobody, since this worker was still looking.
+  ; A vacancy that was offered meanwhile has woken nobody, since this worker was still looking.
   store atomic i64 1, ptr %me seq_cst, align 8
   atomicrmw sub ptr @looking, i64 1 seq_cst
   call void @wake()
@@ -213,51 +259,79 @@ help:
   atomicrmw sub ptr @looking, i64 1 seq_cst
   call void @wake()
   call void @wake()
-  %call.at = getelementptr %Post, ptr %post, i64 0, i32 1
-  %call = load ptr, ptr %call.at
-  call void @work(ptr %call, i64 %slot, ptr null)
-  %open.at = getelementptr %Post, ptr %post, i64 0, i32 2
+  %tasks.at = getelementptr %Job, ptr %job, i64 0, i32 1
+  %tasks = load ptr, ptr %tasks.at
+  call void @assist(ptr %tasks, i64 %vacancy)
+  %open.at = getelementptr %Job, ptr %job, i64 0, i32 2
   %open = atomicrmw sub ptr %open.at, i64 1 seq_cst
   %last = icmp eq i64 %open, 1
   br i1 %last, label %rouse, label %idle
 rouse:
-  %callers.at = getelementptr %Post, ptr %post, i64 0, i32 3
+  %callers.at = getelementptr %Job, ptr %job, i64 0, i32 3
   %callers = load ptr, ptr %callers.at
   call void @parajax_release_lock(ptr %callers)
   br label %idle
 }
 
-; Run all slots of a call. Bit 0 of the result means a row's error, and bit 1 that it was stopped.
-define i32 @run(ptr %kernel, ptr %buffers, ptr %header, ptr %range, ptr %flag, ptr %word) {
-entry:
+; Run a kernel. Bit 0 of the result means a row's error, and bit 1 that it was stopped.
+define i32 @run(ptr %kernel, ptr %buffers, ptr %header, i64 %rows, ptr %flag, ptr %word) {
   %call = alloca %Call, align 128
-  %cursor = alloca [16 x i64], align 128
   %private = alloca [32 x i32], align 128
   store i32 0, ptr %private
   %unwatched = icmp eq ptr %flag, null
   %stop = select i1 %unwatched, ptr %private, ptr %flag
-  %first.narrow = load i32, ptr %range
-  %first = sext i32 %first.narrow to i64
-  store i64 %first, ptr %cursor
-  %with.kernel = insertvalue %Call zeroinitializer, ptr %kernel, 0
-  %with.buffers = insertvalue %Call %with.kernel, ptr %buffers, 1
-  %with.header = insertvalue %Call %with.buffers, ptr %header, 2
-  %with.range = insertvalue %Call %with.header, ptr %range, 3
-  %with.cursor = insertvalue %Call %with.range, ptr %cursor, 4
-  %with.stop = insertvalue %Call %with.cursor, ptr %stop, 5
-  store %Call %with.stop, ptr %call
-  %sizes = load [3 x i64], ptr %header
-  %slots = extractvalue [3 x i64] %sizes, 1
-  %fixed.wide = extractvalue [3 x i64] %sizes, 2
-  %fixed = icmp ne i64 %fixed.wide, 0
-  %helpers = sub i64 %slots, 1
-  %single = icmp eq i64 %helpers, 0
+  %sizes = load [5 x i64], ptr %header
+  %count = extractvalue [5 x i64] %sizes, 0
+  %threads = extractvalue [5 x i64] %sizes, 1
+  %to.own = extractvalue [5 x i64] %sizes, 2
+  %to.first = extractvalue [5 x i64] %sizes, 3
+  %step = extractvalue [5 x i64] %sizes, 4
+  %last = sub i64 %count, 1
+  %scratch.at = getelementptr ptr, ptr %buffers, i64 %last
+  %scratch = load ptr, ptr %scratch.at
+  %own = getelementptr i8, ptr %scratch, i64 %to.own
+  %first = getelementptr i8, ptr %scratch, i64 %to.first
+  %seats = alloca i8, i64 %threads, align 128
+  call void @llvm.memset.p0.i64(ptr %seats, i8 0, i64 %threads, i1 false)
+  store i8 1, ptr %seats
+  %with.stop = insertvalue %Call zeroinitializer, ptr %stop, 0
+  %with.seats = insertvalue %Call %with.stop, ptr %seats, 1
+  %with.first = insertvalue %Call %with.seats, ptr %first, 2
+  %with.step = insertvalue %Call %with.first, i64 %step, 3
+  %with.threads = insertvalue %Call %with.step, i64 %threads, 4
+  store %Call %with.threads, ptr %call
+  call i32 @enter(ptr %kernel, ptr %buffers, i64 %rows, ptr %call, ptr %own, i64 0, ptr %word)
+  %status.at = getelementptr %Call, ptr %call, i64 0, i32 5
+  %status = load i32, ptr %status.at
+  ret i32 %status
+}
+
+; Call `function` with each number below `count`, on any of the call's threads. Gives its status.
+define i32 @parallel_for(ptr %thread, ptr %function, ptr %closure, i64 %count) {
+entry:
+  %tasks = alloca %Tasks, align 128
+  %fields = load %Thread, ptr %thread
+  %threads = extractvalue %Thread %fields, 1
+  %call = extractvalue %Thread %fields, 2
+  %seat = extractvalue %Thread %fields, 3
+  %word = extractvalue %Thread %fields, 4
+  store i64 0, ptr %tasks
+  %with.function = insertvalue { ptr, ptr, i64, ptr } poison, ptr %function, 0
+  %with.closure = insertvalue { ptr, ptr, i64, ptr } %with.function, ptr %closure, 1
+  %with.count = insertvalue { ptr, ptr, i64, ptr } %with.closure, i64 %count, 2
+  %with.call = insertvalue { ptr, ptr, i64, ptr } %with.count, ptr %call, 3
+  %fields.at = getelementptr %Tasks, ptr %tasks, i64 0, i32 2
+  store { ptr, ptr, i64, ptr } %with.call, ptr %fields.at
+  %few = icmp slt i64 %count, %threads
+  %wanted = select i1 %few, i64 %count, i64 %threads
+  %helpers = sub i64 %wanted, 1
+  %single = icmp slt i64 %helpers, 1
   br i1 %single, label %alone, label %claim
 claim:
   %i = phi i64 [0, %entry], [%next, %taken]
-  %post = getelementptr %Post, ptr @board, i64 %i
-  %call.at = getelementptr %Post, ptr %post, i64 0, i32 1
-  %outcome = cmpxchg ptr %call.at, ptr null, ptr %call seq_cst seq_cst
+  %job = getelementptr %Job, ptr @queue, i64 %i
+  %tasks.at = getelementptr %Job, ptr %job, i64 0, i32 1
+  %outcome = cmpxchg ptr %tasks.at, ptr null, ptr %tasks seq_cst seq_cst
   %won = extractvalue { ptr, i1 } %outcome, 1
   br i1 %won, label %offer, label %taken
 taken:
@@ -265,44 +339,31 @@ taken:
   %more = icmp ult i64 %next, 16
   br i1 %more, label %claim, label %alone
 alone:
-  %each = phi i64 [0, %entry], [0, %taken], [%following, %alone]
-  call void @work(ptr %call, i64 %each, ptr %word)
-  %following = add i64 %each, 1
-  %further = icmp ult i64 %following, %slots
-  br i1 %further, label %alone, label %done
+  call void @work(ptr %tasks, i64 %seat, ptr %word)
+  br label %done
 offer:
-  %open.at = getelementptr %Post, ptr %post, i64 0, i32 2
-  store atomic i64 %slots, ptr %open.at monotonic, align 8
-  store atomic i64 %helpers, ptr %post seq_cst, align 8
+  %open.at = getelementptr %Job, ptr %job, i64 0, i32 2
+  store atomic i64 %wanted, ptr %open.at monotonic, align 8
+  store atomic i64 %helpers, ptr %job seq_cst, align 8
   call void @wake()
   call void @wake()
-  call void @work(ptr %call, i64 0, ptr %word)
-  br label %reclaim
-reclaim:
-  %slot = call i64 @take(ptr %post)
-  %none = icmp eq i64 %slot, 0
-  br i1 %none, label %wait, label %cancel
-cancel:
-  atomicrmw sub ptr %open.at, i64 1 seq_cst
-  br i1 %fixed, label %substitute, label %reclaim
-substitute:
-  call void @work(ptr %call, i64 %slot, ptr %word)
-  br label %reclaim
-wait:
-  call void @join(ptr %post, ptr %word)
-  store atomic ptr null, ptr %call.at seq_cst, align 8
+  call void @work(ptr %tasks, i64 %seat, ptr %word)
+  %left = atomicrmw xchg ptr %job, i64 0 seq_cst
+  atomicrmw sub ptr %open.at, i64 %left seq_cst
+  call void @join(ptr %job, ptr %word)
+  store atomic ptr null, ptr %tasks.at seq_cst, align 8
   br label %done
 done:
-  %status.at = getelementptr %Call, ptr %call, i64 0, i32 6
-  %status = load i32, ptr %status.at
+  %status.at = getelementptr %Call, ptr %call, i64 0, i32 5
+  %status = load atomic i32, ptr %status.at seq_cst, align 4
   ret i32 %status
 }
 
-; Wait for the helpers. The caller's own slot counts as open until it goes to sleep.
-define internal void @join(ptr %post, ptr %word) {
+; Wait for the helpers. The caller counts as open until it goes to sleep.
+define internal void @join(ptr %job, ptr %word) {
 entry:
-  %open.at = getelementptr %Post, ptr %post, i64 0, i32 2
-  %lock.at = getelementptr %Post, ptr %post, i64 0, i32 3
+  %open.at = getelementptr %Job, ptr %job, i64 0, i32 2
+  %lock.at = getelementptr %Job, ptr %job, i64 0, i32 3
   br label %look
 look:
   %spins = phi i64 [0, %entry], [%spun, %spin]
@@ -342,7 +403,7 @@ done:
 
 ; A forked child has none of its parent's workers and calls.
 define void @forget_threads() {
-  call void @llvm.memset.p0.i64(ptr @board, i8 0, i64 2048, i1 false)
+  call void @llvm.memset.p0.i64(ptr @queue, i8 0, i64 2048, i1 false)
   %bytes = mul i64 $most_workers, 128
   call void @llvm.memset.p0.i64(ptr @workers, i8 0, i64 %bytes, i1 false)
   store i64 0, ptr @started
@@ -352,7 +413,7 @@ define void @forget_threads() {
 }
 
 ; `run` for the main thread, which comes with the GIL, and leaves with a handler's exception, if any.
-define i32 @run_on_main(ptr %kernel, ptr %buffers, ptr %header, ptr %range) {
+define i32 @run_on_main(ptr %kernel, ptr %buffers, ptr %header, i64 %rows) {
   %flag = alloca [32 x i32], align 128
   store i32 0, ptr %flag
   store atomic i32 0, ptr @attention monotonic, align 4
@@ -360,7 +421,7 @@ define i32 @run_on_main(ptr %kernel, ptr %buffers, ptr %header, ptr %range) {
   call void @wake_timer()
   %state = call ptr @parajax_release_gil()
   store ptr %state, ptr @main_state
-  %status = call i32 @run(ptr %kernel, ptr %buffers, ptr %header, ptr %range, ptr %flag,
+  %status = call i32 @run(ptr %kernel, ptr %buffers, ptr %header, i64 %rows, ptr %flag,
                           ptr @attention)
   call void @parajax_take_gil(ptr %state)
   store atomic ptr %outer, ptr @watched monotonic, align 8
@@ -498,8 +559,8 @@ define internal ptr @data(ptr %list, i64 %place) {
   ret ptr %data
 }
 
-; The `XLA_FFI_Handler` of all kernels. Its arguments are the kernel's payload, the header, the range,
-; the inputs and the table. Its results are the outputs, the scratch memory and the status.
+; The `XLA_FFI_Handler` of all kernels. Its arguments are the kernel's payload, the header, the
+; number of rows, the inputs and the table. Its results are the outputs, scratch memory and status.
 define ptr @handle(ptr %frame) {
 entry:
   %error = alloca { i64, ptr, ptr, i32 }
@@ -535,7 +596,9 @@ fail:
   ret ptr %created
 found:
   %header = call ptr @data(ptr %arguments, i64 1)
-  %range = call ptr @data(ptr %arguments, i64 2)
+  %rows.at = call ptr @data(ptr %arguments, i64 2)
+  %rows.narrow = load i32, ptr %rows.at
+  %rows = sext i32 %rows.narrow to i64
   %results = call ptr @field(ptr %frame, i64 112)
   %size.at = getelementptr i8, ptr %frame, i64 96
   %size = load i64, ptr %size.at
@@ -559,7 +622,7 @@ gather:
   br i1 %more, label %gather, label %compute
 compute:
   %kernel = call ptr @field(ptr %node, i64 16)
-  %status = call i32 @run(ptr %kernel, ptr %buffers, ptr %header, ptr %range, ptr null, ptr null)
+  %status = call i32 @run(ptr %kernel, ptr %buffers, ptr %header, i64 %rows, ptr null, ptr null)
   %status.at = call ptr @data(ptr %results, i64 %written)
   store i32 %status, ptr %status.at
   %calls = getelementptr %Node, ptr %node, i64 0, i32 3

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..._base._messages import warn_at_caller
 from .._llvm import _machine_code, _target
+from .._llvm._tasks import ATTEND, PARALLEL_FOR
 from ._cache import Memo
 
 # The FFI version that the handler is written for. A later minor one only appends fields.
@@ -33,8 +34,6 @@ _LENT = {
     "take_gil": "PyEval_RestoreThread",
     "check_signals": "PyErr_CheckSignals",
 }
-# A kernel calls it with its `%stop`, when that is set. It gives 1 if the kernel must end.
-ATTEND = "parajax_attend"
 
 _Pointer = ctypes.c_void_p
 _lock = threading.Lock()
@@ -58,15 +57,17 @@ class Runtime:
         self._library = _library(self._load)
         # Workers may outlast the interpreter's modules.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-        self._run = self._function("run", *[_Pointer] * 6)
+        call = _Pointer, _Pointer, _Pointer, ctypes.c_int64
+        self._run = self._function("run", *call, _Pointer, _Pointer)
         # It keeps the GIL, so that ctypes raises what a signal handler has raised meanwhile.
-        self._run_on_main = ctypes.PYFUNCTYPE(ctypes.c_int32, *[_Pointer] * 4)(
+        self._run_on_main = ctypes.PYFUNCTYPE(ctypes.c_int32, *call)(
             self._library.address("run_on_main")
         )
         self.publish = self._function("publish", _Pointer, ctypes.c_int64, _Pointer)
         self.retire = self._function("retire", _Pointer)
         self.handler = self._library.address("handle")
         _machine_code.provide(ATTEND, self._library.address("attend"))
+        _machine_code.provide(PARALLEL_FOR, self._library.address("parallel_for"))
         self._workers, self._has_timer, self._starting = 0, False, threading.RLock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_threads)
@@ -100,17 +101,17 @@ class Runtime:
                 self._workers += 1
 
     def run(
-        self, kernel: int, buffers: bytes, header: bytes, limits: object, stop: object = None
+        self, kernel: int, buffers: bytes, header: bytes, rows: int, stop: object = None
     ) -> bool:
         """Compute without the GIL. False means a row's error, or that `stop` has been set.
 
         The main thread runs Python's signal handlers meanwhile, and raises what they raise.
         """
         if threading.current_thread() is not threading.main_thread():
-            return not self._run(kernel, buffers, header, limits, stop, None)
+            return not self._run(kernel, buffers, header, rows, stop, None)
         if not self._has_timer:
             self._has_timer = self._start("keep_time", "signals wait for the end of this call")
-        return not self._run_on_main(kernel, buffers, header, limits)
+        return not self._run_on_main(kernel, buffers, header, rows)
 
 
 def _library(load_payload: Any) -> _machine_code.Library:

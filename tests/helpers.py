@@ -46,10 +46,10 @@ def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def never_light():
+def always_divided():
     """Import this, and even the small jobs of that module's tests are divided over the devices."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_planner, "_is_light", lambda *_: False)
+        patch.setattr(_planner, "_is_too_small_to_divide", lambda *_: False)
         yield
 
 

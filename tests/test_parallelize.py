@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, check, halvings, never_light, rows  # noqa: F401
+from helpers import always_divided, assert_same, check, halvings, rows  # noqa: F401
 
 import parajax
 from parajax import parallelize

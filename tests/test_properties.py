@@ -1,7 +1,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import assert_same, never_light, rows  # noqa: F401
+from helpers import always_divided, assert_same, rows  # noqa: F401
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, compiles, halvings, never_light, rows  # noqa: F401
+from helpers import always_divided, assert_same, compiles, halvings, rows  # noqa: F401
 
 from parajax import vectorize
 from parajax._vectorize import _grid

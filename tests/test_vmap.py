@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, halvings, never_light, rows, seeds  # noqa: F401
+from helpers import always_divided, assert_same, halvings, rows, seeds  # noqa: F401
 from jax import lax
 
 import parajax

@@ -12,7 +12,7 @@ from ._call._arguments import Call
 from ._call._check import Check, check
 from ._call._lowered import Lowered
 from ._call._options import InAxes, Options, Strategy, check_options
-from ._call._traced import TracedCall, TracedCalls
+from ._call._traced import Dispatcher, Specialization
 from ._call._wrapper import Wrapper
 from ._core import _devices
 from ._core._job import ChunkSize, Engine, Task
@@ -28,10 +28,10 @@ class Parallelized(Wrapper, Generic[P, R]):
 
     def __init__(self, func: Callable[P, R], options: Options) -> None:
         super().__init__(func, options)
-        self._calls = TracedCalls(func, options)
+        self._calls = Dispatcher(func, options)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        result: R = _dispatch.run(self._calls, self._bound, args, kwargs, self._offer())
+        result: R = _dispatch.run(self._calls, self._bound, args, kwargs, self._resources())
         return result
 
     def plan(self, /, *args: P.args, **kwargs: P.kwargs) -> Plan:
@@ -44,11 +44,11 @@ class Parallelized(Wrapper, Generic[P, R]):
 
     def lower(self, /, *args: PyTree, **kwargs: PyTree) -> Any:
         """Lower the program that the devices would run, like a jitted function's `lower`."""
-        traced, task, call = prepare(self, args, kwargs)
+        specialization, task, call = prepare(self, args, kwargs)
         if task.rows == 0:
             return self.trace(*args, **kwargs).lower()
-        traced.warn_of_mixing()
-        return Lowered(traced, task, call, self._flatten)
+        specialization.warn_of_mixing()
+        return Lowered(specialization, task, call, self._flatten)
 
     def trace(self, /, *args: PyTree, **kwargs: PyTree) -> Any:
         """Trace the call as `jax.jit` around it would."""
@@ -56,8 +56,8 @@ class Parallelized(Wrapper, Generic[P, R]):
 
     def eval_shape(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """The shapes and dtypes of the result, without running the call."""
-        traced, task, _ = prepare(self, args, kwargs)
-        return traced.result_types(task.rows)
+        specialization, task, _ = prepare(self, args, kwargs)
+        return specialization.result_types(task.rows)
 
     def clear_cache(self) -> None:
         """Forget the traced and compiled programs."""
@@ -75,8 +75,8 @@ class Parallelized(Wrapper, Generic[P, R]):
     def _flatten(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> Call:
         return self._calls.flatten(self._bound, args, kwargs)
 
-    def _offer(self) -> _devices.Offer:
-        return _devices.offer(self._calls.options.max_devices)
+    def _resources(self) -> _devices.Resources:
+        return _devices.resources(self._calls.options.max_devices)
 
 
 class Recipe(NamedTuple):
@@ -93,10 +93,10 @@ class Recipe(NamedTuple):
 
 def prepare(
     parallel: Parallelized[..., PyTree], args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
-) -> tuple[TracedCall, Task, Call]:
+) -> tuple[Specialization, Task, Call]:
     """Flatten and trace a call, without running it."""
     call = parallel._flatten(args, kwargs)
-    return *parallel._calls.get(call, parallel._offer()), call
+    return *parallel._calls.get(call, parallel._resources()), call
 
 
 @overload

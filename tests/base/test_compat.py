@@ -1,6 +1,7 @@
 """Each guess about JAX and Equinox, so that it shows here when one stops holding."""
 
 import gc
+import re
 import weakref
 
 import diffrax
@@ -67,6 +68,47 @@ def test_who_wrote_an_operation():
     (call,) = equations(lambda x: jax.pure_callback(np.sin, x, x), "pure_callback")
     assert (_compat.raises_for_equinox(error), _compat.raises_for_equinox(call)) == (True, False)
     assert (_compat.is_callback(error), _compat.is_callback(call)) == (False, True)
+
+
+def test_equinox_s_error_is_known_in_a_lowered_program():
+    lowered = jax.jit(lambda x: eqx.error_if(x, x < 0, "negative")).lower(1.0)
+    functions = re.findall(r"func.func private @(\w+)", lowered.as_text())
+    assert any(map(_compat.is_equinox_error, [*functions, lowered.as_text(debug_info=True)]))
+    assert not _compat.is_equinox_error(jax.jit(jnp.sin).lower(1.0).as_text(debug_info=True))
+
+
+@pytest.mark.parametrize("name", ["unvmap_any", "unvmap_all", "unvmap_max"])
+def test_what_sees_all_rows(name):
+    reduce = getattr(eqx.internal, name)
+    found = equations(lambda x: reduce(x.astype(int if name == "unvmap_max" else bool)))
+    assert list(map(_compat.sees_all_rows, found)) == [False, True]
+
+
+@pytest.mark.parametrize("generator", ["threefry2x32", "rbg", "unsafe_rbg"])
+@pytest.mark.parametrize(
+    "use", [jax.random.bits, lambda key: jax.random.key_data(jax.random.split(key))]
+)
+def test_which_generators_use_one_key(generator, use):
+    keys = jax.random.split(jax.random.key(0, impl=generator), 3)
+    mixes = not np.array_equal(jax.vmap(use)(keys)[2], use(keys[2]))
+    found = all_equations(jax.make_jaxpr(use)(keys[0]).jaxpr)
+    assert any(map(_compat.uses_one_key, found)) == mixes
+
+
+def test_the_primitives_that_call_out():
+    debugging = equations(lambda x: jax.debug.print("{}", x) or jax.debug.callback(print, x))
+    assert all(eqn.primitive.name in _compat.DEBUG_PRIMITIVES for eqn in debugging)
+    foreign = equations(lambda x: jax.ffi.ffi_call("f", x)(jax.pure_callback(np.sin, x, x)))
+    assert list(map(_compat.calls_out, [*debugging, *foreign])) == [True] * 4
+    assert not any(map(_compat.calls_out, equations(lambda x: eqx.error_if(x, x < 0, "!"))))
+
+
+def test_the_parameters_that_hold_derivative_rules():
+    backwards = jax.custom_vjp(lambda x: x)
+    backwards.defvjp(lambda x: (x, None), lambda _, g: (g,))
+    for eqn in equations(lambda x: backwards(jax.nn.relu(x)), "custom_"):
+        others = eqn.params.keys() - _compat.DERIVATIVE_RULES
+        assert others <= {"call_jaxpr", "num_consts", "symbolic_zeros"}
 
 
 def test_whose_function_was_traced():

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import assert_same, check, never_light, rows  # noqa: F401
+from helpers import always_divided, assert_same, check, rows  # noqa: F401
 
 from parajax import parallelize
 

@@ -12,7 +12,7 @@ import pytest
 from helpers import assert_same, rows
 
 import parajax
-from parajax._call._traced import TracedCalls
+from parajax._call._traced import Dispatcher
 
 X = rows(8)
 
@@ -69,7 +69,7 @@ def test_whatever_differs_between_calls_counts(engine):
 def test_a_second_call_looks_nothing_up(func, axes, args):
     ours, expected = parajax.vmap(func, *axes), jax.vmap(func, *axes)(*args)
     ours(*args)
-    with mock.patch.object(TracedCalls, "get", side_effect=AssertionError):
+    with mock.patch.object(Dispatcher, "get", side_effect=AssertionError):
         assert_same(ours(*args), expected)
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, halvings, never_light, rows  # noqa: F401
+from helpers import always_divided, assert_same, halvings, rows  # noqa: F401
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 

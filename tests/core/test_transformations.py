@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_same, check, never_light, rows  # noqa: F401
+from helpers import always_divided, assert_same, check, rows  # noqa: F401
 from jax import lax
 from jax.experimental import checkify, io_callback
 

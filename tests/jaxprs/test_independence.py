@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray
-from helpers import assert_same, halvings, never_light, rows, seeds  # noqa: F401
+from helpers import always_divided, assert_same, halvings, rows, seeds  # noqa: F401
 from jax import lax
 from jax.experimental import io_callback, sparse
 

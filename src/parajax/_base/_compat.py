@@ -34,6 +34,9 @@ _NO_MESH: Any = None if JAX_VERSION >= (0, 10) else jax.sharding.Mesh(np.empty((
 # Batched LAPACK calls hand work to XLA's CPU thread pool and wait for it. When every thread of
 # the pool is running a device, nothing is left to do that work. Ends with support for 0.11.1.
 BATCHED_LAPACK_CAN_HANG = (0, 10) <= JAX_VERSION < (0, 11, 2)
+# Calls with less work (matrices x side^3) than this stay on their own thread. The least that was
+# seen to leave it is 7 times as much: `eigh` of four 24 x 24 matrices.
+MATRIX_WORK_LIMIT = 1 << 13
 
 # From 0.12, XLA compiles a CPU loop over small arrays into one kernel, so the best chunk for a
 # cheap loop body is smaller. Ends with support for 0.11.
@@ -183,13 +186,46 @@ def is_from_a_solver(eqn: Any) -> bool:
     return bool(_SOLVERS.search(_author(eqn)))
 
 
+def is_equinox_error(place: str) -> bool:
+    """Whether a file, a location or a lowered function's name is that of `equinox.error_if`."""
+    return bool(re.search(r"equinox[/\\]+_errors\.py|^branched_error_if", place))
+
+
 def raises_for_equinox(eqn: Any) -> bool:
-    return bool(re.search(r"equinox[/\\]_errors\.py$", _author(eqn)))
+    return is_equinox_error(_author(eqn))
+
+
+def sees_all_rows(eqn: Any) -> bool:
+    """Whether `eqn` is one of Equinox's operations that reduce over a `vmap`'s axis."""
+    return bool(eqn.primitive.name.startswith("unvmap_"))
+
+
+def uses_one_key(eqn: Any) -> bool:
+    """Under `vmap`, the `rbg` generators draw for the whole batch from its first key."""
+    if eqn.primitive.name == "rng_bit_generator":
+        return True
+    if not eqn.primitive.name.startswith("random_") or not eqn.invars:
+        return False
+    generator, draws = str(eqn.invars[0].aval.dtype), ("random_bits", "random_gamma")
+    unsafe = generator == "key<urbg>" and eqn.primitive.name in ("random_split", "random_fold_in")
+    return unsafe or ("rbg" in generator and eqn.primitive.name in draws)
+
+
+# The primitives of `jax.debug`, which `vmap` copies for each row.
+DEBUG_PRIMITIVES = ("debug_callback", "debug_print")
+# The parameters of `custom_jvp` and `custom_vjp` calls that are new objects in every trace.
+DERIVATIVE_RULES = frozenset(("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"))
+
+
+def calls_out(eqn: Any) -> bool:
+    """Whether `eqn` runs Python or other foreign code, which may take any time."""
+    return is_callback(eqn) or eqn.primitive.name in ("ffi_call", "pallas_call")
 
 
 def is_callback(eqn: Any) -> bool:
     """Whether `eqn` runs Python, for any other purpose than raising Equinox's errors."""
-    return "callback" in eqn.primitive.name and not raises_for_equinox(eqn)
+    name = eqn.primitive.name
+    return ("callback" in name or name in DEBUG_PRIMITIVES) and not raises_for_equinox(eqn)
 
 
 def is_from_a_library(jaxpr: Any) -> bool:

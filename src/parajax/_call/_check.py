@@ -14,11 +14,11 @@ from .._base import _processes
 from .._base._arrays import Array, DType, HostArray
 from .._base._messages import as_table, counted
 from .._core import _derive, _devices, _host, _launch, _planner
-from .._core._job import Job, Port, Task
+from .._core._job import ArgumentSpec, Job, Task
 from .._jaxprs import _context
 from .._jaxprs._disturb import disturbed
 from ._arguments import Call
-from ._traced import TracedCall
+from ._traced import Specialization
 
 EQUAL, ROUNDING, UNKNOWN, DIFFERS = "equal", "rounding", "cannot tell", "DIFFERS"
 
@@ -73,8 +73,8 @@ class Check:
         return "\n".join([self._heading, table, *told])
 
 
-def check(traced: TracedCall, task: Task, call: Call) -> Check:
-    job, operands = task.job, traced.operands(call, task.rows)
+def check(specialization: Specialization, task: Task, call: Call) -> Check:
+    job, operands = task.job, specialization.operands(call, task.rows)
     if not _context.at_top_level() or any(type(x) is jax.ShapeDtypeStruct for x in operands):
         raise TypeError(
             "check computes, so it needs real arrays. Call it outside jit, grad and vmap."
@@ -85,16 +85,16 @@ def check(traced: TracedCall, task: Task, call: Call) -> Check:
     count = task.rows if job.whole else job.only_chunk or min(task.rows, most)
     picked = np.linspace(0, task.rows - 1, count).round().astype(int)
     on_host = (_processes.to_host(x) if isinstance(x, jax.Array) else x for x in operands)
-    inputs = [x[picked] if port.mapped else x for port, x in zip(job.inputs, on_host, strict=True)]
+    inputs = [x[picked] if spec.mapped else x for spec, x in zip(job.inputs, on_host, strict=True)]
 
     reference = Reference(job, inputs, range(count))
     schedule = _planner.schedule(job, task.rows, _devices.at_top_level(task, operands)[0])
     actual = schedule.kernel and _host.run_kernel(job, schedule, inputs, count)
     actual = actual or _launch.launch(task._replace(rows=count), inputs)
     differences = tuple(
-        _compare(output.name, port, np.asarray(y), reference, place)
-        for place, (output, port, y) in enumerate(
-            zip(traced.outputs, job.outputs, actual, strict=True)
+        _compare(output.name, spec, np.asarray(y), reference, place)
+        for place, (output, spec, y) in enumerate(
+            zip(specialization.outputs, job.outputs, actual, strict=True)
         )
     )
     rows = f"{count:,} of {counted(task.rows, 'row')}"
@@ -110,7 +110,7 @@ class Reference:
 
     def __init__(self, job: Job, inputs: Sequence[HostArray], numbers: Sequence[int]) -> None:
         self._inputs, rows = inputs, len(numbers)
-        is_coarse = any(_is_half(port.dtype) for port in (*job.inputs, *job.outputs))
+        is_coarse = any(_is_half(spec.dtype) for spec in (*job.inputs, *job.outputs))
         self.margin = _MARGIN_IN_HALF_PRECISION if is_coarse else _MARGIN
         self._jaxpr, consts = _derive.trace_chunk(job, rows)
         self._fixed = [*consts, np.array(numbers).astype(np.int32), np.ones(rows, np.float32)]
@@ -152,17 +152,17 @@ def _nudged(x: HostArray, random: np.random.Generator) -> HostArray:
 
 
 def _compare(
-    name: str, port: Port, actual: HostArray, reference: Reference, place: int
+    name: str, spec: ArgumentSpec, actual: HostArray, reference: Reference, place: int
 ) -> Difference:
     def has_rows(x: Array) -> Array:
-        return x.reshape(len(x) if port.mapped else 1, -1)
+        return x.reshape(len(x) if spec.mapped else 1, -1)
 
     expected = has_rows(reference.outputs[place])
     gap, magnitude = distance(has_rows(actual), expected), np.abs(_wide(expected))
     magnitude = np.where(np.isfinite(magnitude), magnitude, 0)
     size, largest = float(magnitude.sum() / max(magnitude.size, 1)), float(gap.max(initial=0))
     usual = magnitude.mean(1, keepdims=True) if magnitude.size else 0
-    excess = (gap - plain_rounding(port.dtype) * (magnitude + usual)).max(1, initial=0)
+    excess = (gap - plain_rounding(spec.dtype) * (magnitude + usual)).max(1, initial=0)
     if not excess.any():
         return Difference(name, largest, size, ROUNDING if largest else EQUAL)
 

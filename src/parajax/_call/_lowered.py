@@ -7,7 +7,7 @@ from .._base._arrays import PyTree
 from .._core import _devices, _mesh, _planner, _shard
 from .._core._job import Task
 from ._arguments import Call
-from ._traced import TracedCall
+from ._traced import Specialization
 
 
 class _Stage:
@@ -25,10 +25,12 @@ class Lowered(_Stage):
     """The program that the devices run, with the interface of `jax.stages.Lowered`."""
 
     def __init__(
-        self, traced: TracedCall, task: Task, call: Call, flatten: Callable[..., Call]
+        self, specialization: Specialization, task: Task, call: Call, flatten: Callable[..., Call]
     ) -> None:
-        self._traced, self._flatten, self._key = traced, flatten, call.key()
-        context, self._destination = _devices.at_top_level(task, traced.operands(call, task.rows))
+        self._traced, self._flatten, self._key = specialization, flatten, call.key()
+        context, self._destination = _devices.at_top_level(
+            task, specialization.operands(call, task.rows)
+        )
         self._schedule = _planner.schedule(task.job, task.rows, context._replace(place="lowering"))
         self._inner = _shard.lower(task.job, self._schedule)
 
@@ -38,17 +40,21 @@ class Lowered(_Stage):
     def _execute(
         self, compiled: _shard.Function, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
     ) -> PyTree:
-        call, traced, rows = self._flatten(args, kwargs), self._traced, self._schedule.capacity
+        call, specialization, rows = (
+            self._flatten(args, kwargs),
+            self._traced,
+            self._schedule.capacity,
+        )
         if call.key() != self._key:
             raise TypeError(
                 "the arguments differ in structure, shape, dtype or static value from those that "
                 "this program was compiled for. Lower the function again for them."
             )
-        operands = traced.operands(call, rows)
-        outputs = _mesh.Executor(traced.job, self._schedule, rows, self._destination, compiled)(
-            operands
-        )
-        return traced.finish(outputs, operands, rows)
+        operands = specialization.operands(call, rows)
+        outputs = _mesh.Executor(
+            specialization.job, self._schedule, rows, self._destination, compiled
+        )(operands)
+        return specialization.finish(outputs, operands, rows)
 
 
 class Compiled(_Stage):

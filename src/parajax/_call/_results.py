@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from .._base import _leaves
 from .._base._arrays import Array, DType, PyTree, Shape, without_axis
 from .._core import _sums
-from .._core._job import Port
+from .._core._job import ArgumentSpec
 from ._arguments import spread
 from ._options import REDUCTIONS
 
@@ -101,8 +101,8 @@ def not_one_per_row(name: str, shape: Shape, rows: object) -> ValueError:
     )
 
 
-def key_port(shape: Shape, dtype: DType, mapped: bool) -> tuple[Port, Generator]:
-    """The port for the raw data of PRNG keys, and the generator that they belong to."""
+def key_spec(shape: Shape, dtype: DType, mapped: bool) -> tuple[ArgumentSpec, Generator]:
+    """The spec for the raw data of PRNG keys, and the generator that they belong to."""
     generators = []
 
     def unwrap(key: Array) -> Array:
@@ -110,7 +110,7 @@ def key_port(shape: Shape, dtype: DType, mapped: bool) -> tuple[Port, Generator]
         return jax.random.key_data(key)
 
     data = jax.eval_shape(unwrap, jax.ShapeDtypeStruct(shape, dtype))
-    return Port(data.shape, data.dtype, False, mapped), generators[0]
+    return ArgumentSpec(data.shape, data.dtype, False, mapped), generators[0]
 
 
 class Output(NamedTuple):
@@ -119,7 +119,7 @@ class Output(NamedTuple):
     name: str
     wanted: int | str  # its entry in `out_axes`
     row_axis: int  # in what the function returns
-    row: Port  # one row's value
+    row: ArgumentSpec  # one row's value
     generator: Generator
     dtype: DType  # when finished, which for reductions is `jnp.sum`'s or `jnp.mean`'s
 
@@ -127,14 +127,14 @@ class Output(NamedTuple):
     def of(cls, leaf: ResultLeaf, aval: Array, row_axis: int) -> "Output":
         shape, wanted = without_axis(aval.shape, row_axis), leaf.wanted or 0
         if not _leaves.is_key(aval.dtype):
-            row, generator = Port(shape, aval.dtype, aval.weak_type, True), None
+            row, generator = ArgumentSpec(shape, aval.dtype, aval.weak_type, True), None
         elif wanted in REDUCTIONS:
             raise ValueError(
                 f"`{leaf.name}` holds PRNG keys, which have no {wanted}. "
                 "Give it an integer in out_axes."
             )
         else:
-            row, generator = key_port(shape, aval.dtype, True)
+            row, generator = key_spec(shape, aval.dtype, True)
         if not isinstance(wanted, str):
             return cls(leaf.name, wanted % len(aval.shape), row_axis, row, generator, row.dtype)
         dtype = (
@@ -147,9 +147,9 @@ class Output(NamedTuple):
         return isinstance(self.wanted, str)
 
     @property
-    def port(self) -> Port:
+    def spec(self) -> ArgumentSpec:
         if self.is_reduced:
-            return Port(self.row.shape, _sums.accumulator_dtype(self.dtype), False, False)
+            return ArgumentSpec(self.row.shape, _sums.accumulator_dtype(self.dtype), False, False)
         return self.row
 
     def rows_first(self, value: Array) -> Array:
@@ -158,7 +158,7 @@ class Output(NamedTuple):
         return jnp.moveaxis(value, self.row_axis, 0) if self.row_axis else value
 
     def from_chunk(self, rows: Array, weight: Array) -> Array:
-        return _sums.of_chunk(rows.astype(self.port.dtype), weight) if self.is_reduced else rows
+        return _sums.of_chunk(rows.astype(self.spec.dtype), weight) if self.is_reduced else rows
 
     def finish(self, value: Array, rows: int) -> Array:
         if isinstance(self.wanted, str):

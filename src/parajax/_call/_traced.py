@@ -14,21 +14,21 @@ from .._base._cache import RecentCache
 from .._base._compat import effect_kind
 from .._base._messages import RowMixingWarning, warn_at_caller
 from .._core._chunk_size import lapack_can_hang
-from .._core._chunks import regrouped
-from .._core._devices import Offer, kept_rows
+from .._core._chunks import in_groups_of
+from .._core._devices import Resources, kept_rows
 from .._core._engines import requested
-from .._core._job import COMPILED, ChunkFunction, Job, Port, Task
+from .._core._job import COMPILED, ArgumentSpec, ChunkFunction, Job, Task
 from .._jaxprs import _context, _walk
 from .._jaxprs._derivatives import read_rules
 from .._jaxprs._estimate import has_costly_branches, read_cost
 from ._arguments import Call, Flattener
 from ._flat import Flat
 from ._options import Options
-from ._results import Generator, Output, key_port
+from ._results import Generator, Output, key_spec
 from ._traces import Traces
 
 
-class TracedCall:
+class Specialization:
     """Converts between a call's arrays and the job's, which are plain and have their rows first."""
 
     def __init__(
@@ -48,8 +48,8 @@ class TracedCall:
         self._is_mapped = [axis is not None for axis in traces.row_axes]
         self._axes = [leaf.axis for leaf in call.structure.operands] + [None] * len(traces.captured)
         captured = [(x.shape, x.dtype, jax.typeof(x).weak_type) for x in self.captured()]
-        ports = list(map(_input_port, call.types() + captured, self._axes))
-        self.generators = [generator for _, generator in ports]
+        specs = list(map(_input_spec, call.types() + captured, self._axes))
+        self.generators = [generator for _, generator in specs]
         self._plain = not any(self._axes) and not any(self.generators) and not captured
         self._reads_refs = any(map(_context.is_ref, traces.captured))
         self.closes_over_tracers = any(isinstance(x, jax.core.Tracer) for x in traces.captured)
@@ -66,8 +66,8 @@ class TracedCall:
         must_run_whole = traces.has_collective or options.chunk_size == "auto"
         self.job = Job(
             name=re.sub(r"\W", "", getattr(func, "__name__", "")) or "function",
-            inputs=tuple(port for port, _ in ports),
-            outputs=tuple(output.port for output in self.outputs),
+            inputs=tuple(spec for spec, _ in specs),
+            outputs=tuple(output.spec for output in self.outputs),
             chunk_size=options.chunk_size,
             max_memory=options.max_memory,
             engine=options.engine,
@@ -82,12 +82,12 @@ class TracedCall:
             nested=nested,
         )
 
-    def task(self, rows: int, offer: Offer) -> Task:
+    def task(self, rows: int, resources: Resources) -> Task:
         # Under `jit`, a mutable array ties the program to its own device.
         tied = self._reads_refs and not _context.at_top_level()
-        devices = 1 if self._one_device or tied else max(min(offer.devices, rows), 1)
+        devices = 1 if self._one_device or tied else max(min(resources.devices, rows), 1)
         alone = self.job.nested or tied or (self._one_device and self.job.effects)
-        return Task(self.job, rows, devices, 1 if alone else max(min(offer.threads, rows), 1))
+        return Task(self.job, rows, devices, 1 if alone else max(min(resources.threads, rows), 1))
 
     def captured(self) -> list[Array]:
         return [x[...] if _context.is_ref(x) else x for x in self.traces.captured]
@@ -110,12 +110,12 @@ class TracedCall:
             return call.operands
         operands, drops = [], rows < call.rows
         given = call.operands + self.captured()
-        for x, axis, generator, port in zip(
+        for x, axis, generator, spec in zip(
             given, self._axes, self.generators, self.job.inputs, strict=True
         ):
             if isinstance(x, jax.ShapeDtypeStruct):
                 sharding = None if axis or generator or drops else x.sharding
-                operands.append(port.type(rows).update(sharding=sharding))
+                operands.append(spec.type(rows).update(sharding=sharding))
                 continue
             x = rows_first(x, axis)
             x = x if generator is None else jax.random.key_data(x)
@@ -133,9 +133,9 @@ class TracedCall:
         )  # checks the result
         has_rows = jax.eval_shape(
             lambda ys: [x.finish(y, rows) for x, y in zip(self.outputs, ys, strict=True)],
-            [port.type(rows) for port in self.job.outputs],
+            [spec.type(rows) for spec in self.job.outputs],
         )
-        inputs = [port.type(rows) for port in self.job.inputs]
+        inputs = [spec.type(rows) for spec in self.job.inputs]
         return self.fill(
             has_rows, jax.eval_shape(lambda xs: self.unmapped_outputs(xs, rows), inputs), rows
         )
@@ -156,8 +156,8 @@ class TracedCall:
         real = self.unmapped_need_all_rows
         size = self.traces.for_chunk(2).rows if self.traces.any_size and not real else rows
         inputs = [
-            x if real or not port.mapped else jnp.zeros(port.full_shape(size), port.dtype)
-            for port, x in zip(self.job.inputs, operands, strict=True)
+            x if real or not spec.mapped else jnp.zeros(spec.full_shape(size), spec.dtype)
+            for spec, x in zip(self.job.inputs, operands, strict=True)
         ]
         return list(self._unmapped.fetch(size, lambda: self._unmapped_function(size))(*inputs))
 
@@ -177,7 +177,7 @@ class TracedCall:
         auto = self.job.chunk_size == "auto"
         return dataclasses.replace(
             self.job,
-            outputs=tuple(output.port for output in outputs),
+            outputs=tuple(output.spec for output in outputs),
             make_function=functools.partial(self._function, outputs),
             # Small chunks would only add to the ways in which a mixed result can vary.
             chunk_size=None if self.job.whole and auto else self.job.chunk_size,
@@ -188,7 +188,7 @@ class TracedCall:
         row = self.traces.single_row if chunk == 1 else None
         trace, single = row or self.traces.for_chunk(chunk), row is not None
         # The function must not refer to `self`, which may hold tracers.
-        evaluate, mapped = self.traces.evaluator(trace), [port.mapped for port in self.job.inputs]
+        evaluate, mapped = self.traces.evaluator(trace), [spec.mapped for spec in self.job.inputs]
         generators, has_rows = self.generators, self._is_mapped
 
         def function(index: Array, weight: Array, *operands: Array) -> list[Array]:
@@ -203,7 +203,7 @@ class TracedCall:
 
         if trace.rows == chunk:
             return function
-        return regrouped(function, trace.rows, self.job.inputs, [x.port for x in outputs])
+        return in_groups_of(function, trace.rows, self.job.inputs, [x.spec for x in outputs])
 
     def traced_anew(self, index: Array, weight: Array, *operands: Array) -> list[Array]:
         """A chunk in the user's `shard_map`, where types say which values vary."""
@@ -242,22 +242,26 @@ def with_keys(operands: Sequence[Array], generators: Sequence[Generator]) -> lis
     ]
 
 
-def _input_port(type_: tuple[Shape, DType, bool], axis: int | None) -> tuple[Port, Generator]:
+def _input_spec(
+    type_: tuple[Shape, DType, bool], axis: int | None
+) -> tuple[ArgumentSpec, Generator]:
     shape, dtype, weak = type_
     shape = shape if axis is None else without_axis(shape, axis)
     if _leaves.is_key(dtype):
-        return key_port(shape, dtype, axis is not None)
-    return Port(tuple(shape), jax.dtypes.canonicalize_dtype(dtype), weak, axis is not None), None
+        return key_spec(shape, dtype, axis is not None)
+    return ArgumentSpec(
+        tuple(shape), jax.dtypes.canonicalize_dtype(dtype), weak, axis is not None
+    ), None
 
 
-class TracedCalls:
+class Dispatcher:
     """The traced calls of one decorated function, looked up by the type of one row."""
 
     def __init__(self, func: Callable[..., PyTree], options: Options) -> None:
         self.func, self.options = func, options
         self.flattener = Flattener(func, options)
-        self._any_size: RecentCache[TracedCall] = RecentCache()
-        self._one_size: RecentCache[TracedCall] = RecentCache(32)
+        self._any_size: RecentCache[Specialization] = RecentCache()
+        self._one_size: RecentCache[Specialization] = RecentCache(32)
         self.repeats: RecentCache[Callable[[Sequence[Array]], PyTree]] = RecentCache(16)
 
     def flatten(
@@ -272,19 +276,19 @@ class TracedCalls:
         call = self.flattener.flatten(bound + args, kwargs, method=bool(bound), lazy=lazy)
         return call.counted(self.options.one_row.axis_size if self.options.one_row else None)
 
-    def get(self, call: Call, offer: Offer) -> tuple[TracedCall, Task]:
-        devices = offer.devices
+    def get(self, call: Call, resources: Resources) -> tuple[Specialization, Task]:
+        devices = resources.devices
         rows = kept_rows(call.rows, devices, self.options.remainder_strategy)
         key: Hashable = call.key(with_rows=False), _context.settings_key()
-        traced = self._any_size.get(key) or self._one_size.get((key, rows, devices))
-        if traced is None:
-            traced = TracedCall(self.func, call, self.options, rows, devices)
-            if not traced.closes_over_tracers:
-                any_size = traced.traces.any_size
+        specialization = self._any_size.get(key) or self._one_size.get((key, rows, devices))
+        if specialization is None:
+            specialization = Specialization(self.func, call, self.options, rows, devices)
+            if not specialization.closes_over_tracers:
+                any_size = specialization.traces.any_size
                 (self._any_size if any_size else self._one_size).put(
-                    key if any_size else (key, rows, devices), traced
+                    key if any_size else (key, rows, devices), specialization
                 )
-        return traced, traced.task(rows, offer)
+        return specialization, specialization.task(rows, resources)
 
     def clear(self) -> None:
         self._any_size.clear()

@@ -157,9 +157,9 @@ def unavailable(through_xla: bool) -> str | None:
         return problem
     # Asking LLVM would load it, which a call that stays on XLA is spared.
     if platform.machine().lower() not in ("x86_64", "amd64", "aarch64", "arm64"):
-        return "the SIMD engine writes code for x86-64 and AArch64 only"
+        return "parajax's compiler writes code for x86-64 and AArch64 only"
     if through_xla and not _ffi_works():
-        return "the SIMD engine does not know this version of XLA's FFI; upgrade parajax"
+        return "parajax's compiler does not know this version of XLA's FFI; upgrade parajax"
     return None
 
 

@@ -49,7 +49,9 @@ def _bind(task: Task, operands: Sequence[Array], like: Job | None = None) -> lis
     """
     context = _devices.in_trace(task, operands)
     if context.layout.mesh is not None and not context.keeps_mesh and _context.is_staging():
-        layout = _planner.schedule(like or task.job, task.rows, context, dry=True).layout
+        layout = _planner.schedule(
+            like or task.job, task.rows, context, without_compiling=True
+        ).layout
         context = context._replace(layout=layout)
     anchor = _anchor(context.layout.mesh)
     return list(
@@ -82,7 +84,7 @@ def _inline(*operands: Array, task: Task, context: Context, **_: object) -> list
 
 def _write_out(task: Task, operands: Sequence[Array]) -> list[Array]:
     schedule = _planner.schedule(task.job, task.rows, _devices.in_trace(task, operands))
-    if schedule.starved:
+    if schedule.leaves_cores_idle:
         _devices.warn_of_idle_cores(task.threads)
 
     @jax.custom_jvp
@@ -126,10 +128,10 @@ def _jvp(
 ) -> tuple[list[Array], list[Array]]:
     outputs = _run_in_rule(task, primals)
     perturbed = tuple(
-        port.is_inexact and type(t) is not zero
-        for port, t in zip(task.job.inputs, tangents, strict=True)
+        spec.is_inexact and type(t) is not zero
+        for spec, t in zip(task.job.inputs, tangents, strict=True)
     )
-    moving = [port.is_inexact and any(perturbed) for port in task.job.outputs]
+    moving = [spec.is_inexact and any(perturbed) for spec in task.job.outputs]
     nonzero = []
     if any(moving):
         nonzero = _bind(
@@ -161,18 +163,18 @@ def _batch(
     if not any(batched):
         return _bind(task, operands), [None] * len(task.job.outputs)
     moved = [
-        x if dim is None else jnp.moveaxis(x, dim, int(port.mapped))
-        for port, x, dim in zip(task.job.inputs, operands, dims, strict=True)
+        x if dim is None else jnp.moveaxis(x, dim, int(spec.mapped))
+        for spec, x, dim in zip(task.job.inputs, operands, dims, strict=True)
     ]
     bigger = task._replace(job=_derive.batch(task.job, batched, axis.size))
     pairs = zip(task.job.outputs, _bind(bigger, moved), strict=True)
-    return [jnp.moveaxis(y, int(port.mapped), 0) for port, y in pairs], [0] * len(task.job.outputs)
+    return [jnp.moveaxis(y, int(spec.mapped), 0) for spec, y in pairs], [0] * len(task.job.outputs)
 
 
 def _abstract_eval(*_: object, task: Task, **__: object) -> tuple[list[Array], set[object]]:
     avals = [
-        jax.core.ShapedArray(port.full_shape(task.rows), port.dtype, weak_type=port.weak)
-        for port in task.job.outputs
+        jax.core.ShapedArray(spec.full_shape(task.rows), spec.dtype, weak_type=spec.weak)
+        for spec in task.job.outputs
     ]
     size = task.rows if task.job.whole else task.job.only_chunk or _derive.PROBE
     effects = task.job.effects and _derive.trace_chunk(task.job, size)[0].effects

@@ -8,7 +8,7 @@ import jax
 from .._base import _compat, _cpu
 from .._base._arrays import ceil_div
 from .._base._messages import format_bytes
-from .._jaxprs._estimate import MATRIX_WORK_LIMIT, Cost, MainLoop
+from .._jaxprs._estimate import Cost, MainLoop
 from ._job import Job, row_bytes
 
 # A few values of this size fit a level-1 cache.
@@ -25,29 +25,29 @@ _MOST_UNPADDED_ROWS = 64
 _CLASSES_PER_DOUBLING = 16
 
 
-class Choice(NamedTuple):
+class ChunkChoice(NamedTuple):
     chunk_size: int
     reason: str
 
 
-def choose(job: Job, platform: str, shard: int) -> Choice:
+def choose(job: Job, platform: str, shard: int) -> ChunkChoice:
     """The chunk size before any limit on memory."""
     if job.whole:
-        return Choice(shard, "the batch runs whole")
+        return ChunkChoice(shard, "the batch runs whole")
     if job.only_chunk is not None:
-        return Choice(job.only_chunk, "the function is traced for this number of rows only")
+        return ChunkChoice(job.only_chunk, "the function is traced for this number of rows only")
     # Going by the function itself spares tracing a solver's derivative twice.
     cost = job.root.cost if job.root.cost.uneven or job.root.cost.branches else None
     if job.chunk_size is None:
-        choice = Choice(shard, "chunk_size=None asks for the whole shard")
+        choice = ChunkChoice(shard, "chunk_size=None asks for the whole shard")
     elif job.chunk_size != "auto":
-        choice = Choice(min(job.chunk_size, shard), f"chunk_size={job.chunk_size} was given")
+        choice = ChunkChoice(min(job.chunk_size, shard), f"chunk_size={job.chunk_size} was given")
     elif platform != "cpu":
-        choice = Choice(shard, "an accelerator is fastest on the whole shard")
+        choice = ChunkChoice(shard, "an accelerator is fastest on the whole shard")
     else:
         choice = _for_cpu(cost or job.cost, shard)
     if (most := matrix_limit(job, platform)) < choice.chunk_size:
-        return Choice(int(most), "larger batches of matrices can deadlock this version of JAX")
+        return ChunkChoice(int(most), "larger batches of matrices can deadlock this version of JAX")
     return choice
 
 
@@ -56,10 +56,10 @@ def matrix_limit(job: Job, platform: str) -> float:
     if not (lapack_can_hang(platform) and jax.local_device_count() > 1):
         return math.inf
     work = job.root.cost.matrix_work and job.cost.matrix_work
-    return max(MATRIX_WORK_LIMIT // work, 1) if work else math.inf
+    return max(_compat.MATRIX_WORK_LIMIT // work, 1) if work else math.inf
 
 
-def size_class(job: Job, rows: int, devices: int) -> tuple[int | None, Choice]:
+def size_class(job: Job, rows: int, devices: int) -> tuple[int | None, ChunkChoice]:
     """The largest batch that shares a program with `rows` rows on a CPU, if any, and its chunk.
 
     Where the chunk is small, all sizes up to a power of two can share it. Where it follows the
@@ -76,7 +76,7 @@ def size_class(job: Job, rows: int, devices: int) -> tuple[int | None, Choice]:
     return capacity, choose(job, "cpu", ceil_div(capacity or rows, devices))
 
 
-def light_class(rows: int) -> int | None:
+def small_class(rows: int) -> int | None:
     """The same for a job whose padding costs less than its call."""
     return 1 << (rows - 1).bit_length() if rows > _MOST_UNPADDED_ROWS else None
 
@@ -113,9 +113,9 @@ def _cache_bytes() -> int:
     return _cpu.cache_bytes() if jax.process_count() == 1 else _cpu.TYPICAL_CACHE_BYTES
 
 
-def _for_cpu(cost: Cost, shard: int) -> Choice:
+def _for_cpu(cost: Cost, shard: int) -> ChunkChoice:
     if cost.branches:
-        return Choice(1, "a single row skips the costly branches that it does not take")
+        return ChunkChoice(1, "a single row skips the costly branches that it does not take")
     size = _power_of_two(max(_cache_bytes(), cost.shared_bytes) / max(cost.row_bytes, 1))
     reason = "a chunk fits the cache"
     if cost.row_bytes >= max(_WIDE_ROW_BYTES, cost.shared_bytes):
@@ -126,7 +126,7 @@ def _for_cpu(cost: Cost, shard: int) -> Choice:
         rows, body = _rows_for_uneven_loop(loop)
         # With several chunks each, the devices get equal shares of a sorted sweep.
         size = min(size, rows, _power_of_two(shard / 4))
-        return Choice(size, f"a loop runs longer for some rows than for others, and {body}")
+        return ChunkChoice(size, f"a loop runs longer for some rows than for others, and {body}")
     if loop is not None and loop.matrix_bytes > _LOOP_VALUE_BYTES and size < _ROWS_FOR_A_MATRIX:
         size, reason = _ROWS_FOR_A_MATRIX, "a loop reads a large matrix, which its rows can share"
     elif loop is not None:
@@ -134,10 +134,10 @@ def _for_cpu(cost: Cost, shard: int) -> Choice:
         if rows < size and 2 * rows < shard:
             size, reason = rows, "a loop is as long for all rows; its state fits the fastest cache"
     if size >= shard:
-        return Choice(shard, "the whole shard fits the cache, and all rows take the same time")
+        return ChunkChoice(shard, "the whole shard fits the cache, and all rows take the same time")
     # Shrink the chunks if the last one would add more than a few percent of padding.
     chunks = ceil_div(shard, size)
-    return Choice(size if chunks >= 32 else ceil_div(shard, chunks), reason)
+    return ChunkChoice(size if chunks >= 32 else ceil_div(shard, chunks), reason)
 
 
 def _rows_for_uneven_loop(loop: MainLoop) -> tuple[int, str]:

@@ -9,7 +9,7 @@ from jax import lax
 
 from .._base._arrays import Array, HostArray, aligned_with_address, ceil_div
 from . import _sums
-from ._job import ChunkFunction, Job, Port
+from ._job import ArgumentSpec, ChunkFunction, Job
 
 # The places in a program's `control`. Its two flags are read in turn, so XLA cannot read them once.
 ROWS, OFFSET, FLAGS = 0, 1, slice(2, 4)
@@ -61,8 +61,8 @@ def run_chunks(job: Job, chunks: Chunks, operands: Sequence[Array]) -> list[Arra
         inputs = [take(x) if p.mapped else x for p, x in zip(job.inputs, operands, strict=True)]
         values = job(index + chunks.offset, weight, *inputs)
         return [
-            y if port.mapped else y.astype(_sums.accumulator_dtype(port.dtype))
-            for port, y in zip(job.outputs, values, strict=True)
+            y if spec.mapped else y.astype(_sums.accumulator_dtype(spec.dtype))
+            for spec, y in zip(job.outputs, values, strict=True)
         ]
 
     tail = chunks.end % chunks.size if chunks.padded and not job.pads else 0
@@ -72,17 +72,17 @@ def run_chunks(job: Job, chunks: Chunks, operands: Sequence[Array]) -> list[Arra
     def advance(step: Array, state: list[Array], size: int = chunks.size) -> list[Array]:
         return [
             _store(old, step * chunks.size, y, padded)
-            if port.mapped
+            if spec.mapped
             else _sums.add_chunk(old, step, y)
-            for port, old, y in zip(job.outputs, state, compute(step, size), strict=True)
+            for spec, old, y in zip(job.outputs, state, compute(step, size), strict=True)
         ]
 
     parts = 2 if chunks.capacity > chunks.size * _sums.CHUNKS_PER_PARTIAL_SUM else 1
     state: list[Array] = [
-        jnp.zeros(port.full_shape(chunks.capacity), port.dtype)
-        if port.mapped
-        else (jnp.zeros(port.shape, _sums.accumulator_dtype(port.dtype)),) * parts
-        for port in job.outputs
+        jnp.zeros(spec.full_shape(chunks.capacity), spec.dtype)
+        if spec.mapped
+        else (jnp.zeros(spec.shape, _sums.accumulator_dtype(spec.dtype)),) * parts
+        for spec in job.outputs
     ]
     steps = jnp.int32(ceil_div(chunks.end - tail - chunks.first, chunks.stride))
     if chunks.control is None:
@@ -106,8 +106,11 @@ def _store(rows: Array, start: Array, chunk: Array, padded: bool) -> Array:
     return rows.at[index].set(chunk, mode="drop", unique_indices=True, indices_are_sorted=True)
 
 
-def regrouped(
-    function: ChunkFunction, size: int, inputs: Sequence[Port], outputs: Sequence[Port]
+def in_groups_of(
+    function: ChunkFunction,
+    size: int,
+    inputs: Sequence[ArgumentSpec],
+    outputs: Sequence[ArgumentSpec],
 ) -> ChunkFunction:
     """A function of any number of rows from one of `size`. JAX can differentiate this loop."""
 
@@ -119,15 +122,15 @@ def regrouped(
         def group(places: Array) -> list[Array]:
             at = jnp.minimum(places, rows - 1)
             pairs = zip(inputs, operands, strict=True)
-            own = [jnp.asarray(x)[at] if port.mapped else x for port, x in pairs]
+            own = [jnp.asarray(x)[at] if spec.mapped else x for spec, x in pairs]
             return function(
                 index[at], jnp.where(places < rows, weight[at], _sums.PADDING_WEIGHT), *own
             )
 
         places = jnp.arange(ceil_div(rows, size) * size, dtype=jnp.int32).reshape(-1, size)
         return [
-            y.reshape(places.size, *port.shape)[:rows] if port.mapped else y.sum(0, dtype=y.dtype)
-            for port, y in zip(outputs, lax.map(group, places), strict=True)
+            y.reshape(places.size, *spec.shape)[:rows] if spec.mapped else y.sum(0, dtype=y.dtype)
+            for spec, y in zip(outputs, lax.map(group, places), strict=True)
         ]
 
     return in_groups

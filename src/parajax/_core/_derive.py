@@ -18,7 +18,7 @@ from .._base._compat import jax_vmap
 from .._jaxprs import _context, _sizes
 from .._jaxprs._estimate import Cost, read_cost
 from .._jaxprs._walk import Jaxpr
-from ._job import ChunkFunction, Job, Port, kept_with_job
+from ._job import ArgumentSpec, ChunkFunction, Job, kept_with_job
 from ._sums import weigh
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ def opposite(mask: Sequence[bool]) -> Mask:
 @kept_with_job
 def tangent(job: Job, perturbed: Mask) -> Job:
     """From the inputs and the tangents of the perturbed ones, to the inexact outputs' tangents."""
-    inexact = [port.is_inexact for port in job.outputs]
+    inexact = [spec.is_inexact for spec in job.outputs]
     count = len(job.inputs)
 
     def body(function: ChunkFunction, index: Array, weight: Array, *operands: Array) -> list[Array]:
@@ -81,13 +81,13 @@ def transpose(job: Job, linear: Mask, nonzero: Mask) -> Job:
             return select(nonzero, function(index, weight, *inputs))
 
         pairs = zip(seeds, operands[len(known) :], strict=True)
-        cotangents = [weigh(x, weight) if port.mapped else x for port, x in pairs]
-        types = [port.type(len(index)) for port in results]
+        cotangents = [weigh(x, weight) if spec.mapped else x for spec, x in pairs]
+        types = [spec.type(len(index)) for spec in results]
         return list(jax.linear_transpose(func, *types)(cotangents))
 
     # A backward rule need not be linear, so chunks of its cotangent would not add up to its result.
     rules = job.read_rules()
-    whole = rules.on_shared and not all(port.mapped for port in results)
+    whole = rules.on_shared and not all(spec.mapped for spec in results)
     return _derive(
         job, "transpose", [*known, *seeds], results, body, 1.5, whole=whole, pads=not rules.backward
     )
@@ -97,16 +97,16 @@ def transpose(job: Job, linear: Mask, nonzero: Mask) -> Job:
 def batch(job: Job, batched: Mask, size: int) -> Job:
     """Give the `batched` inputs and all outputs one more axis, right after the rows."""
 
-    def grow(port: Port) -> Port:
-        return port._replace(shape=(size, *port.shape))
+    def grow(spec: ArgumentSpec) -> ArgumentSpec:
+        return spec._replace(shape=(size, *spec.shape))
 
     def body(function: ChunkFunction, index: Array, weight: Array, *operands: Array) -> list[Array]:
         in_axes = [int(p.mapped) if b else None for p, b in zip(job.inputs, batched, strict=True)]
-        out_axes = [int(port.mapped) for port in job.outputs]
+        out_axes = [int(spec.mapped) for spec in job.outputs]
         func = functools.partial(function, index, weight)
         return jax_vmap(func, in_axes, out_axes, axis_size=size)(*operands)
 
-    inputs = [grow(port) if b else port for port, b in zip(job.inputs, batched, strict=True)]
+    inputs = [grow(spec) if b else spec for spec, b in zip(job.inputs, batched, strict=True)]
     outputs = list(map(grow, job.outputs))
     return _derive(job, "vmap", inputs, outputs, body, size)
 
@@ -115,15 +115,15 @@ def trace_chunk(
     job: Job, rows: int, function: ChunkFunction | None = None
 ) -> tuple[Jaxpr, list[Array]]:
     types = [jax.ShapeDtypeStruct((rows,), dtype) for dtype in (jnp.int32, jnp.float32)]
-    types += [port.type(rows) for port in job.inputs]
+    types += [spec.type(rows) for spec in job.inputs]
     return _context.trace_apart(function or job.function(rows), types)
 
 
 def _derive(
     parent: Job,
     kind: str,
-    inputs: Sequence[Port],
-    outputs: Sequence[Port],
+    inputs: Sequence[ArgumentSpec],
+    outputs: Sequence[ArgumentSpec],
     body: Callable[..., list[Array]],
     effort: float,
     *,

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from .._base import _compat, _cpu
 from .._base._arrays import Array
 from .._base._messages import warn_at_caller
-from ._job import Port, Task
+from ._job import ArgumentSpec, Task
 
 Device: TypeAlias = Any
 AnyMesh: TypeAlias = Any  # a `Mesh`, an `AbstractMesh`, or None
@@ -39,14 +39,14 @@ class Layout(NamedTuple):
         return self.one(self.platform)
 
     @property
-    def rows_spec(self) -> PartitionSpec:
+    def by_rows(self) -> PartitionSpec:
         return PartitionSpec(self.mesh.axis_names)
 
-    def input_spec(self, port: Port) -> PartitionSpec:
-        return self.rows_spec if self.split and port.mapped else PartitionSpec()
+    def partition_of(self, spec: ArgumentSpec) -> PartitionSpec:
+        return self.by_rows if self.split and spec.mapped else PartitionSpec()
 
-    def input_sharding(self, port: Port) -> NamedSharding:
-        return NamedSharding(self.mesh, self.input_spec(port))
+    def input_sharding(self, spec: ArgumentSpec) -> NamedSharding:
+        return NamedSharding(self.mesh, self.partition_of(spec))
 
 
 class Context(NamedTuple):
@@ -58,21 +58,21 @@ class Context(NamedTuple):
     place: Literal["call", "trace", "lowering"]
 
 
-class Offer(NamedTuple):
+class Resources(NamedTuple):
     """What the machine offers a call."""
 
     devices: int
     threads: int
 
 
-def offer(max_devices: int | None, *, local: bool = False) -> Offer:
+def resources(max_devices: int | None, *, local: bool = False) -> Resources:
     """Threads need no devices, unless the user has chosen a number of those, or has processes."""
     devices, is_cpu, is_free = _machine(jax.config.jax_default_device, local)
     cores = _cpu.usable_cores() if is_cpu else 1
     most = cores if is_free else devices
     threads = min(cores, most)
     if max_devices is None:
-        return Offer(devices, threads)
+        return Resources(devices, threads)
     if max_devices > most:
         raise ValueError(
             f"max_devices={max_devices}, but JAX has only {devices} device(s)"
@@ -80,7 +80,7 @@ def offer(max_devices: int | None, *, local: bool = False) -> Offer:
             + f". Lower it, or on a CPU call parajax.use_cpu_devices({max_devices}) before the "
             "first JAX computation."
         )
-    return Offer(min(devices, max_devices), min(threads, max_devices))
+    return Resources(min(devices, max_devices), min(threads, max_devices))
 
 
 @functools.cache
@@ -127,24 +127,24 @@ class Destination(NamedTuple):
     committed: bool = False  # as an input is; if not, the results combine with any other array
     rows: NamedSharding | None = None  # of an input that is already spread evenly over the devices
 
-    def put(self, port: Port, y: Array) -> Array:
+    def put(self, spec: ArgumentSpec, y: Array) -> Array:
         if isinstance(y, jax.Array):
             y = jax.device_put(y, self.device)
-            return _compat.retyped(y, weak=port.weak, committed=self.committed)
-        return _compat.from_numpy(y, self.device, weak=port.weak, committed=self.committed)
+            return _compat.retyped(y, weak=spec.weak, committed=self.committed)
+        return _compat.from_numpy(y, self.device, weak=spec.weak, committed=self.committed)
 
 
 def at_top_level(task: Task, operands: Sequence[Array]) -> tuple[Context, Destination]:
     device = None
-    for port, x in zip(task.job.inputs, operands, strict=True):
+    for spec, x in zip(task.job.inputs, operands, strict=True):
         sharding = committed_sharding(x)
         if sharding is None:
             continue
         if len(sharding.device_set) == 1:
             (device,) = sharding.device_set
-        elif port.mapped and len(order := row_order(sharding, x.shape)) == task.devices:
+        elif spec.mapped and len(order := row_order(sharding, x.shape)) == task.devices:
             layout = Layout(mesh_of(order), task.devices, True, order[0].platform)
-            rows = NamedSharding(layout.mesh, layout.rows_spec)
+            rows = NamedSharding(layout.mesh, layout.by_rows)
             if isinstance(sharding, NamedSharding):
                 rows = NamedSharding(sharding.mesh, PartitionSpec(sharding.spec[0]))
             return Context(layout, 1, True, "call"), Destination(default_device(), False, rows)
@@ -233,7 +233,7 @@ def in_trace(task: Task, operands: Sequence[Array]) -> Context:
     devices, layout = min(task.devices, mesh.size), Layout.one(platform)
     if devices > 1:
         pairs = zip(task.job.inputs, operands, strict=True)
-        sharded = any(port.mapped and _mesh_in_type(x) is not None for port, x in pairs)
+        sharded = any(spec.mapped and _mesh_in_type(x) is not None for spec, x in pairs)
         divides = devices == mesh.size and task.rows % devices == 0
         interleave = task.job.root.cost.uneven and platform == "cpu" and not sharded
         layout = Layout(mesh, devices, divides and not interleave, platform)

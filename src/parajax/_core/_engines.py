@@ -72,12 +72,11 @@ def choose(
     *,
     in_program: bool = False,
     in_trace: bool = False,
-    dry: bool = False,
+    without_compiling: bool = False,
 ) -> EngineChoice:
     """The engine for `rows` rows on `threads` threads. Nothing is run to decide.
 
-    A kernel `in_program` is called by XLA, and that program may be a user's, `in_trace`. A `dry`
-    choice makes no machine code.
+    A kernel `in_program` is called by XLA, and that program may be a user's, `in_trace`.
     """
     engine, source = requested(job.engine)
     if engine == "xla":
@@ -85,8 +84,10 @@ def choose(
     try:
         _check_setting(job, platform, in_program, forced=engine != "auto")
         if engine == "auto":
-            return _auto(job, rows, threads, in_trace, dry)
-        return _compiled(job, engine, rows, threads, source, forced=True, dry=dry)
+            return _auto(job, rows, threads, in_trace, without_compiling)
+        return _compiled(
+            job, engine, rows, threads, source, forced=True, without_compiling=without_compiling
+        )
     except _ObstacleError as error:
         if engine != "auto":
             raise RefusalError(source, str(error)) from None
@@ -111,7 +112,9 @@ def compiler_if_any(job: Job, platform: str) -> _compiler.Compiler | None:
     return _compiler_of(job, forced=False)
 
 
-def _auto(job: Job, rows: int, threads: int, in_trace: bool, dry: bool) -> EngineChoice:
+def _auto(
+    job: Job, rows: int, threads: int, in_trace: bool, without_compiling: bool
+) -> EngineChoice:
     """The engine that the cost model expects to be fastest."""
     if (reason := _preference_for_xla(job, rows, in_trace)) is not None:
         return EngineChoice("xla", None, reason)
@@ -125,7 +128,9 @@ def _auto(job: Job, rows: int, threads: int, in_trace: bool, dry: bool) -> Engin
     while (engine := _compiler.fastest(times)) != "xla":
         why = "it is expected to be the fastest" + f" that is left, as {obstacle}" * bool(obstacle)
         try:
-            return _compiled(job, engine, rows, threads, why, forced=False, dry=dry)
+            return _compiled(
+                job, engine, rows, threads, why, forced=False, without_compiling=without_compiling
+            )
         except _ObstacleError as error:
             obstacle = str(error)
             del times[engine]
@@ -137,7 +142,7 @@ def _auto(job: Job, rows: int, threads: int, in_trace: bool, dry: bool) -> Engin
 def _check_setting(job: Job, platform: str, in_program: bool, *, forced: bool) -> None:
     if platform != "cpu":
         raise _ObstacleError(
-            f"the SIMD engine is for CPUs, and this call runs on a {platform.upper()}"
+            f"parajax's compiler is for CPUs, and this call runs on a {platform.upper()}"
         )
     if job.mixing is not None:
         raise _ObstacleError(f"the rows are not shown to be independent, because of {job.mixing}")
@@ -161,12 +166,23 @@ def _preference_for_xla(job: Job, rows: int, in_trace: bool) -> str | None:
         least = math.inf if in_trace else _LEAST_WORK_OF_A_COPY
     arrays = 0 if in_trace else len(job.inputs) + len(job.outputs)
     if rows * cost.row_work < max(least, arrays * _WORK_PER_ARRAY):
-        return "the function is so cheap that compiling it for the SIMD engine would not pay"
+        return "the function is so cheap that compiling it for another engine would not pay"
     return None
 
 
+def _name(engine: str) -> str:
+    return "the SIMD engine" if engine == "simd" else f"the {engine} engine"
+
+
 def _compiled(
-    job: Job, engine: str, rows: int, threads: int, why: str, *, forced: bool, dry: bool
+    job: Job,
+    engine: str,
+    rows: int,
+    threads: int,
+    why: str,
+    *,
+    forced: bool,
+    without_compiling: bool,
 ) -> EngineChoice:
     compiler, limit = _compiler_of(job, forced=forced), job.max_memory
     if (problem := _found(job).problems.get(engine)) is not None:
@@ -174,12 +190,12 @@ def _compiled(
     with _guard(job, [engine], forced=forced):
         kernel = compiler.kernel(engine, rows, limit, threads=threads, narrow=forced)
         fits = limit is None or kernel.scratch.total(1) <= limit
-        if fits and not dry:
+        if fits and not without_compiling:
             kernel.compile()
     if not fits:
         allowed = format_bytes(limit or 0)
         raise _ObstacleError(
-            f"the SIMD engine needs more scratch memory than max_memory allows, {allowed}"
+            f"{_name(engine)} needs more scratch memory than max_memory allows, {allowed}"
         )
     how = f"the SIMD engine computes {kernel.lanes} rows at once"
     if engine == "row":
@@ -225,11 +241,11 @@ def _read(job: Job) -> _compiler.Compiler:
     def one_row(*inputs: Array) -> list[Array]:
         return compute(jnp.zeros(1, jnp.int32), jnp.ones(1, jnp.float32), *inputs)
 
-    types = [port.type(1) for port in job.inputs]
-    mapped, has_rows = ([port.mapped for port in ports] for ports in (job.inputs, job.outputs))
+    types = [spec.type(1) for spec in job.inputs]
+    mapped, has_rows = ([spec.mapped for spec in specs] for specs in (job.inputs, job.outputs))
     with _context.detached():
         compiler = _compiler.Compiler(one_row, types, mapped, has_rows)
-    # The buffers are made from the ports, and a kernel writes to them unchecked.
+    # The buffers are made from the specs, and a kernel writes to them unchecked.
     if compiler.results != (room := [(x.full_shape(1), x.dtype) for x in job.outputs]):
         raise TypeError(f"a row has the results {compiler.results}, and room for {room}")
     return compiler
@@ -253,7 +269,7 @@ def _guard(job: Job, engines: Sequence[str] = COMPILED, *, forced: bool) -> Iter
         if is_bug and forced:
             error.add_note(f'This is a bug in parajax, which engine="xla" avoids. {report}')
             raise
-        name = "the row engine" if list(engines) == ["row"] else "the SIMD engine"
+        name = _name(*engines) if len(engines) == 1 else "parajax's compiler"
         problem = f"{name} cannot compile {error}"
         if is_bug:
             problem = f"{name} has failed ({type(error).__name__}: {summarize(error)})"

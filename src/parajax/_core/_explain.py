@@ -63,7 +63,7 @@ def of_gradient(job: Job, rows: int, context: Context, perturbed: tuple[bool, ..
     tangent = _derive.tangent(job, perturbed)
     linear = (False,) * len(job.inputs) + (True,) * sum(perturbed)
     backwards = _derive.transpose(tangent, linear, (True,) * len(tangent.outputs))
-    schedule = _planner.schedule(backwards, rows, context, dry=True)
+    schedule = _planner.schedule(backwards, rows, context, without_compiling=True)
     more = (f"{name}: {text}" for name, text in details(backwards, rows, context, schedule))
     return (("gradient", "\n".join([f"engine: {schedule.engine}", schedule.reason, *more])),)
 

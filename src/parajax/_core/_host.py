@@ -24,8 +24,8 @@ def run_kernel(
     """The results for `rows` rows, or None if one has an error."""
     assert schedule.kernel is not None
     # On a CPU, these are views.
-    inputs = [np.asarray(x, port.dtype) for port, x in zip(job.inputs, operands, strict=True)]
-    types = [(port.full_shape(rows), port.dtype) for port in job.outputs]
+    inputs = [np.asarray(x, spec.dtype) for spec, x in zip(job.inputs, operands, strict=True)]
+    types = [(spec.full_shape(rows), spec.dtype) for spec in job.outputs]
     return schedule.kernel.run(inputs, types, rows, schedule.threads)
 
 
@@ -48,7 +48,7 @@ class PieceProgram:
         self, device: Device, operands: Sequence[Array], rows: int, offset: int
     ) -> list[HostArray]:
         pairs = zip(self._inputs, operands, strict=True)
-        inputs = [with_capacity(x, self._capacity) if port.mapped else x for port, x in pairs]
+        inputs = [with_capacity(x, self._capacity) if spec.mapped else x for spec, x in pairs]
         with jax.enable_x64(self._x64), _context.detached():
             if device not in self._compiled:
                 # JAX makes other threads wait until a first call has ended, so that has no rows.

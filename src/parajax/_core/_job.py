@@ -32,7 +32,7 @@ _KEPT = 64
 _LEAST_WORK_PER_ELEMENT = 8
 
 
-class Port(NamedTuple):
+class ArgumentSpec(NamedTuple):
     """An input or output of a job.
 
     One that is not `mapped` is shared if it is an input, and summed over the chunks if it is an
@@ -55,8 +55,8 @@ class Port(NamedTuple):
         return bool(jnp.issubdtype(self.dtype, jnp.inexact))
 
 
-def row_bytes(ports: Iterable[Port]) -> int:
-    return max(sum(math.prod(p.shape) * p.dtype.itemsize for p in ports if p.mapped), 1)
+def row_bytes(specs: Iterable[ArgumentSpec]) -> int:
+    return max(sum(math.prod(p.shape) * p.dtype.itemsize for p in specs if p.mapped), 1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -64,8 +64,8 @@ class Job:
     """A computation over any number of rows, which come first in every array that has them."""
 
     name: str
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[ArgumentSpec, ...]
+    outputs: tuple[ArgumentSpec, ...]
     chunk_size: ChunkSize
     max_memory: int | None
     engine: Engine
@@ -103,7 +103,7 @@ class Job:
 
     @functools.cached_property
     def _elements(self) -> int:
-        return sum(math.prod(port.shape) for port in (*self.inputs, *self.outputs) if port.mapped)
+        return sum(math.prod(spec.shape) for spec in (*self.inputs, *self.outputs) if spec.mapped)
 
     def work(self, rows: int) -> float:
         """In additions, as far as that can be told without tracing a derivative."""

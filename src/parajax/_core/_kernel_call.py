@@ -18,23 +18,23 @@ from .._base._arrays import Array, DType, Shape, ceil_div, deinterleave
 from . import _sums
 from ._chunks import Chunks
 from ._devices import AXIS
-from ._job import Job, Port
+from ._job import ArgumentSpec, Job
 from ._once import Once
 
 # In additions: a few seconds even for a scalar loop. XLA waits 40 for a device, and then aborts.
 _MOST_WORK_BEFORE_A_COLLECTIVE = 1e9
 
 
-class Ports(NamedTuple):
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+class Specs(NamedTuple):
+    inputs: tuple[ArgumentSpec, ...]
+    outputs: tuple[ArgumentSpec, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Call:
     """JAX's caches hold on to a primitive's parameters, unless they are callable."""
 
-    job: Ports
+    job: Specs
     kernel: _compiler.Kernel
     threads: int
     rows: int
@@ -55,13 +55,13 @@ def on_all_rows(
 ) -> tuple[list[Array], Array]:
     """The outputs, and a flag that is set if they are void and XLA has to compute them."""
     is_short = job.root.cost.bounded and job.work(rows) < _MOST_WORK_BEFORE_A_COLLECTIVE
-    call = _Call(Ports(job.inputs, job.outputs), kernel, threads, rows, not is_short)
+    call = _Call(Specs(job.inputs, job.outputs), kernel, threads, rows, not is_short)
     *outputs, failed = _primitive.bind(np.int32(rows), *operands, call=call)
     return outputs, failed
 
 
 def on_some_rows(
-    job: Job | Ports, kernel: _compiler.Kernel, chunks: Chunks, operands: Sequence[Array]
+    job: Job | Specs, kernel: _compiler.Kernel, chunks: Chunks, operands: Sequence[Array]
 ) -> tuple[list[Array], Array]:
     """The same for the chunks of one device."""
     if isinstance(job, Job) and isinstance(chunks.first, int):
@@ -69,12 +69,12 @@ def on_some_rows(
     local = jnp.arange(chunks.capacity, dtype=jnp.int32)
     index = chunks.first + local // chunks.size * chunks.stride + local % chunks.size
     is_real, pairs = index < chunks.end, zip(job.inputs, operands, strict=True)
-    own = [jnp.take(x, index, 0, mode="clip") if port.mapped else x for port, x in pairs]
-    call = _Call(Ports(job.inputs, job.outputs), kernel, 1, chunks.capacity)
+    own = [jnp.take(x, index, 0, mode="clip") if spec.mapped else x for spec, x in pairs]
+    call = _Call(Specs(job.inputs, job.outputs), kernel, 1, chunks.capacity)
     *outputs, failed = _primitive.bind(is_real.sum(dtype=jnp.int32), *own, call=call)
     return [
-        _sums.real_rows(y, is_real) if port.mapped else y
-        for port, y in zip(job.outputs, outputs, strict=True)
+        _sums.real_rows(y, is_real) if spec.mapped else y
+        for spec, y in zip(job.outputs, outputs, strict=True)
     ], failed
 
 

@@ -55,7 +55,7 @@ def _prepare(task: Task, operands: Sequence[Array]) -> Runner:
     job, rows = task.job, task.rows
     context, destination = _devices.at_top_level(task, operands)
     schedule = _planner.schedule(job, rows, context)
-    if schedule.starved:
+    if schedule.leaves_cores_idle:
         _devices.warn_of_idle_cores(context.threads)
     if schedule.kernel is None or context.keeps_mesh:
         return _mesh.Executor(job, schedule, rows, destination)
@@ -76,4 +76,4 @@ def _on_host(
         return _mesh.Executor(job, stand_in, rows, destination)(operands)
     if _context.looks_for_nans():
         jax.jit(lambda ys: [y + y.dtype.type(0) for y in ys])(outputs)  # raises, as `jit` does
-    return [destination.put(port, y) for port, y in zip(job.outputs, outputs, strict=True)]
+    return [destination.put(spec, y) for spec, y in zip(job.outputs, outputs, strict=True)]

@@ -13,7 +13,7 @@ from .._base._arrays import Array, HostArray, aligned, aligned_empty
 from .._jaxprs import _context
 from . import _chunks, _devices, _shard, _sums
 from ._devices import Destination, Layout
-from ._job import Job, Port
+from ._job import ArgumentSpec, Job
 from ._plan import Schedule
 
 _WORTH_THREADS_BYTES = 1 << 23
@@ -34,8 +34,10 @@ class Executor:
         self._jitted = _shard.top_level_program(job, schedule)
         self._program = program
         self._control: Array = _chunks.make_control(rows)
-        if schedule.layout.mesh is None and schedule.flexible and not destination.committed:
-            self._control = destination.put(Port((4,), np.int32, False, False), self._control)
+        if schedule.layout.mesh is None and schedule.takes_row_count and not destination.committed:
+            self._control = destination.put(
+                ArgumentSpec((4,), np.int32, False, False), self._control
+            )
 
     @property
     def is_bare(self) -> bool:
@@ -68,10 +70,10 @@ class Executor:
         # Each call that can be stopped needs flags of its own.
         control = _chunks.make_control(self._rows) if schedule.stoppable else self._control
         arguments = [control] if _shard.has_control(schedule) else []
-        for port, x in zip(self._job.inputs, operands, strict=True):
-            if schedule.flexible and port.mapped:
-                x = _arrays.with_capacity(np.asarray(x, port.dtype), schedule.capacity)
-            arguments.append(_place(port, x, schedule.layout))
+        for spec, x in zip(self._job.inputs, operands, strict=True):
+            if schedule.takes_row_count and spec.mapped:
+                x = _arrays.with_capacity(np.asarray(x, spec.dtype), schedule.capacity)
+            arguments.append(_place(spec, x, schedule.layout))
         return arguments
 
     def compute(self, arguments: Sequence[Array]) -> list[Array]:
@@ -107,14 +109,14 @@ class Executor:
             cancel()
             raise
 
-    def _finish(self, port: Port, y: jax.Array) -> Array:
+    def _finish(self, spec: ArgumentSpec, y: jax.Array) -> Array:
         schedule, destination = self._schedule, self._destination
         if schedule.layout.mesh is not None:
-            return _join(port, y, schedule, self._rows, destination)
-        if schedule.flexible and port.mapped:
-            return destination.put(port, np.asarray(y)[: self._rows])
+            return _join(spec, y, schedule, self._rows, destination)
+        if schedule.takes_row_count and spec.mapped:
+            return destination.put(spec, np.asarray(y)[: self._rows])
         # `jit` ignores where an unused input is.
-        return destination.put(port, y) if destination.committed else y
+        return destination.put(spec, y) if destination.committed else y
 
 
 def _hears_ctrl_c() -> bool:
@@ -122,22 +124,22 @@ def _hears_ctrl_c() -> bool:
     return threading.current_thread() is threading.main_thread() and not _context.looks_for_nans()
 
 
-def _place(port: Port, x: Array, layout: Layout) -> Array:
+def _place(spec: ArgumentSpec, x: Array, layout: Layout) -> Array:
     if not isinstance(x, jax.Array) or (x.committed and x.sharding.memory_kind == "pinned_host"):
-        x = np.asarray(x, port.dtype)
+        x = np.asarray(x, spec.dtype)
     spread = isinstance(x, jax.Array) and x.committed and len(x.sharding.device_set) > 1
     if layout.mesh is None:
         return _processes.to_host(x) if spread else x
-    order = _devices.row_order(x.sharding, x.shape) if spread and port.mapped else ()
+    order = _devices.row_order(x.sharding, x.shape) if spread and spec.mapped else ()
     if layout.split and order == tuple(layout.mesh.devices.flat):
-        return _relabel(x, layout.input_sharding(port))
+        return _relabel(x, layout.input_sharding(spec))
     if not _devices.shares_memory(layout.platform) and not layout.mesh.is_multi_process:
-        return jax.device_put(x, layout.input_sharding(port))
+        return jax.device_put(x, layout.input_sharding(spec))
     # JAX copies one device's array to each of the others, but shares a NumPy view of it.
     host = aligned(_processes.to_host(x) if isinstance(x, jax.Array) else x)
     if layout.mesh.is_multi_process:
         return jax.make_array_from_callback(
-            host.shape, layout.input_sharding(port), host.__getitem__
+            host.shape, layout.input_sharding(spec), host.__getitem__
         )
     return host
 
@@ -149,27 +151,27 @@ def _relabel(x: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:
 
 
 def _join(
-    port: Port, y: jax.Array, schedule: Schedule, rows: int, destination: Destination
+    spec: ArgumentSpec, y: jax.Array, schedule: Schedule, rows: int, destination: Destination
 ) -> Array:
     layout = schedule.layout
-    if port.mapped and destination.rows is not None:
-        return _shard.with_type(_relabel(y, destination.rows), port)
+    if spec.mapped and destination.rows is not None:
+        return _shard.with_type(_relabel(y, destination.rows), spec)
     if layout.mesh.is_multi_process:
         shards = np.split(_processes.to_host(y), layout.mesh.size)[: layout.devices]
     elif _devices.shares_memory(layout.platform):
         shards = [np.asarray(y.addressable_data(i)) for i in range(layout.devices)]
-    elif port.mapped:
+    elif spec.mapped:
         gathered = jax.device_put(y, destination.device)
         if not layout.split:
             gathered = _deinterleave_on_device(gathered, layout.devices, rows, schedule.chunk)
-        return destination.put(port, gathered)
+        return destination.put(spec, gathered)
     else:
         shards = np.split(np.asarray(y), layout.devices)
-    if not port.mapped:
-        return destination.put(port, _sums.of_parts([shard[0] for shard in shards], port.dtype))
+    if not spec.mapped:
+        return destination.put(spec, _sums.of_parts([shard[0] for shard in shards], spec.dtype))
     chunk = len(shards[0]) if layout.split else schedule.chunk
     used = _arrays.ceil_div(rows, layout.devices * chunk) * chunk
-    return destination.put(port, _deinterleave_on_host([x[:used] for x in shards], chunk)[:rows])
+    return destination.put(spec, _deinterleave_on_host([x[:used] for x in shards], chunk)[:rows])
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

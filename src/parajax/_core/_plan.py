@@ -68,9 +68,9 @@ class Schedule(NamedTuple):
     engine: str = "xla"
     kernel: _compiler.Kernel | None = None
     threads: int = 1  # for the kernel, on each device
-    flexible: bool = False  # the program is told its number of rows, up to `capacity`
+    takes_row_count: bool = False  # the program is told its number of rows, up to `capacity`
     stoppable: bool = False  # it may take long, so it watches a flag between chunks
-    starved: bool = False  # XLA could use cores that are not devices
+    leaves_cores_idle: bool = False  # XLA could use cores that are not devices
 
     @property
     def rows_per_device(self) -> int:

@@ -1,8 +1,8 @@
 """The one place that decides how a job runs.
 
 A schedule follows from the job, its number of rows and its context, and from nothing else: not
-from earlier calls, and not from timing. A `dry` one is the same, but costs no machine code and no
-talk with other processes.
+from earlier calls, and not from timing. `without_compiling`, it is the same, but costs no machine
+code and no talk with other processes.
 """
 
 import math
@@ -13,7 +13,7 @@ from .._base import _processes
 from .._base._arrays import ceil_div
 from .._base._messages import format_bytes
 from . import _chunk_size, _engines, _shard
-from ._chunk_size import Choice
+from ._chunk_size import ChunkChoice
 from ._devices import Context, Layout, mesh_of
 from ._job import Job, Task, kept_with_job, row_bytes
 from ._plan import Schedule
@@ -39,7 +39,7 @@ def threads_for(job: Job, rows: int, context: Context) -> int:
     return max(min(context.threads, worth), 1)
 
 
-def schedule(job: Job, rows: int, context: Context, *, dry: bool = False) -> Schedule:
+def schedule(job: Job, rows: int, context: Context, *, without_compiling: bool = False) -> Schedule:
     layout, threads = context.layout, threads_for(job, rows, context)
     in_program = context.keeps_mesh or context.place != "call"
     engine, kernel, reason = _engines.choose(
@@ -49,13 +49,13 @@ def schedule(job: Job, rows: int, context: Context, *, dry: bool = False) -> Sch
         layout.platform,
         in_program=in_program,
         in_trace=context.place == "trace",
-        dry=dry,
+        without_compiling=without_compiling,
     )
     if kernel is None:
-        return on_xla(job, rows, context, reason, dry=dry)
+        return on_xla(job, rows, context, reason, without_compiling=without_compiling)
     if context.keeps_mesh:
         stoppable = _may_take_long(job, rows, context)
-        chunk = exact_chunk(job, rows, layout, dry=dry).chunk_size
+        chunk = exact_chunk(job, rows, layout, without_compiling=without_compiling).chunk_size
         return Schedule(rows, layout, chunk, reason, engine, kernel, stoppable=stoppable)
     threads = min(threads, ceil_div(rows, kernel.lanes))
     if job.max_memory is not None:  # which is for each device, and a program has just one
@@ -65,22 +65,24 @@ def schedule(job: Job, rows: int, context: Context, *, dry: bool = False) -> Sch
     return Schedule(rows, layout.alone(), chunk, reason, engine, kernel, threads)
 
 
-def on_xla(job: Job, rows: int, context: Context, why: str, *, dry: bool = False) -> Schedule:
+def on_xla(
+    job: Job, rows: int, context: Context, why: str, *, without_compiling: bool = False
+) -> Schedule:
     """The schedule if XLA computes, for the reason `why`."""
-    layout, light = context.layout, _is_light(job, rows, context)
+    layout, is_small = context.layout, _is_too_small_to_divide(job, rows, context)
     may_share = context.place != "trace" and not context.keeps_mesh and _may_share(job, rows)
     capacity: int | None = None
     like_vmap = None
-    if light:
+    if is_small:
         layout = layout.alone()
-        capacity = _chunk_size.light_class(rows) if may_share else None
-        choice = Choice(job.only_chunk or capacity or rows, "it is too little work to divide")
+        capacity = _chunk_size.small_class(rows) if may_share else None
+        choice = ChunkChoice(job.only_chunk or capacity or rows, "it is too little work to divide")
     elif like_vmap := _like_vmap(job, rows, context):
         choice = like_vmap
     elif may_share:
         capacity, choice = _chunk_size.size_class(job, rows, layout.devices)
     else:
-        choice = exact_chunk(job, rows, layout, dry=dry)
+        choice = exact_chunk(job, rows, layout, without_compiling=without_compiling)
     if context.place == "lowering":  # the same chunks, in a program for this batch alone
         capacity = None
     return Schedule(
@@ -88,9 +90,9 @@ def on_xla(job: Job, rows: int, context: Context, why: str, *, dry: bool = False
         layout,
         choice.chunk_size,
         f"{why}\n{choice.reason}",
-        flexible=capacity is not None,
+        takes_row_count=capacity is not None,
         stoppable=_may_take_long(job, rows, context),
-        starved=_is_starved(context) and not (light or like_vmap or job.whole),
+        leaves_cores_idle=_leaves_cores_idle(context) and not (is_small or like_vmap or job.whole),
     )
 
 
@@ -112,9 +114,14 @@ def streamed_on_xla(task: Task, platform: str, block: int, chunk: int | None = N
     if chunk is None:
         shard = _chunk_size.streamed_shard(job, platform, task.rows, task.devices, block)
         chunk = exact_chunk(job, shard, layout).chunk_size
-    starved = task.devices == 1 < task.threads
+    leaves_cores_idle = task.devices == 1 < task.threads
     return Schedule(
-        _piece_rows(job, chunk, block), layout, chunk, "", flexible=True, starved=starved
+        _piece_rows(job, chunk, block),
+        layout,
+        chunk,
+        "",
+        takes_row_count=True,
+        leaves_cores_idle=leaves_cores_idle,
     )
 
 
@@ -127,13 +134,13 @@ def traced_now(task: Task, context: Context) -> Task:
     """The task with all traces that it or a derivative can need, and no more use for Python."""
     job, rows, rules = task.job, task.rows, task.job.read_rules()
     chunk = on_xla(job, rows, context, "").chunk
-    others = [1] if schedule(job, rows, context, dry=True).kernel else []
+    others = [1] if schedule(job, rows, context, without_compiling=True).kernel else []
     others += [rows % chunk, rows // context.layout.devices % chunk] if rules.backward else []
     others += [rows] if rules.on_shared or rules.mixing else []
     return task._replace(job=job.traced_for(chunk, [size for size in others if size]))
 
 
-def _is_light(job: Job, rows: int, context: Context) -> bool:
+def _is_too_small_to_divide(job: Job, rows: int, context: Context) -> bool:
     """Whether XLA is fastest on one device with all rows at once, as under `jax.vmap`."""
     cost = job.root.cost
     if context.keeps_mesh or job.chunk_size != "auto" or job.max_memory or job.effects or job.whole:
@@ -147,11 +154,11 @@ def _is_light(job: Job, rows: int, context: Context) -> bool:
     return known and not cost.branches and (job.work(rows) < _WORK_FOR_COLLECTIVES or job.is_copy)
 
 
-def _is_starved(context: Context) -> bool:
+def _leaves_cores_idle(context: Context) -> bool:
     return context.layout.devices == 1 < context.threads
 
 
-def _like_vmap(job: Job, rows: int, context: Context) -> Choice | None:
+def _like_vmap(job: Job, rows: int, context: Context) -> ChunkChoice | None:
     """With one device for many cores, only large operations reach XLA's own threads.
 
     So auto runs plain `jit(vmap)`, unless small chunks would let rows skip work. It still divides
@@ -161,7 +168,7 @@ def _like_vmap(job: Job, rows: int, context: Context) -> Choice | None:
     if (
         given
         or job.whole
-        or not _is_starved(context)
+        or not _leaves_cores_idle(context)
         or _engines.requested(job.engine).engine != "auto"
     ):
         return None
@@ -170,7 +177,7 @@ def _like_vmap(job: Job, rows: int, context: Context) -> Choice | None:
     shares = max(rows * job.cost.row_bytes / _MOST_WHOLE_BYTES, job.work(rows) / _MOST_WHOLE_WORK)
     shares = max(shares, rows / _chunk_size.matrix_limit(job, "cpu"))
     reason = "as under jit(vmap), XLA spreads large operations over the cores"
-    return Choice(ceil_div(rows, max(math.ceil(shares), 1)), reason)
+    return ChunkChoice(ceil_div(rows, max(math.ceil(shares), 1)), reason)
 
 
 def _may_share(job: Job, rows: int) -> bool:
@@ -178,7 +185,7 @@ def _may_share(job: Job, rows: int) -> bool:
     rigid = job.effects or job.max_memory or job.only_chunk or job.mixing or not job.pads
     if rigid or job.whole or job.chunk_size is None:
         return False
-    sizes = [math.prod(port.shape) for port in (*job.inputs, *job.outputs) if port.mapped]
+    sizes = [math.prod(spec.shape) for spec in (*job.inputs, *job.outputs) if spec.mapped]
     # The copies may take 20 microseconds, and a thirtieth of the time.
     copying = sum(20_000 + 4 * rows * size for size in sizes)
     return copying <= 100_000 + job.work(rows) / 30
@@ -193,23 +200,25 @@ def _may_take_long(job: Job, rows: int, context: Context) -> bool:
     return waits and not short and jax.process_count() == 1
 
 
-def exact_chunk(job: Job, rows: int, layout: Layout, *, dry: bool = False) -> Choice:
+def exact_chunk(
+    job: Job, rows: int, layout: Layout, *, without_compiling: bool = False
+) -> ChunkChoice:
     """XLA's chunk for this very batch. Of processes with unlike memory, the smallest wins."""
     measured = job.max_memory is not None or layout.platform != "cpu"
-    if dry or layout.mesh is None or not measured or jax.process_count() == 1:
+    if without_compiling or layout.mesh is None or not measured or jax.process_count() == 1:
         return _local_chunk(job, rows, layout)
     return _agreed_chunk(job, rows, layout)
 
 
 @kept_with_job
-def _agreed_chunk(job: Job, rows: int, layout: Layout) -> Choice:
+def _agreed_chunk(job: Job, rows: int, layout: Layout) -> ChunkChoice:
     with _processes.fail_together():
         choice = _local_chunk(job, rows, layout)
     return choice._replace(chunk_size=int(_processes.gather(choice.chunk_size).min()))
 
 
 @kept_with_job
-def _local_chunk(job: Job, rows: int, layout: Layout) -> Choice:
+def _local_chunk(job: Job, rows: int, layout: Layout) -> ChunkChoice:
     choice = _chunk_size.choose(job, layout.platform, ceil_div(rows, layout.devices))
     limit, setting = job.max_memory, "max_memory"
     if limit is None and layout.platform != "cpu" and job.chunk_size == "auto" and not job.whole:
@@ -217,16 +226,16 @@ def _local_chunk(job: Job, rows: int, layout: Layout) -> Choice:
     return choice if limit is None else _fit(job, rows, layout, choice, limit, setting)
 
 
-def _device_limit(job: Job, rows: int, layout: Layout, choice: Choice) -> int | None:
+def _device_limit(job: Job, rows: int, layout: Layout, choice: ChunkChoice) -> int | None:
     """The scratch memory that an accelerator has left, unless the chunk is sure to fit in it."""
     capacity = device_memory(layout.platform)
     if capacity is None:
         return None
     own = ceil_div(rows, layout.devices)
     held = sum(
-        math.prod(port.full_shape(count)) * port.dtype.itemsize
-        for ports, count in ((job.inputs, own if layout.split else rows), (job.outputs, own))
-        for port in ports
+        math.prod(spec.full_shape(count)) * spec.dtype.itemsize
+        for specs, count in ((job.inputs, own if layout.split else rows), (job.outputs, own))
+        for spec in specs
     )
     limit = int(0.8 * (capacity - held))  # the rest is for fragmentation and other arrays
     return limit if 0 < limit < job.cost.total_row_bytes * choice.chunk_size else None
@@ -238,7 +247,9 @@ def device_memory(platform: str) -> int | None:
     return limit
 
 
-def _fit(job: Job, rows: int, layout: Layout, choice: Choice, limit: int, setting: str) -> Choice:
+def _fit(
+    job: Job, rows: int, layout: Layout, choice: ChunkChoice, limit: int, setting: str
+) -> ChunkChoice:
     """Shrink the chunk until XLA's own account of its scratch memory is within `limit`."""
     chunk = choice.chunk_size
     while (needed := _scratch_bytes(job, rows, layout, chunk)) > limit:
@@ -262,7 +273,7 @@ def _fit(job: Job, rows: int, layout: Layout, choice: Choice, limit: int, settin
         chunk = max(int(0.9 * chunk * limit / needed), 1)
     if chunk == choice.chunk_size:
         return choice
-    return Choice(chunk, f"a larger chunk would not fit in {setting}, {format_bytes(limit)}")
+    return ChunkChoice(chunk, f"a larger chunk would not fit in {setting}, {format_bytes(limit)}")
 
 
 def _scratch_bytes(job: Job, rows: int, layout: Layout, chunk: int) -> int:

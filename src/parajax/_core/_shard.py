@@ -14,7 +14,7 @@ from .._jaxprs import _context
 from . import _chunks, _kernel_call
 from ._chunks import Chunks
 from ._devices import Layout
-from ._job import Job, Port, kept_with_job
+from ._job import ArgumentSpec, Job, kept_with_job
 from ._plan import Schedule
 
 Function = Callable[..., list[Array]]
@@ -22,12 +22,12 @@ Function = Callable[..., list[Array]]
 
 def has_control(schedule: Schedule) -> bool:
     """Whether a program takes `_chunks.make_control`'s array before its inputs."""
-    return schedule.flexible or schedule.stoppable
+    return schedule.takes_row_count or schedule.stoppable
 
 
 def _device_function(job: Job, schedule: Schedule) -> Function:
     layout, chunk, rows = schedule.layout, schedule.chunk, schedule.capacity
-    contiguous = layout.split or (layout.mesh is None and not schedule.flexible)
+    contiguous = layout.split or (layout.mesh is None and not schedule.takes_row_count)
     end = rows // layout.devices if contiguous else rows
     _chunks.trace_chunks(job, chunk, end)
 
@@ -40,7 +40,7 @@ def _device_function(job: Job, schedule: Schedule) -> Function:
         else:
             stride, capacity = layout.devices * chunk, schedule.rows_per_device
             first = jnp.where(device < layout.devices, device * chunk, rows)
-            if schedule.flexible:
+            if schedule.takes_row_count:
                 count, offset = control[_chunks.ROWS], control[_chunks.OFFSET]
                 chunks = Chunks(chunk, first, stride, count, capacity, chunk > 1, offset)
             else:
@@ -87,7 +87,7 @@ def top_level_program(job: Job, schedule: Schedule) -> jax.stages.Wrapped:
     whose row raised an error never arrives.
     """
     build = inline_program if schedule.layout.mesh is None else _unjoined_program
-    return build(job, schedule._replace(reason="", starved=False))
+    return build(job, schedule._replace(reason="", leaves_cores_idle=False))
 
 
 @kept_with_job
@@ -96,11 +96,11 @@ def _unjoined_program(job: Job, schedule: Schedule) -> jax.stages.Wrapped:
 
     def stackable(*operands: Array) -> list[Array]:
         pairs = zip(job.outputs, on_device(*operands), strict=True)
-        return [y if port.mapped else y[None] for port, y in pairs]
+        return [y if spec.mapped else y[None] for spec, y in pairs]
 
-    specs = [PartitionSpec()] * has_control(schedule) + list(map(layout.input_spec, job.inputs))
-    mapped = _map_devices(layout, stackable, specs, [layout.rows_spec] * len(job.outputs))
-    shardings = tuple(NamedSharding(layout.mesh, spec) for spec in specs)
+    specs = [PartitionSpec()] * has_control(schedule) + list(map(layout.partition_of, job.inputs))
+    mapped = _map_devices(layout, stackable, specs, [layout.by_rows] * len(job.outputs))
+    shardings = tuple(NamedSharding(layout.mesh, x) for x in specs)
     return jax.jit(_named(job, mapped), in_shardings=shardings)
 
 
@@ -109,26 +109,26 @@ def inline_program(job: Job, schedule: Schedule) -> jax.stages.Wrapped:
     """The jitted program that gives finished results, as a caller's trace needs them."""
     on_device, layout = _device_function(job, schedule), schedule.layout
 
-    def finish(port: Port, y: Array) -> Array:
-        if layout.mesh is not None and not port.mapped:
+    def finish(spec: ArgumentSpec, y: Array) -> Array:
+        if layout.mesh is not None and not spec.mapped:
             y = lax.psum(y, layout.mesh.axis_names)
         elif layout.mesh is not None and not layout.split:
             shards = lax.all_gather(y, layout.mesh.axis_names)[: layout.devices]
             y = deinterleave(shards, schedule.capacity, schedule.chunk)
-        return with_type(y, port)
+        return with_type(y, spec)
 
     def finished(*operands: Array) -> list[Array]:
         return list(map(finish, job.outputs, on_device(*operands)))
 
     if layout.mesh is None:
         return jax.jit(_named(job, finished))
-    in_specs, out_specs = (list(map(layout.input_spec, x)) for x in (job.inputs, job.outputs))
+    in_specs, out_specs = (list(map(layout.partition_of, x)) for x in (job.inputs, job.outputs))
     return jax.jit(_named(job, _map_devices(layout, finished, in_specs, out_specs)))
 
 
 def lower(job: Job, schedule: Schedule) -> jax.stages.Lowered:
     program = top_level_program(job, schedule)
-    types = [port._replace(weak=False).type(schedule.capacity) for port in job.inputs]
+    types = [spec._replace(weak=False).type(schedule.capacity) for spec in job.inputs]
     with _context.detached():
         return program.lower(*types)
 
@@ -141,9 +141,9 @@ def _named(job: Job, func: Function) -> Function:
     return renamed
 
 
-def with_type(value: Array, port: Port) -> Array:
-    """Give `value` the port's dtype. Whether that is weak decides how it promotes later."""
-    if value.dtype == port.dtype and value.weak_type == port.weak:
+def with_type(value: Array, spec: ArgumentSpec) -> Array:
+    """Give `value` the spec's dtype. Whether that is weak decides how it promotes later."""
+    if value.dtype == spec.dtype and value.weak_type == spec.weak:
         return value
     convert = primitives.convert_element_type_p
-    return convert.bind(value, new_dtype=port.dtype, weak_type=port.weak, sharding=None)
+    return convert.bind(value, new_dtype=spec.dtype, weak_type=spec.weak, sharding=None)

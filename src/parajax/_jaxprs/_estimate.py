@@ -11,10 +11,6 @@ from ._axes import LAPACK
 from ._sizes import Sizes
 from ._walk import Atom, Equation, Jaxpr, shape_of
 
-# Batched LAPACK calls with less work (matrices x side^3) than this stay on their own thread.
-# The least that was seen to leave it is 7 times as much: `eigh` of four 24 x 24 matrices.
-MATRIX_WORK_LIMIT = 1 << 13
-
 # Operations that XLA folds into their neighbours.
 _FREE = frozenset(
     """
@@ -73,16 +69,14 @@ def read_cost(jaxpr: Jaxpr, sizes: Sizes) -> Cost:
         total += sum(row_bytes)
         widest = max([widest, *row_bytes])
         shared = max(shared, _shared_matrix_bytes(eqn, sizes))
-        calls_out |= name.endswith(("callback", "ffi_call", "pallas_call")) and not (
-            _compat.raises_for_equinox(eqn)
-        )
+        calls_out |= _compat.calls_out(eqn)
         bounded &= name != "while" and not calls_out
         if name == "scan":
             bounded &= not sizes.runs_over_rows(eqn)
         if name in LAPACK:
             matrix_work = max(matrix_work, work := _matrix_work(eqn, sizes))
             stacked = math.prod(sizes.row_shape(eqn.invars[0])[:-2]) > 1
-            matrix_stacks |= stacked and work > MATRIX_WORK_LIMIT
+            matrix_stacks |= stacked and work > _compat.MATRIX_WORK_LIMIT
     shared = max([shared, *(sizes.bytes(x) for x in jaxpr.outvars if not sizes.of(x))])
     meter = _Meter(sizes)
     _, work_per_row = meter.measure(jaxpr, 1)

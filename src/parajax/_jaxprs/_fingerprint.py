@@ -8,13 +8,10 @@ import numpy as np
 from jax.extend.core import Literal
 
 from .._base._arrays import Array
-from .._base._compat import open_jaxpr
+from .._base._compat import DERIVATIVE_RULES, open_jaxpr
 from .._base._describe import describe_static
 from .._base._leaves import static_key
 from ._walk import Atom, Equation, Jaxpr
-
-# The parameters of `custom_jvp` and `custom_vjp` calls that are new objects in every trace.
-_RULES = frozenset(("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"))
 
 
 def fingerprint(jaxpr: Jaxpr, *, with_rules: bool) -> Hashable:
@@ -37,7 +34,9 @@ def fingerprint(jaxpr: Jaxpr, *, with_rules: bool) -> Hashable:
         return tuple(map(parameter, value)) if type(value) is tuple else static_key(value)
 
     def equation(eqn: Equation) -> Hashable:
-        skipped = () if with_rules or not eqn.primitive.name.startswith("custom_") else _RULES
+        skipped = (
+            () if with_rules or not eqn.primitive.name.startswith("custom_") else DERIVATIVE_RULES
+        )
         params = tuple((k, parameter(v)) for k, v in eqn.params.items() if k not in skipped)
         return eqn.primitive, tuple(map(atom, (*eqn.invars, *eqn.outvars))), params
 
@@ -83,7 +82,7 @@ def _lines(jaxpr: Jaxpr) -> Iterator[str]:
             # Names and placements have no bearing on the values.
             if (
                 name != "name"
-                and name not in _RULES
+                and name not in DERIVATIVE_RULES
                 and not name.endswith(("sharding", "shardings", "mesh", "layouts"))
             ):
                 yield from parameter(value)

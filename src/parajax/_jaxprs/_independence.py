@@ -103,7 +103,7 @@ class Analysis:
             self.escaped = mixed = mixed or Mixed("a write to a mutable array", eqn)
         if mixed is not None:
             return [mixed] * len(eqn.outvars)
-        if name.startswith("unvmap_") and _compat.is_from_a_solver(eqn):
+        if _compat.sees_all_rows(eqn) and _compat.is_from_a_solver(eqn):
             return [None]  # which steers a loop whose finished rows are left as they are
         return self._plain(eqn, inputs, vmapped)
 
@@ -158,7 +158,7 @@ class Analysis:
         axes = {place: self._axis(eqn.invars[place], x) for place, x in rows.items()}
         if "callback" in name and _compat.raises_for_equinox(eqn):
             return [Rows(None) if sizes.of(x) else None for x in eqn.outvars]
-        if None in axes.values() or len(befores) > 1 or _uses_one_key(eqn):
+        if None in axes.values() or len(befores) > 1 or _compat.uses_one_key(eqn):
             return [mixed] * len(eqn.outvars)
         if name == "optimization_barrier":
             return inputs
@@ -377,15 +377,6 @@ def sees_the_batch(eqn: Equation) -> bool:
     name = eqn.primitive.name
     if name == "custom_vmap_call":
         return not _compat.is_from_a_library(_walk.inner_jaxprs(eqn)[0])
-    return _uses_one_key(eqn) or (name.startswith("unvmap_") and not _compat.is_from_a_solver(eqn))
-
-
-def _uses_one_key(eqn: Equation) -> bool:
-    """Under `vmap`, the `rbg` generators draw for the whole batch from its first key."""
-    if eqn.primitive.name == "rng_bit_generator":
-        return True
-    if not eqn.primitive.name.startswith("random_") or not eqn.invars:
-        return False
-    generator, draws = str(eqn.invars[0].aval.dtype), ("random_bits", "random_gamma")
-    unsafe = generator == "key<urbg>" and eqn.primitive.name in ("random_split", "random_fold_in")
-    return unsafe or ("rbg" in generator and eqn.primitive.name in draws)
+    return _compat.uses_one_key(eqn) or (
+        _compat.sees_all_rows(eqn) and not _compat.is_from_a_solver(eqn)
+    )

@@ -10,7 +10,7 @@ from .._base._arrays import PyTree
 from .._base._checks import check_choice, check_count, check_folder, is_auto
 from .._base._progress import check_progress
 from .._call._options import InAxes, Options, check_options
-from .._call._traced import TracedCalls
+from .._call._traced import Dispatcher
 from .._call._wrapper import Wrapper
 from .._core._job import ChunkSize, Engine
 from .._jaxprs import _context
@@ -31,10 +31,10 @@ class Streamed(Wrapper, Generic[P, R]):
         if isinstance(func, Parallelized) and (recipe := Recipe.of(func)).options.one_row:
             # What `parajax.vmap` was given holds, unless `stream` is given something else.
             given = {k: v for k, v in vars(options).items() if v != getattr(Options(), k)}
-            self._calls = TracedCalls(recipe.func, dataclasses.replace(recipe.options, **given))
+            self._calls = Dispatcher(recipe.func, dataclasses.replace(recipe.options, **given))
             self._own_bound = recipe.bound
         else:
-            self._calls, self._own_bound = TracedCalls(func, options), ()
+            self._calls, self._own_bound = Dispatcher(func, options), ()
         self._run_options = run_options
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Run[R]:

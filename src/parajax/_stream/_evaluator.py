@@ -13,7 +13,7 @@ from .._base._arrays import Array, HostArray, aligned
 from .._base._describe import describe_build
 from .._base._version import VERSION
 from .._call._arguments import Call
-from .._call._traced import TracedCalls
+from .._call._traced import Dispatcher
 from .._core import _devices, _host, _planner
 from .._core._devices import Device
 from .._core._job import Engine, Job, kept_with_job
@@ -26,23 +26,27 @@ CHUNKS_OF = ", chunks of "
 
 
 class FailingRowError(ValueError):
-    """The SIMD engine has met an error, and cannot tell in which of its rows."""
+    """A kernel has met an error, and cannot tell in which of its rows."""
 
 
 class Evaluator:
     """Neither the size of a block nor the search for a failing row costs a compile."""
 
-    def __init__(self, calls: TracedCalls, call: Call, block_size: int | None) -> None:
-        offer = _devices.offer(calls.options.max_devices, local=True)
+    def __init__(self, calls: Dispatcher, call: Call, block_size: int | None) -> None:
+        resources = _devices.resources(calls.options.max_devices, local=True)
         self.inputs, self.call = open_inputs(call)
-        self.traced, task = calls.get(self.call, offer)
-        self.traced.warn_of_mixing(streamed=True)
-        if self.traced.unmapped_need_all_rows:
+        self.specialization, task = calls.get(self.call, resources)
+        self.specialization.warn_of_mixing(streamed=True)
+        if self.specialization.unmapped_need_all_rows:
             raise ValueError(
                 "an output with None in out_axes depends on the rows, which stream sees a block at "
                 'a time. Use out_axes="sum" or "mean", or parallelize.'
             )
-        self.rows, self.job, self.outputs = task.rows, self.traced.rows_job, self.traced.outputs
+        self.rows, self.job, self.outputs = (
+            task.rows,
+            self.specialization.rows_job,
+            self.specialization.outputs,
+        )
         self._task, self._platform = task._replace(job=self.job), _devices.default_device().platform
         self.devices = jax.local_devices(backend=self._platform)[: task.most_devices]
         self.build = describe_build(self.devices[0])
@@ -50,13 +54,14 @@ class Evaluator:
         self.forbidden: list[np.ufunc] = []  # tests for values that end the run
         self._placed: dict[Device, list[Array]] = {}
         captured = (
-            jax.random.key_data(x) if _leaves.is_key(x.dtype) else x for x in self.traced.captured()
+            jax.random.key_data(x) if _leaves.is_key(x.dtype) else x
+            for x in self.specialization.captured()
         )
         self._shared = [aligned(x.value) for x in self.inputs if x.axis is None]
         self._shared += map(_processes.to_host, captured)
         self.most_rows = max(min(self.rows, block_size or self.rows), 1)
         self._follow(_planner.streamed(self._task, self._platform, self.most_rows))
-        if self._schedule.starved:
+        if self._schedule.leaves_cores_idle:
             _devices.warn_of_idle_cores(task.threads)
 
     @functools.cached_property
@@ -88,7 +93,7 @@ class Evaluator:
 
     @functools.cached_property
     def program_digest(self) -> str:
-        traces = self.traced.traces
+        traces = self.specialization.traces
         shared = dict(
             zip(
                 map(id, traces.captured),
@@ -100,9 +105,11 @@ class Evaluator:
 
     @functools.cached_property
     def unmapped_outputs(self) -> list[HostArray]:
-        unread = [port.type(self.rows) for port in self.job.inputs if port.mapped]
+        unread = [spec.type(self.rows) for spec in self.job.inputs if spec.mapped]
         with jax.enable_x64(self._x64):
-            values = self.traced.unmapped_outputs(self._operands(self._shared, unread), self.rows)
+            values = self.specialization.unmapped_outputs(
+                self._operands(self._shared, unread), self.rows
+            )
         return [y if _leaves.is_key(y.dtype) else np.asarray(y) for y in values]
 
     def read(self, start: int, stop: int) -> list[HostArray]:
@@ -117,7 +124,7 @@ class Evaluator:
 
     def _operands(self, shared: Sequence[Array], pieces: Sequence[Array]) -> list[Array]:
         sources = iter(shared), iter(pieces)
-        return [next(sources[port.mapped]) for port in self.job.inputs]
+        return [next(sources[spec.mapped]) for spec in self.job.inputs]
 
     def compute(
         self, thread: int, pieces: Sequence[HostArray], start: int, count: int

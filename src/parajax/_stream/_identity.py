@@ -33,7 +33,9 @@ def describe_job(evaluator: Evaluator, rows: int) -> tuple[Manifest, Manifest]:
     )
     return {
         **entire,
-        "result": _structure.describe(evaluator.traced.traces.first.result, evaluator.outputs),
+        "result": _structure.describe(
+            evaluator.specialization.traces.first.result, evaluator.outputs
+        ),
     }, beginning
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from .._base._arrays import HostArray, PyTree
 from .._base._checks import check_folder
 from .._call._results import Output
-from .._core._job import Port
+from .._core._job import ArgumentSpec
 from . import _format, _structure
 from ._block import Block, missing
 from ._format import Manifest
@@ -93,7 +93,7 @@ def load(folder: str | os.PathLike[str]) -> Saved:
 def _outputs(manifest: Manifest) -> list[Output]:
     outputs = []
     for i, entry in enumerate(manifest["outputs"]):
-        row = Port(tuple(entry["shape"]), np.dtype(entry["dtype"]), False, True)
+        row = ArgumentSpec(tuple(entry["shape"]), np.dtype(entry["dtype"]), False, True)
         axis, dtype = 0, row.dtype
         if manifest["result"]:
             axis, dtype = manifest["result"]["axes"][i], manifest["result"]["dtypes"][i]

@@ -159,7 +159,7 @@ class Run(Generic[R]):
             )
         ]
         evaluator = self._evaluator
-        result: R = evaluator.traced.fill(
+        result: R = evaluator.specialization.fill(
             arrays, evaluator.unmapped_outputs, block.stop - block.start
         )
         return result

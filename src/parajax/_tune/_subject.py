@@ -130,7 +130,7 @@ class Parallel:
     ) -> list[Values]:
         others = combinations({k: v for k, v in lists.items() if k not in self._settable})
         forced = requested(str(engine.get("engine", self.options.engine))).engine in COMPILED
-        # Whether the SIMD engine can compile it is for the search to find out.
+        # Whether that engine can compile it is for the search to find out.
         task, context, plan = self._first_plan(
             others, {"engine": "xla"} if forced else engine, arguments, bound
         )
@@ -138,7 +138,11 @@ class Parallel:
         free = self.options.chunk_size == "auto" and task.rows > 0 and not job.whole and not forced
         chunks: list[object] = [self.options.chunk_size]
         if free:
-            chunks = [auto := exact_chunk(job, task.rows, context.layout, dry=True).chunk_size]
+            chunks = [
+                auto := exact_chunk(
+                    job, task.rows, context.layout, without_compiling=True
+                ).chunk_size
+            ]
             if job.only_chunk is None:
                 chunks += worth_trying(job.cost, ceil_div(task.rows, devices), auto)
         threads = context.threads if forced or plan.engine in COMPILED else 1
@@ -188,10 +192,10 @@ class Parallel:
             result = func(*args, **kwargs)
             return result if out_shardings is None else jax.device_put(result, out_shardings)
 
-        traced, task, call = prepare(func, args, kwargs)
+        specialization, task, call = prepare(func, args, kwargs)
         if task.rows == 0 or not (task.job.outputs or task.job.effects):
             return lambda: None, run
-        return compiler(task, traced.operands(call, task.rows)), run
+        return compiler(task, specialization.operands(call, task.rows)), run
 
     def _first_plan(
         self, others: list[Values], engine: Values, arguments: Arguments, bound: Bound

@@ -99,10 +99,10 @@ def map_grid(
         (1,) * (len(grid) + rank - x.ndim) + x.shape[: x.ndim - rank]
         for x, rank in zip(operands, ranks, strict=True)
     )
-    offer, depth = _devices.offer(max_devices), len(grid)
-    devices = offer.devices
+    resources, depth = _devices.resources(max_devices), len(grid)
+    devices = resources.devices
     if row.jaxpr is not None and batch_size == 0 and depth > 1:
-        depth = _outer_axes(row.jaxpr, grid, max(offer))
+        depth = _outer_axes(row.jaxpr, grid, max(resources))
 
     outer = grid[:depth]
     mapped, shared = [], []

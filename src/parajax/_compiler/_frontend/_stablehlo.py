@@ -10,7 +10,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 
-from ..._base._compat import host_callbacks, lower_with_constants_inside
+from ..._base import _compat
 from .._ir._graph import BOOL, HALVES, Attributes, Data, Op, Region, Type, UnsupportedError, Value
 from . import _refusals
 from ._data import TARGET, without_data
@@ -88,8 +88,10 @@ def lower(func: Callable[..., object], types: Sequence[object]) -> StableHlo:
     closed, data = without_data(traced.jaxpr)
     if data:
         traced = jax.jit(jaxpr_as_fun(closed), keep_unused=True).trace(*types)
-    lowered = lower_with_constants_inside(traced)
-    return StableHlo(lowered.compiler_ir("stablehlo"), host_callbacks(lowered), results, data)
+    lowered = _compat.lower_with_constants_inside(traced)
+    return StableHlo(
+        lowered.compiler_ir("stablehlo"), _compat.host_callbacks(lowered), results, data
+    )
 
 
 def read(
@@ -249,7 +251,7 @@ class _Reader:
 
     def _raises_for_equinox(self, op: Mlir) -> bool:
         """Whether a callback belongs to `equinox.error_if`, and so never returns."""
-        inside = any(name.startswith("branched_error_if") for name, _ in self._calls)
+        inside = any(_compat.is_equinox_error(name) for name, _ in self._calls)
         return inside or _is_in_equinox(op)
 
     def _type(self, value: Mlir) -> Type:
@@ -278,11 +280,11 @@ def _in_the_operands_precision(op: Op) -> list[Op]:
 
 
 def _is_for_debugging(op: Mlir) -> bool:
-    return _refusals.primitive(str(op.location)) in ("debug_callback", "debug_print")
+    return _refusals.primitive(str(op.location)) in _compat.DEBUG_PRIMITIVES
 
 
 def _is_in_equinox(op: Mlir) -> bool:
-    return bool(re.search(r"equinox[/\\]+_errors\.py", str(op.location)))
+    return _compat.is_equinox_error(str(op.location))
 
 
 def _repeats_a_callback(op: Op) -> bool:

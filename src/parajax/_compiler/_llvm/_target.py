@@ -43,12 +43,14 @@ class Processor(NamedTuple):
 def missing() -> str | None:
     """What keeps llvmlite from being used, if anything."""
     if importlib.util.find_spec("llvmlite") is None:
-        return "the SIMD engine needs llvmlite, from the extra `simd`; run `pip install llvmlite`"
+        return (
+            "parajax's compiler needs llvmlite, from the extra `simd`; run `pip install llvmlite`"
+        )
     import llvmlite
 
     if tuple(map(int, llvmlite.__version__.split(".")[:2])) >= _OLDEST:
         return None
-    need = f"the SIMD engine needs llvmlite {_OLDEST[0]}.{_OLDEST[1]} or later"
+    need = f"parajax's compiler needs llvmlite {_OLDEST[0]}.{_OLDEST[1]} or later"
     if importlib.util.find_spec("numba") is None:
         return f"{need}; run `pip install --upgrade llvmlite`"
     return (

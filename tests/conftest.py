@@ -11,7 +11,6 @@ from processors import PROCESSORS, imitate
 
 from parajax._base import _cpu
 from parajax._compiler import _driver
-from parajax._compiler._runtime import _cache
 
 ENGINES = ("simd", "row")
 COMPILER_TESTS = Path(__file__).parent / "simd"
@@ -98,7 +97,7 @@ def pytest_runtest_setup():
 @pytest.fixture(autouse=True)
 def _same_start(request, monkeypatch):
     """Tests count compiles and threads, and change the compiler."""
-    _cache.recent.cache_clear()
+    helpers.forget_programs()
     monkeypatch.setattr(_cpu, "usable_cores", lambda: machine.CORES)
     knows_its_engine = "each_engine" in inspect.signature(request.function).parameters
     helpers.shared.begin(request.node if knows_its_engine else case_of(request.node))

@@ -15,9 +15,11 @@ from children import run_forked
 
 import parajax
 from parajax import _compiler, parallelize
+from parajax._base._cache import RecentCache
 from parajax._compiler._llvm import _machine_code
-from parajax._compiler._runtime import _threads
-from parajax._core import _chunks, _planner
+from parajax._compiler._runtime import _cache, _threads
+from parajax._core import _chunks, _planner, _shared
+from parajax._vectorize import _grid
 
 # With these flags, XLA makes machine code for the same programs in half the time.
 QUICK_XLA = "--xla_cpu_parallel_codegen_split_count=1"
@@ -119,6 +121,13 @@ def run_child(code, devices=4, *, arguments=(), status=0, **variables):
     return done
 
 
+def forget_programs():
+    """The next new function compiles as if it were the first."""
+    _cache.recent.cache_clear()
+    _shared.cache.cache_clear()
+    _grid._kept_parallelized.cache_clear()
+
+
 @contextlib.contextmanager
 def xla_spoilt():
     """XLA's version of a job gives zeros, unless it raises. Yields a list of its traces."""
@@ -128,7 +137,10 @@ def xla_spoilt():
         traces.append(args)
         return [jnp.where(y == y, jnp.zeros_like(y), y) for y in run_chunks(*args)]
 
-    with mock.patch.object(_chunks, "run_chunks", stand_in):
+    with (
+        mock.patch.object(_chunks, "run_chunks", stand_in),
+        mock.patch.object(_shared, "cache", RecentCache()),  # no program gets in or out
+    ):
         yield traces
 
 
@@ -215,8 +227,7 @@ def normal(*shape, seed=0, dtype=np.float32):
 @contextlib.contextmanager
 def compiles():
     """Yields a list that gets an entry for each program that XLA or the SIMD engine compiles."""
-    parallelize(abs).eval_shape(np.ones(1))  # the first call of a process compiles a small helper
-    _threads.runtime()  # and the code of the engine's threads
+    _threads.runtime()  # the code of the engine's threads is compiled once in a process
     seen, build = [], _machine_code.Library.__init__
 
     def listen(event, seconds, **_):

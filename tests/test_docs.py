@@ -66,10 +66,10 @@ def run_script(name):
     code = f"""
         import runpy
         from unittest import mock
-        from parajax._core import _host
+        from parajax._compiler import Kernel
 
         parajax._base._cpu.usable_cores = lambda: machine.CORES
-        with mock.patch.object(_host, "run_kernel", wraps=_host.run_kernel) as engine:
+        with mock.patch.object(Kernel, "run", autospec=True, side_effect=Kernel.run) as engine:
             runpy.run_path({path!r})
         assert engine.called
     """

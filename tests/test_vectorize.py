@@ -1,5 +1,4 @@
 from typing import NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +7,6 @@ import pytest
 from helpers import always_divided, assert_same, compiles, halvings, rows  # noqa: F401
 
 from parajax import vectorize
-from parajax._vectorize import _grid
 
 
 def apply(matrix, vector):
@@ -166,37 +164,22 @@ def test_bad_shapes():
         func(rows(2, 3, 4), rows(3, 4))
 
 
-@pytest.fixture
-def traces():
-    with mock.patch.object(_grid, "_trace", wraps=_grid._trace) as spy:
-        yield spy
+def test_a_call_compiles_only_when_its_program_changes():
+    scope = {"jnp": jnp, "SCALE": 2.0, "SHIFT": jnp.ones(())}
+    func, x = vectorize(eval("lambda x, y: SCALE * x + SHIFT * y", scope)), rows(5)
 
+    def check(*args, compiled):
+        with compiles() as seen:
+            result = func(*args)
+        assert bool(seen) == compiled
+        assert_same(result, func.__wrapped__(*args))
 
-def test_a_closed_function_is_traced_only_when_something_changes(traces):
-    scope = {"jnp": jnp, "SCALE": 2.0, "SHIFT": (jnp.ones(()),)}
-    exec("def inner(x, n=1): return SCALE * x if n == 0 else inner(x, n - 1) + SHIFT[0]", scope)
-    func = vectorize(
-        eval("lambda x, y, power: jnp.abs(inner(x)) ** power + y", scope), ndim=(0, 0, None)
-    )
-    x, y = rows(5), jnp.zeros(())
-
-    def check(*args, traced):
-        before = traces.call_count
-        assert_same(func(*args), func.__wrapped__(*args))
-        assert traces.call_count - before == traced
-
-    check(x, y, 2, traced=True)
-    check(rows(7), y, 2, traced=False)
-    check(x, y, 3, traced=True)
-    check(x, y := y + 1, 3, traced=True)
-    check(x, x, 3, traced=True)
-    for name, value in [("SCALE", 2), ("SHIFT", (jnp.zeros(()),)), ("inner", jnp.sin)]:
-        scope[name] = value
-        check(x, x, 3, traced=True)
-        check(x, x + 1, 3, traced=False)
-    check(x.astype("float16"), x, 3, traced=True)
-    with jax.enable_x64():
-        check(x.astype("float16"), x, 3, traced=True)
+    check(x, x, compiled=True)
+    check(x + 1, x, compiled=False)
+    scope["SHIFT"] = jnp.zeros(())
+    check(x, x, compiled=False)
+    scope["SCALE"] = 3.0
+    check(x, x, compiled=True)
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,10 @@ from ._base._arrays import PyTree
 from ._call import _dispatch
 from ._call._arguments import Call
 from ._call._check import Check, check
+from ._call._dispatch import Dispatcher
 from ._call._lowered import Lowered
 from ._call._options import InAxes, Options, Strategy, check_options
-from ._call._traced import Dispatcher, Specialization
+from ._call._specialization import Specialization
 from ._call._wrapper import Wrapper
 from ._core import _devices
 from ._core._job import ChunkSize, Engine, Task
@@ -28,10 +29,10 @@ class Parallelized(Wrapper, Generic[P, R]):
 
     def __init__(self, func: Callable[P, R], options: Options) -> None:
         super().__init__(func, options)
-        self._calls = Dispatcher(func, options)
+        self._dispatcher = Dispatcher(func, options)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        result: R = _dispatch.run(self._calls, self._bound, args, kwargs, self._resources())
+        result: R = self._dispatcher.run(self._bound, args, kwargs)
         return result
 
     def plan(self, /, *args: P.args, **kwargs: P.kwargs) -> Plan:
@@ -61,7 +62,7 @@ class Parallelized(Wrapper, Generic[P, R]):
 
     def clear_cache(self) -> None:
         """Forget the traced and compiled programs."""
-        self._calls.clear()
+        self._dispatcher.clear()
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -73,10 +74,7 @@ class Parallelized(Wrapper, Generic[P, R]):
         return self._bind(instance)
 
     def _flatten(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> Call:
-        return self._calls.flatten(self._bound, args, kwargs)
-
-    def _resources(self) -> _devices.Resources:
-        return _devices.resources(self._calls.options.max_devices)
+        return self._dispatcher.flatten(self._bound, args, kwargs)
 
 
 class Recipe(NamedTuple):
@@ -88,15 +86,15 @@ class Recipe(NamedTuple):
 
     @classmethod
     def of(cls, parallel: Parallelized[..., PyTree]) -> "Recipe":
-        return cls(parallel._calls.func, parallel._calls.options, parallel._bound)
+        return cls(parallel._dispatcher.func, parallel._dispatcher.options, parallel._bound)
 
 
 def prepare(
     parallel: Parallelized[..., PyTree], args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
 ) -> tuple[Specialization, Task, Call]:
     """Flatten and trace a call, without running it."""
-    call = parallel._flatten(args, kwargs)
-    return *parallel._calls.get(call, parallel._resources()), call
+    call, dispatcher = parallel._flatten(args, kwargs), parallel._dispatcher
+    return *dispatcher.specialize(call, _devices.resources(dispatcher.options.max_devices)), call
 
 
 @overload

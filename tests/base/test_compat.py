@@ -13,8 +13,10 @@ import pytest
 from jax import lax
 from jax.experimental import checkify, io_callback, sparse
 from jax.extend.core import Primitive
+from jax.interpreters import partial_eval
 
 from parajax._base import _compat
+from parajax._jaxprs import _context
 from parajax._jaxprs._walk import all_equations, inner_jaxprs
 
 REF = jax.new_ref(jnp.float32(0))
@@ -173,3 +175,51 @@ def test_a_lowering_keeps_its_arguments_and_is_freed():
     gc.collect()
     gc.collect()
     assert alive() is None
+
+
+def test_the_quick_way_to_trace():
+    assert "trace_to_jaxpr_dynamic" in vars(partial_eval)
+    table, aval = jnp.arange(3.0), jax.typeof(jnp.ones(3))
+    jaxpr, consts = _compat.trace_flat(lambda x: [x * table], [aval], "scale", ["`x`"])
+    assert jax.core.eval_jaxpr(jaxpr, consts, table)[0].tolist() == [0, 1, 4]
+    with pytest.raises(TypeError, match=r"(?s)function scale for parajax.*argument `x`"):
+        _compat.trace_flat(lambda x: [bool(x[0])], [aval], "scale", ["`x`"])
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        lambda: jax.enable_x64(True),
+        lambda: jax.default_matmul_precision("highest"),
+        lambda: jax.threefry_partitionable(False),
+        lambda: jax.numpy_dtype_promotion("strict"),
+        lambda: jax.default_device(jax.devices()[1]),
+        lambda: jax.set_mesh(jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))),
+        lambda: _context._nested(True),
+    ],
+)
+def test_the_quick_way_to_read_jax_s_settings(setting):
+    read = _compat.quick_settings()
+    before = read()
+    with setting():
+        assert read() != before
+    assert read() == before
+
+
+def test_the_quick_way_to_read_the_environment(monkeypatch):
+    read = _compat.environment_reader("PARAJAX_ANYTHING")
+    assert read() is None
+    monkeypatch.setenv("PARAJAX_ANYTHING", "1")
+    assert read() is not None
+
+
+def test_the_class_of_arrays():
+    assert type(jnp.ones(3)) is _compat.array_class()
+
+
+def test_the_settings_of_an_equation():
+    (usual,), (again,) = (equations(lambda x: -x) for _ in range(2))
+    with jax.threefry_partitionable(False):
+        (other,) = equations(lambda x: -x)
+    usual, again, other = map(_compat.equation_settings, (usual, again, other))
+    assert usual == again != other

@@ -4,18 +4,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import halvings, normal, rows
+from helpers import forget_programs, halvings, normal, rows
 from jax import lax
 
 import parajax
 from parajax._compiler._frontend import _stablehlo
-from parajax._compiler._runtime import _cache
 
 pytestmark = pytest.mark.usefixtures("optimized_xla")
 
 MASK, T = np.arange(100) % 3 == 0, np.linspace(0, 1, 100, dtype="f4")
 
 
+@jax.jit  # which keeps the mask in the program
 def masked(p):
     wave = jnp.sin(p * T)
     return {"all": wave.sum(), "some": jnp.where(MASK, wave, 0).sum()}
@@ -39,7 +39,7 @@ def test_it_catches_a_mask_that_is_read_wrongly(monkeypatch):
         return data.astype(np.int64).ravel().view(bool)[: data.size].reshape(data.shape)
 
     monkeypatch.setattr(_stablehlo, "_data", as_release_0_1_did)
-    _cache.recent.cache_clear()  # which has the right code
+    forget_programs()  # which has the right code
     check = parajax.vmap(masked).check(rows(5000))
     assert isinstance(check, parajax.Check)
     assert (check.ok, bool(check), verdicts(check)) == (False, False, ["rounding", "DIFFERS"])

@@ -77,7 +77,7 @@ def test_a_shared_value_that_sets_a_shape(row, shared, words):
     with pytest.raises((TypeError, IndexError), match="(?s)" + words) as caught:
         parajax.vmap(row, (0, None))(rows(5, 4), shared)
     assert "operands" not in str(caught.value)
-    assert "_traces" not in str(caught.value)
+    assert "for parajax" not in str(caught.value)
 
 
 @pytest.mark.parametrize("broken", ["simd", "row"])

@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import assert_same, halvings, rows, run_child
+from helpers import assert_same, forget_programs, halvings, rows, run_child
 from jax import lax
 from jax.experimental.serialize_executable import serialize
 
@@ -141,6 +141,7 @@ def test_the_code_of_dropped_functions_is_freed():
         libraries += [
             weakref.ref(kernel.compile()) for kernel in _ffi._payloads if kernel not in before
         ]
+        forget_programs()
         gc.collect()
     assert [x() is None for x in libraries[:2] + libraries[-2:]] == [True, True, False, False]
 

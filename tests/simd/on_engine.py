@@ -1,12 +1,11 @@
 """Calling an engine so that XLA cannot stand in for it unnoticed."""
 
 import contextlib
-import functools
 
 import jax
 import numpy as np
 
-import parajax
+from parajax._core import _shared
 
 
 class RefusedError(Exception):
@@ -33,18 +32,12 @@ def xla_compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@functools.cache
-def _trivial(engine):
-    return parajax.vmap(abs, engine=engine, max_devices=1)
-
-
 def call_on_engine(func, args, engine):
     """The leaves of `func(*args)`, where `func` is new and was made with `engine=engine`.
 
-    XLA has no program for a new function, so it cannot compute the call without compiling one.
+    No earlier program is left for it to share, so XLA cannot compute it without compiling one.
     """
-    # The first call under each of JAX's settings compiles a helper, which is not a stand-in.
-    _trivial(engine)(np.ones(3, np.float32))
+    _shared.cache.cache_clear()
     try:
         with xla_compilations() as compiled:
             results = jax.block_until_ready(func(*args))

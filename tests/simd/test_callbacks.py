@@ -90,6 +90,21 @@ def test_a_large_batch_is_traced_as_a_loop_and_jax_s_own_vmap_is_as_it_was():
     assert str(jax.make_jaxpr(jax.vmap(lambda x: row(x)))(x)).count("debug_") == plain >= 300
 
 
+@pytest.mark.parametrize("on_xla", [False, True])
+def test_a_batch_function_with_a_callback_for_each_row_is_traced_for_few_rows(on_xla, each_engine):
+    log, sizes, x = Log(), [], np.arange(1000, dtype="f4")
+
+    def func(x):
+        sizes.append(x.shape[0])
+        return jax.vmap(lambda x: jax.debug.callback(log, x) or 2 * x)(x)
+
+    engine = "xla" if on_xla else each_engine
+    assert_same(parajax.parallelize(func, engine=engine, max_devices=1)(x), 2 * x)
+    jax.effects_barrier()
+    assert {float(x) for (x,) in log.taken()} == set(x)
+    assert max(n for n in sizes if isinstance(n, int)) < 200
+
+
 def test_printing(capsys):
     on_simd(lambda x: jax.debug.print("row {x:.0f}", x=x) or x, X)
     assert sorted(capsys.readouterr().out.splitlines()) == sorted(f"row {x:.0f}" for x in X)

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import jaxlib.version
 import numpy as np
 import pytest
-from helpers import assert_same, normal, run_child
+from helpers import assert_same, forget_programs, normal, run_child
 
 import parajax
 from parajax._base import _version
 from parajax._compiler import _driver
 from parajax._compiler._llvm import _machine_code, _target
 from parajax._compiler._runtime import _cache, _disk, _threads
+from parajax._core import _shared
 
 X, TABLE = normal(100, 70), normal(70, seed=1)
 ALL = ["reading", "LLVM"]
@@ -39,7 +40,7 @@ def settings(**values):
 def folder(tmp_path):
     """JAX would go on using the first folder that it sees, so XLA compiles nothing here."""
     parajax.vmap(abs, engine="simd")(X)
-    _cache.recent.cache_clear()
+    forget_programs()
     with settings(jax_compilation_cache_dir=str(tmp_path / "cache")):
         yield tmp_path / "cache"
 
@@ -47,6 +48,7 @@ def folder(tmp_path):
 def work(table=TABLE, scale=2.0, x=X, in_axes=0, **options):
     """The steps that a new function's call takes. Its result is checked."""
     _threads.runtime()
+    _shared.cache.cache_clear()  # which would serve before the compiler is asked
     options, steps = {"engine": "simd", "max_devices": 1, **options}, []
     read, make = _driver.read_program, _machine_code._object_file
     with (
@@ -63,7 +65,7 @@ def work(table=TABLE, scale=2.0, x=X, in_axes=0, **options):
 
 
 def work_afresh(**changes):
-    _cache.recent.cache_clear()
+    forget_programs()
     return work(**changes)
 
 
@@ -90,17 +92,19 @@ def test_jax_clears_what_is_in_memory():
 def test_memory_is_bounded(monkeypatch):
     _threads.runtime()
     work_afresh()
-    monkeypatch.setattr(_cache, "_MOST_BYTES", limit := int(2.5 * _cache.recent.cache_info().bytes))
+    monkeypatch.setattr(
+        _cache.recent, "size", limit := int(2.5 * _cache.recent.cache_info().weight)
+    )
     for scale in (3.0, 4.0, 5.0):
         work(scale=scale)
-    assert _cache.recent.cache_info().bytes <= limit
+    assert _cache.recent.cache_info().weight <= limit
     assert (work(scale=5.0), work()) == ([], ALL)
 
 
 def test_each_part_of_the_key_counts(folder, monkeypatch, fixed_lanes):
     assert (work(), work_afresh()) == (ALL, [])
-    other = np.where(np.arange(70) == 40, np.nextafter(TABLE, 9), TABLE)
-    for changes in [{"scale": 3.0}, {"table": other}, {"engine": "row"}, {"out_axes": "sum"}]:
+    assert work_afresh(table=2 * TABLE) == []  # an argument of the program
+    for changes in [{"scale": 3.0}, {"table": TABLE[:1]}, {"engine": "row"}, {"out_axes": "sum"}]:
         assert work_afresh(**changes) == ALL
     assert work_afresh(max_memory=5000) == ALL  # which leaves room for fewer lanes
     host = _target.host()

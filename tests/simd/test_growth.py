@@ -102,7 +102,7 @@ def test_large_constants_are_not_kept_with_the_code(wrap, each_engine):
 
     places = np.arange(0, 100_000, 999)
     mapped(seed=0)
-    assert _cache.recent.cache_info().bytes < 1_200_000
+    assert _cache.recent.cache_info().weight < 1_200_000
     mapped(seed=2)
 
 

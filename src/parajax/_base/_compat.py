@@ -7,14 +7,16 @@ import contextlib
 import functools
 import inspect
 import logging
+import os
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal
 
 import jax
 import jax.extend.core
 import numpy as np
-from jax.interpreters import mlir
+from jax.extend import linear_util
+from jax.interpreters import mlir, partial_eval
 
 from . import _signals
 from ._messages import is_library_file
@@ -53,6 +55,7 @@ TILES_ARE_FOLDED = JAX_VERSION < (0, 12)
 
 # A wrapper around `Jaxpr` until 0.12, which merges the two. Ends with support for 0.11.
 ClosedJaxpr: Any = vars(jax.extend.core).get("ClosedJaxpr", jax.extend.core.Jaxpr)
+JAXPR_CLASSES = (ClosedJaxpr, jax.extend.core.Jaxpr)
 
 
 def open_jaxpr(value: Any) -> Any:
@@ -82,6 +85,53 @@ def lower_with_constants_inside(traced: jax.stages.Traced) -> Any:
         traced = jax.jit(functools.partial(_opaque.bind, closed=closed)).trace(*closed.in_avals)
     parameters = mlir.LoweringParameters(hoist_constants_as_args=False)
     return traced.lower(lowering_platforms=("cpu",), _private_parameters=parameters)
+
+
+@functools.cache
+def _debug_info() -> Any:
+    return jax.make_jaxpr(lambda: ())().jaxpr.debug_info._replace(arg_names=None, result_paths=None)
+
+
+def trace_flat(
+    func: Callable[..., Sequence[Any]], avals: Sequence[Any], name: str, names: Sequence[str] | None
+) -> tuple[Any, list[Any]]:
+    """`jax.make_jaxpr` in a third of its time. Errors call the function and its inputs by name."""
+    if (trace := vars(partial_eval).get("trace_to_jaxpr_dynamic")) is None:
+        closed = jax.make_jaxpr(func)(*avals)
+        return closed.jaxpr, list(closed.consts)
+    info = _debug_info()._replace(
+        traced_for="parajax", func_src_info=name, arg_names=names and tuple(names)
+    )
+    jaxpr, _, consts = trace(linear_util.wrap_init(func, debug_info=info), avals)
+    return jaxpr, list(consts)
+
+
+@functools.cache
+def array_class() -> type:
+    """That of plain JAX arrays. Testing for it takes a third of `isinstance`'s time."""
+    with without_trace_or_mesh():
+        return type(jax.device_put(np.int32(0)))
+
+
+@functools.cache
+def quick_settings() -> Callable[[], Hashable] | None:
+    """jaxlib's own function for all settings by which `jit` tells its traces apart."""
+    with _signals.suppress(Exception):
+        from jaxlib import _jax
+
+        read: Callable[[], Hashable] = _jax.config.trace_context
+        with jax.enable_x64(True), jax.default_device("cpu"):
+            both = read()
+            with jax.enable_x64(False):
+                narrow = read()
+            with jax.default_device(None):
+                return read if len({both, narrow, read()}) == 3 else None
+    return None
+
+
+def environment_reader(name: str) -> Callable[[], object]:
+    """A function whose value changes with a variable, in a tenth of `os.environ.get`'s time."""
+    return functools.partial(vars(os.environ)["_data"].get, os.environ.encodekey(name))
 
 
 def host_callbacks(lowered: Any) -> list[Any]:
@@ -231,6 +281,17 @@ def is_callback(eqn: Any) -> bool:
 def is_from_a_library(jaxpr: Any) -> bool:
     """Whether the function that was traced is JAX's or this package's."""
     return is_library_file(jaxpr.debug_info.func_src_info.partition(" at ")[2])
+
+
+def equation_settings(eqn: Any) -> Hashable:
+    """The settings under which `eqn` was written, as far as they bear on its values."""
+    context = eqn.ctx
+    has_names = hasattr(context, "threefry_partitionable")  # ends with support for 0.11
+    return (
+        (context.threefry_partitionable, context.compute_type)
+        if has_names
+        else tuple(context.configs)
+    )
 
 
 def is_under_vmap(eqn: Any) -> bool:

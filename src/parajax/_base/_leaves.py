@@ -11,13 +11,6 @@ import numpy as np
 from ._arrays import Array, DType
 
 
-@dataclasses.dataclass(frozen=True)
-class RowIndex:
-    """An argument that stands for `arange(size)` without taking memory."""
-
-    size: int
-
-
 def is_array(leaf: object) -> bool:
     if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
         return True

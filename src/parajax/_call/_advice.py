@@ -9,11 +9,8 @@ import numpy as np
 from .._base._arrays import DType, Shape
 from ._arguments import Leaf
 
-# How JAX's messages speak of the function that `Traces` wraps around the user's.
-_TRACING_OURS = (
-    r"The error occurred while tracing the function \w+ at .*_traces\.py:\d+ for \w+\.\s*"
-)
-_OPERAND = r"operands\[(\d+)\]"
+# How JAX's messages speak of the function, when they do not know where it is written.
+_TRACING_OURS = r"The error occurred while tracing the function \S* for parajax\.\s*"
 
 
 def add_advice(
@@ -38,15 +35,13 @@ def add_advice(
         return
 
     text, is_ours = re.subn(_TRACING_OURS, "", text)
-    named = {int(place) for place in re.findall(_OPERAND, text) if is_ours}
+    named = [leaf for leaf in operands if is_ours and f"`{leaf.name}`" in text]
     shared = [
         leaf
-        for place, (leaf, (_, dtype, _)) in enumerate(zip(operands, types, strict=True))
+        for leaf, (_, dtype, _) in zip(operands, types, strict=True)
         if leaf.axis is None
-        and (dtype == np.bool_ if needs_a_mask else place in named if named else leaf.is_number)
+        and (dtype == np.bool_ if needs_a_mask else leaf in named if named else leaf.is_number)
     ]
-    if is_ours:
-        text = re.sub(_OPERAND, lambda x: f"`{operands[int(x[1])].name}`", text)
     if numbers := [leaf for leaf in shared if leaf.is_number]:
         parameters = tuple(dict.fromkeys(leaf.parameter for leaf in numbers))
         text += (

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,6 @@ import jax
 from .._base import _leaves
 from .._base._arrays import Array, DType, PyTree, Shape, without_axis
 from .._base._cache import RecentCache
-from .._base._leaves import RowIndex
 from ._options import InAxes, Options
 
 _Parameter = inspect.Parameter
@@ -92,11 +92,11 @@ class CallStructure:
     by_position: tuple[tuple[str, PyTree], ...]
 
     def rebuild(
-        self, operands: Sequence[Array], statics: Sequence[object], index: Array
+        self, operands: Sequence[Array], statics: Sequence[object]
     ) -> tuple[tuple[PyTree, ...], dict[str, PyTree]]:
         leaves: list[object] = [None] * self.tree.num_leaves
         for leaf, value in zip(self.operands + self.statics, [*operands, *statics], strict=True):
-            leaves[leaf.place] = index if isinstance(value, RowIndex) else value
+            leaves[leaf.place] = value
         args, kwargs = self.tree.unflatten(leaves)
         return (*args, *(kwargs.pop(name, default) for name, default in self.by_position)), kwargs
 
@@ -124,13 +124,11 @@ class Call(NamedTuple):
                 (shape if leaf.axis is None else without_axis(shape, leaf.axis), dtype, weak)
                 for leaf, (shape, dtype, weak) in zip(self.structure.operands, types, strict=True)
             ]
-        statics = (x for x in self.statics if with_rows or not isinstance(x, RowIndex))
-        return self.structure, tuple(types), tuple(map(_leaves.static_key, statics))
+        return self.structure, tuple(types), tuple(map(_leaves.static_key, self.statics))
 
     def counted(self, axis_size: int | None = None) -> "Call":
         """The call with its number of rows."""
-        sizes = [("index", x.size) for x in self.statics if isinstance(x, RowIndex)]
-        sizes += [] if axis_size is None else [("axis_size", axis_size)]
+        sizes = [] if axis_size is None else [("axis_size", axis_size)]
         for leaf, x in zip(self.structure.operands, self.operands, strict=True):
             if leaf.axis is None:
                 continue
@@ -280,6 +278,31 @@ class Flattener:
             yield name, default
 
 
+_flatteners: RecentCache[Flattener] = RecentCache(64)
+
+
+def flattener_of(func: Callable[..., PyTree], options: Options) -> Flattener:
+    """Plain functions with the same code share one, as the lambdas that a loop makes do."""
+    is_plain = type(func) is types.FunctionType and not (vars(func) or func.__kwdefaults__)
+    # Defaults matter only where the function of a batch gets them by position.
+    if not is_plain or (func.__defaults__ and options.one_row is None):
+        return Flattener(func, options)
+    key = func.__code__, repr(options.in_axes), options.static_argnames, options.one_row is None
+    if not all(x is None or type(x) is int for x in _entries(options.in_axes)):
+        return Flattener(func, options)
+    return _flatteners.fetch(key, lambda: Flattener(func, options))
+
+
+def _entries(in_axes: InAxes) -> Iterable[object]:
+    return (
+        in_axes.values()
+        if isinstance(in_axes, dict)
+        else in_axes
+        if isinstance(in_axes, tuple)
+        else [in_axes]
+    )
+
+
 def spread(prefix: PyTree, tree: PyTree, what: str) -> list[PyTree]:
     """Repeat each entry of a pytree prefix once for every leaf of `tree` below it."""
     structure: Any
@@ -311,7 +334,7 @@ def _operand(leaf: Leaf, value: PyTree, axis: int | None) -> Leaf:
 
 
 def _check_static(value: PyTree, leaf: Leaf) -> None:
-    if not _leaves.is_static(value) and not isinstance(value, RowIndex):
+    if not _leaves.is_static(value):
         raise TypeError(
             f"`{leaf.name}` is a {type(value).__name__}, which JAX cannot trace. If it is "
             f'hashable, pass static_argnames="{leaf.parameter}"; if it holds arrays, register '

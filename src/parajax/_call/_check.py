@@ -13,12 +13,13 @@ import numpy as np
 from .._base import _processes
 from .._base._arrays import Array, DType, HostArray
 from .._base._messages import as_table, counted
-from .._core import _derive, _devices, _host, _launch, _planner
+from .._core import _derive, _devices, _launch, _planner
 from .._core._job import ArgumentSpec, Job, Task
+from .._core._native import KernelExecutor
 from .._jaxprs import _context
 from .._jaxprs._disturb import disturbed
 from ._arguments import Call
-from ._traced import Specialization
+from ._specialization import Specialization
 
 EQUAL, ROUNDING, UNKNOWN, DIFFERS = "equal", "rounding", "cannot tell", "DIFFERS"
 
@@ -82,14 +83,16 @@ def check(specialization: Specialization, task: Task, call: Call) -> Check:
     if task.rows == 0:
         return Check("The batch is empty.", ())
     most = Reference.most_rows(job)
-    count = task.rows if job.whole else job.only_chunk or min(task.rows, most)
+    count = task.rows if job.division.whole else job.division.only_chunk or min(task.rows, most)
     picked = np.linspace(0, task.rows - 1, count).round().astype(int)
     on_host = (_processes.to_host(x) if isinstance(x, jax.Array) else x for x in operands)
     inputs = [x[picked] if spec.mapped else x for spec, x in zip(job.inputs, on_host, strict=True)]
 
-    reference = Reference(job, inputs, range(count))
+    reference = Reference(job, inputs, count)
     schedule = _planner.schedule(job, task.rows, _devices.at_top_level(task, operands)[0])
-    actual = schedule.kernel and _host.run_kernel(job, schedule, inputs, count)
+    actual = schedule.kernel and KernelExecutor(job.inputs, job.outputs, schedule, count).run(
+        inputs
+    )
     actual = actual or _launch.launch(task._replace(rows=count), inputs)
     differences = tuple(
         _compare(output.name, spec, np.asarray(y), reference, place)
@@ -102,18 +105,18 @@ def check(specialization: Specialization, task: Task, call: Call) -> Check:
 
 
 class Reference:
-    """XLA's results for all rows of `inputs` at once, which have these `numbers` in their batch."""
+    """XLA's results for all rows of `inputs` at once."""
 
     @staticmethod
     def most_rows(job: Job) -> int:
         return min(max(_MOST_BYTES // max(job.cost.total_row_bytes, 1), 1), _MOST_ROWS)
 
-    def __init__(self, job: Job, inputs: Sequence[HostArray], numbers: Sequence[int]) -> None:
-        self._inputs, rows = inputs, len(numbers)
+    def __init__(self, job: Job, inputs: Sequence[HostArray], rows: int) -> None:
+        self._inputs = inputs
         is_coarse = any(_is_half(spec.dtype) for spec in (*job.inputs, *job.outputs))
         self.margin = _MARGIN_IN_HALF_PRECISION if is_coarse else _MARGIN
         self._jaxpr, consts = _derive.trace_chunk(job, rows)
-        self._fixed = [*consts, np.array(numbers).astype(np.int32), np.ones(rows, np.float32)]
+        self._fixed = [*consts, np.ones(rows, np.float32)]
         run = jax.jit(functools.partial(jax.core.eval_jaxpr, self._jaxpr, ()))
         self.outputs = list(map(np.asarray, run(*self._fixed, *inputs)))
 

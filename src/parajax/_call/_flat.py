@@ -1,5 +1,6 @@
 """The user's function, on the flat operands of one call."""
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 
@@ -10,46 +11,49 @@ import numpy as np
 from .._base import _leaves
 from .._base._arrays import Array, PyTree
 from .._base._compat import is_sparse, jax_vmap
+from .._jaxprs import _context
 from ._arguments import Call, spread
 from ._options import Options
 from ._results import Result, take_apart
 
 
 class Flat:
-    """Takes the rows' numbers and the operands, with their rows first."""
+    """The function as one of a number of rows, and of the operands with their rows first."""
 
     def __init__(self, func: Callable[..., PyTree], call: Call, options: Options) -> None:
-        self._func, self._out_axes, self.one_row = func, options.out_axes, options.one_row
-        self.structure, self._statics = call.structure, call.statics
-        if self.one_row is not None:  # under `jit`, a flag is an array, on which `~` means "not"
-            self._statics = [
+        self.func, self.options, self.name = func, options, name_of(func)
+        self.structure, self.statics, self.types = call.structure, call.statics, call.types()
+        self.mapped = tuple(leaf.axis is not None for leaf in call.structure.operands)
+        self.in_manual_mesh = _context.in_manual_mesh()
+        if options.one_row is not None:  # under `jit`, a flag is an array, on which `~` means "not"
+            self.statics = [
                 np.bool_(x) if isinstance(x, bool) and not leaf.named_static else x
                 for leaf, x in zip(call.structure.statics, call.statics, strict=True)
             ]
 
-    def __call__(self, index: Array, operands: Sequence[Array]) -> tuple[list[Array], Result]:
-        if self.one_row is not None:
-            return take_apart(self._vmapped(index, operands), self._out_axes)
+    def __call__(self, rows: int | None, operands: Sequence[Array]) -> tuple[list[Array], Result]:
+        if self.options.one_row is not None:
+            return take_apart(self._vmapped(rows, operands), self.options.out_axes)
         moved = [
             jnp.moveaxis(x, 0, leaf.axis) if leaf.axis else x
             for leaf, x in zip(self.structure.operands, operands, strict=True)
         ]
         return take_apart(
-            self._apply(self.structure.rebuild(moved, self._statics, index)), self._out_axes
+            self._apply(self.structure.rebuild(moved, self.statics)), self.options.out_axes
         )
 
-    def of_one_row(self, _: Array, operands: Sequence[Array]) -> tuple[list[Array], Result]:
+    def of_one_row(self, _: object, operands: Sequence[Array]) -> tuple[list[Array], Result]:
         """For a function of one row: the same with no `vmap` around it."""
-        arguments = self.structure.rebuild(operands, self._statics, None)
+        arguments = self.structure.rebuild(operands, self.statics)
         result = self._apply(arguments)
         if any(map(is_sparse, _nodes((arguments, result))[0])):
             raise TypeError("a batch of sparse arrays is more than their leaves with rows")
-        return take_apart(result, self._out_axes, all_numbers=True)
+        return take_apart(result, self.options.out_axes, all_numbers=True)
 
     def _apply(self, arguments: tuple[tuple[PyTree, ...], dict[str, PyTree]]) -> PyTree:
         variables = _flax_variables(arguments)
         before = [jax.tree.leaves(x) for x in variables.values()]
-        result = self._func(*arguments[0], **arguments[1])
+        result = self.func(*arguments[0], **arguments[1])
         for (name, variable), old in zip(variables.items(), before, strict=True):
             if list(map(id, jax.tree.leaves(variable))) != list(map(id, old)):
                 raise ValueError(
@@ -59,23 +63,21 @@ class Flat:
                 )
         return result
 
-    def _vmapped(self, index: Array, operands: Sequence[Array]) -> PyTree:
+    def _vmapped(self, rows: int | None, operands: Sequence[Array]) -> PyTree:
         """`jax.vmap` of the function. Static leaves, which `vmap` would refuse, go around it."""
-        assert self.one_row is not None
+        assert self.options.one_row is not None
         axes = [None if leaf.axis is None else 0 for leaf in self.structure.operands]
-        nodes, tree = _nodes(self.structure.rebuild(operands, self._statics, None))
-        in_axes = tree.flatten_up_to(
-            self.structure.rebuild(axes, [None] * len(self._statics), None)
-        )
+        nodes, tree = _nodes(self.structure.rebuild(operands, self.statics))
+        in_axes = tree.flatten_up_to(self.structure.rebuild(axes, [None] * len(self.statics)))
         in_axes = [next(iter(jax.tree.leaves(axis)), None) for axis in in_axes]
         mapped = {i: x for i, (x, axis) in enumerate(zip(nodes, in_axes, strict=True)) if axis == 0}
         seen = []
 
-        def row(_: Array, own: dict[int, PyTree]) -> tuple[dict[int, PyTree], dict[int, PyTree]]:
+        def row(own: dict[int, PyTree]) -> tuple[dict[int, PyTree], dict[int, PyTree]]:
             result = self._apply(tree.unflatten([own.get(i, x) for i, x in enumerate(nodes)]))
             values, structure = _nodes(result)
             seen.append((values, structure))
-            wanted = iter(spread(self._out_axes, result, "out_axes"))
+            wanted = iter(spread(self.options.out_axes, result, "out_axes"))
             fixed = [[next(wanted) for _ in jax.tree.leaves(x)][:1] == [None] for x in values]
             data = {
                 i: _as_array(x) for i, x in enumerate(values) if is_sparse(x) or _leaves.is_data(x)
@@ -84,9 +86,15 @@ class Flat:
                 i: x for i, x in data.items() if fixed[i]
             }
 
-        has_rows, same = jax_vmap(row, 0, (0, None), self.one_row.axis_name)(index, mapped)
+        has_rows, same = jax_vmap(row, 0, (0, None), self.options.one_row.axis_name, rows)(mapped)
         values, structure = seen[0]
         return structure.unflatten([{**has_rows, **same}.get(i, x) for i, x in enumerate(values)])
+
+
+def name_of(func: object) -> str:
+    while isinstance(func, functools.partial):
+        func = func.func
+    return str(getattr(func, "__name__", type(func).__name__))
 
 
 def _nodes(tree: PyTree) -> tuple[list[PyTree], PyTree]:

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base._arrays import PyTree
-from .._core import _devices, _mesh, _planner, _shard
+from .._core import _devices, _planner, _shard
 from .._core._job import Task
+from .._core._xla import XlaExecutor
 from ._arguments import Call
-from ._traced import Specialization
+from ._specialization import Specialization
 
 
 class _Stage:
@@ -27,7 +28,8 @@ class Lowered(_Stage):
     def __init__(
         self, specialization: Specialization, task: Task, call: Call, flatten: Callable[..., Call]
     ) -> None:
-        self._traced, self._flatten, self._key = specialization, flatten, call.key()
+        self._specialization, self._task = specialization, task
+        self._flatten, self._key = flatten, call.key()
         context, self._destination = _devices.at_top_level(
             task, specialization.operands(call, task.rows)
         )
@@ -40,20 +42,15 @@ class Lowered(_Stage):
     def _execute(
         self, compiled: _shard.Function, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
     ) -> PyTree:
-        call, specialization, rows = (
-            self._flatten(args, kwargs),
-            self._traced,
-            self._schedule.capacity,
-        )
+        call, specialization = self._flatten(args, kwargs), self._specialization
+        job, rows = self._task.job, self._task.rows
         if call.key() != self._key:
             raise TypeError(
                 "the arguments differ in structure, shape, dtype or static value from those that "
                 "this program was compiled for. Lower the function again for them."
             )
         operands = specialization.operands(call, rows)
-        outputs = _mesh.Executor(
-            specialization.job, self._schedule, rows, self._destination, compiled
-        )(operands)
+        outputs = XlaExecutor(job, self._schedule, rows, self._destination, compiled)(operands)
         return specialization.finish(outputs, operands, rows)
 
 

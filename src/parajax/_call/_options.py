@@ -74,6 +74,8 @@ def check_options(
 
 
 def _check_in_axes(in_axes: Any) -> InAxes:
+    if type(in_axes) is int:
+        return in_axes
     if isinstance(in_axes, list):
         in_axes = tuple(in_axes)
     elif isinstance(in_axes, Mapping):

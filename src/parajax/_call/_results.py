@@ -1,5 +1,6 @@
 """From what the function returns for a chunk to what the caller gets for the batch."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .._base import _leaves
-from .._base._arrays import Array, DType, PyTree, Shape, without_axis
+from .._base._arrays import Array, DType, PyTree, Shape, rows_first, without_axis
 from .._core import _sums
 from .._core._job import ArgumentSpec
 from ._arguments import spread
@@ -101,6 +102,7 @@ def not_one_per_row(name: str, shape: Shape, rows: object) -> ValueError:
     )
 
 
+@functools.lru_cache(maxsize=64)
 def key_spec(shape: Shape, dtype: DType, mapped: bool) -> tuple[ArgumentSpec, Generator]:
     """The spec for the raw data of PRNG keys, and the generator that they belong to."""
     generators = []
@@ -118,14 +120,15 @@ class Output(NamedTuple):
 
     name: str
     wanted: int | str  # its entry in `out_axes`
-    row_axis: int  # in what the function returns
+    row_axis: int | None  # in what the function returns, if that is a batch
     row: ArgumentSpec  # one row's value
     generator: Generator
     dtype: DType  # when finished, which for reductions is `jnp.sum`'s or `jnp.mean`'s
 
     @classmethod
-    def of(cls, leaf: ResultLeaf, aval: Array, row_axis: int) -> "Output":
-        shape, wanted = without_axis(aval.shape, row_axis), leaf.wanted or 0
+    def of(cls, leaf: ResultLeaf, aval: Array, row_axis: int | None) -> "Output":
+        shape = aval.shape if row_axis is None else without_axis(aval.shape, row_axis)
+        wanted = leaf.wanted or 0
         if not _leaves.is_key(aval.dtype):
             row, generator = ArgumentSpec(shape, aval.dtype, aval.weak_type, True), None
         elif wanted in REDUCTIONS:
@@ -136,7 +139,7 @@ class Output(NamedTuple):
         else:
             row, generator = key_spec(shape, aval.dtype, True)
         if not isinstance(wanted, str):
-            return cls(leaf.name, wanted % len(aval.shape), row_axis, row, generator, row.dtype)
+            return cls(leaf.name, wanted % (len(shape) + 1), row_axis, row, generator, row.dtype)
         dtype = (
             row.dtype if row.is_inexact else jax.eval_shape(getattr(jnp, wanted), row.type(1)).dtype
         )
@@ -152,13 +155,14 @@ class Output(NamedTuple):
             return ArgumentSpec(self.row.shape, _sums.accumulator_dtype(self.dtype), False, False)
         return self.row
 
-    def rows_first(self, value: Array) -> Array:
+    def for_job(self, value: Array) -> Array:
         if self.generator is not None:
-            value = jax.random.key_data(value)
-        return jnp.moveaxis(value, self.row_axis, 0) if self.row_axis else value
+            return jax.random.key_data(value)
+        return value.astype(self.spec.dtype) if self.is_reduced else value
 
-    def from_chunk(self, rows: Array, weight: Array) -> Array:
-        return _sums.of_chunk(rows.astype(self.spec.dtype), weight) if self.is_reduced else rows
+    def from_chunk(self, value: Array, weight: Array) -> Array:
+        rows = rows_first(self.for_job(value), self.row_axis)
+        return _sums.of_chunk(rows, weight) if self.is_reduced else rows
 
     def finish(self, value: Array, rows: int) -> Array:
         if isinstance(self.wanted, str):

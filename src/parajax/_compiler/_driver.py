@@ -31,8 +31,8 @@ _MOST_KEPT_TABLE = 2 << 20
 class Compiler:
     """The kernels for one function of a row, and estimates of their times.
 
-    An input that is not mapped is shared, and an output that is not mapped is summed. Raises
-    `UnsupportedError`.
+    An input that is not mapped is shared, and an output that is not mapped is summed. The inputs at
+    the places `constants` are rounded as constants would be. Raises `UnsupportedError`.
     """
 
     def __init__(
@@ -41,9 +41,10 @@ class Compiler:
         types: Sequence[object],
         mapped_inputs: Sequence[bool],
         mapped_outputs: Sequence[bool],
+        constants: Sequence[int] = (),
     ) -> None:
         self._processor = _target.host()
-        self._roles = tuple(mapped_inputs), tuple(mapped_outputs)
+        self._roles = tuple(mapped_inputs), tuple(mapped_outputs), tuple(constants)
         lowered = lower(func, types)
         self.results, self._data = lowered.results, lowered.data
         self._callbacks = Callbacks(lowered.callbacks) if lowered.callbacks else None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from . import _passes
 from ._frontend._refusals import Refusal, refuse
 from ._frontend._stablehlo import StableHlo, read
-from ._ir._graph import HALVES, I64, Op, Region, Value, clone
+from ._ir._graph import F32, F64, HALVES, I64, Op, Region, Value, clone
 from ._ir._maps import ANY_ROWS, map_op
 from ._ir._program import Program
 from ._llvm._lines import Lanes
@@ -16,12 +16,19 @@ from ._rules import RULES
 
 
 def read_program(
-    lowered: StableHlo, mapped: Sequence[bool], mapped_outputs: Sequence[bool]
+    lowered: StableHlo,
+    mapped: Sequence[bool],
+    mapped_outputs: Sequence[bool],
+    constants: Sequence[int] = (),
 ) -> Program:
     """Raises `UnsupportedError`."""
     graph, refusals = read(lowered, RULES, _compiles)
     summed = (x.dtype for x, own in zip(graph.results, mapped_outputs, strict=True) if not own)
     refusals += [Refusal(f"a sum over the rows in {dtype}") for dtype in summed if dtype in HALVES]
+    for place in constants:  # a pass keeps no mark on a value, but it does keep an operation
+        if (old := graph.params[place]).dtype in (F32, F64):
+            graph.params[place] = new = Value(*old.type)
+            graph.ops.insert(0, Op("barrier", [new], [new.type], {"constant": True}, outputs=[old]))
     graph = _passes.run(_passes.checked(graph, "reading"), _passes.COMMON)
     refuse([*refusals, *(op["refusal"] for op in graph.walk() if "refusal" in op.attributes)])
     refuse(Refusal(f"`{op.name}`") for op in graph.walk() if op.name not in RULES)

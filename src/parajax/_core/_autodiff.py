@@ -24,10 +24,27 @@ from ._derive import merge, opposite, select
 from ._devices import AnyMesh, Context
 from ._job import Job, Task
 from ._launch import launch
+from ._plan import Schedule
 from ._shard import inline_program
 
 _primitive: Any = Primitive("parallelize")
 _primitive.multiple_results = True
+
+
+def run_in_mesh(task: Task, operands: Sequence[Array]) -> list[Array]:
+    """`run`, with any shardings in the operands' types hidden from it, and put back on the rows."""
+    job, mesh = task.job, _devices.users_mesh(operands)
+    if mesh is None or not mesh.explicit_axes:
+        return run(task, operands)
+    pairs = zip(job.inputs, operands, strict=True)
+    partitions = [jax.typeof(x).sharding.spec for spec, x in pairs if spec.mapped]
+    rows = next((axes[0] for axes in partitions if axes and axes[0] is not None), None)
+    shardings = [
+        NamedSharding(mesh, PartitionSpec(rows) if spec.mapped else PartitionSpec())
+        for spec in job.outputs
+    ]
+    hidden = jax.sharding.auto_axes(lambda *xs: run(task, xs), out_sharding=shardings)
+    return list(hidden(*operands))
 
 
 def run(task: Task, operands: Sequence[Array]) -> list[Array]:
@@ -50,7 +67,7 @@ def _bind(task: Task, operands: Sequence[Array], like: Job | None = None) -> lis
     context = _devices.in_trace(task, operands)
     if context.layout.mesh is not None and not context.keeps_mesh and _context.is_staging():
         layout = _planner.schedule(
-            like or task.job, task.rows, context, without_compiling=True
+            like or task.job, task.rows, context._replace(compiles=False)
         ).layout
         context = context._replace(layout=layout)
     anchor = _anchor(context.layout.mesh)
@@ -76,20 +93,24 @@ def _anchor(mesh: AnyMesh) -> Jaxpr:
         return jax.make_jaxpr(constrain)(np.int32(0))
 
 
+def written_schedule(task: Task, context: Context) -> Schedule:
+    """The schedule of a task that is about to be written into the user's trace."""
+    schedule = _planner.schedule(task.job, task.rows, context)
+    if schedule.leaves_cores_idle:
+        _devices.warn_of_idle_cores(task.threads)
+    return schedule
+
+
 def _inline(*operands: Array, task: Task, context: Context, **_: object) -> list[Array]:
-    return list(
-        inline_program(task.job, _planner.schedule(task.job, task.rows, context))(*operands)
-    )
+    return list(inline_program(task.job, written_schedule(task, context))(*operands))
 
 
 def _write_out(task: Task, operands: Sequence[Array]) -> list[Array]:
-    schedule = _planner.schedule(task.job, task.rows, _devices.in_trace(task, operands))
-    if schedule.leaves_cores_idle:
-        _devices.warn_of_idle_cores(task.threads)
+    program = inline_program(task.job, written_schedule(task, _devices.in_trace(task, operands)))
 
     @jax.custom_jvp
     def parallelize(*operands: Array) -> list[Array]:
-        return _batch_first(inline_program(task.job, schedule)(*operands), operands)  # type: ignore[no-any-return]
+        return _batch_first(program(*operands), operands)  # type: ignore[no-any-return]
 
     def rule(
         primals: Sequence[Array], tangents: Sequence[Array]
@@ -176,7 +197,7 @@ def _abstract_eval(*_: object, task: Task, **__: object) -> tuple[list[Array], s
         jax.core.ShapedArray(spec.full_shape(task.rows), spec.dtype, weak_type=spec.weak)
         for spec in task.job.outputs
     ]
-    size = task.rows if task.job.whole else task.job.only_chunk or _derive.PROBE
+    size = task.rows if task.job.division.whole else task.job.division.only_chunk or _derive.PROBE
     effects = task.job.effects and _derive.trace_chunk(task.job, size)[0].effects
     return avals, set(effects)
 
@@ -187,7 +208,7 @@ def _impl(*operands: Array, task: Task, **_: object) -> list[Array]:
 
 
 def _with_task(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """The job is a parameter of its own: JAX's caches hold on to all but callable ones."""
+    """The job is a parameter of its own, so that JAX's caches can let go of it."""
     return lambda *args, job, sizes, **params: rule(*args, task=Task(job, *sizes), **params)
 
 

@@ -32,10 +32,12 @@ class ChunkChoice(NamedTuple):
 
 def choose(job: Job, platform: str, shard: int) -> ChunkChoice:
     """The chunk size before any limit on memory."""
-    if job.whole:
+    if job.division.whole:
         return ChunkChoice(shard, "the batch runs whole")
-    if job.only_chunk is not None:
-        return ChunkChoice(job.only_chunk, "the function is traced for this number of rows only")
+    if job.division.only_chunk is not None:
+        return ChunkChoice(
+            job.division.only_chunk, "the function is traced for this number of rows only"
+        )
     # Going by the function itself spares tracing a solver's derivative twice.
     cost = job.root.cost if job.root.cost.uneven or job.root.cost.branches else None
     if job.chunk_size is None:
@@ -77,8 +79,13 @@ def size_class(job: Job, rows: int, devices: int) -> tuple[int | None, ChunkChoi
 
 
 def small_class(rows: int) -> int | None:
-    """The same for a job whose padding costs less than its call."""
-    return 1 << (rows - 1).bit_length() if rows > _MOST_UNPADDED_ROWS else None
+    """The same for a job whose padding costs less than its call.
+
+    Copying into a class makes such a call several times as slow, but spares it a compile. That pays
+    for a size that comes from the data. A round one was chosen, and is likely to come again.
+    """
+    is_round = rows.bit_count() == 1 or len(str(rows).rstrip("0")) == 1
+    return None if rows <= _MOST_UNPADDED_ROWS or is_round else 1 << (rows - 1).bit_length()
 
 
 def streamed_shard(job: Job, platform: str, rows: int, devices: int, block: int) -> int:

@@ -1,6 +1,6 @@
 """What one device does under XLA: the loop over its chunks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,16 +9,18 @@ from jax import lax
 
 from .._base._arrays import Array, HostArray, aligned_with_address, ceil_div
 from . import _sums
-from ._job import ArgumentSpec, ChunkFunction, Job
+from ._job import ArgumentSpec, Job, JobFunction
 
 # The places in a program's `control`. Its two flags are read in turn, so XLA cannot read them once.
-ROWS, OFFSET, FLAGS = 0, 1, slice(2, 4)
+ROWS, FLAGS = 0, slice(1, 3)
+
+ChunkFunction = Callable[..., list[Array]]  # the `call` of a `JobFunction`
 
 
-def make_control(rows: int, offset: int = 0) -> HostArray:
+def make_control(rows: int) -> HostArray:
     """A CPU device uses this array in place, so clearing its flags stops a running program."""
-    control, _ = aligned_with_address((4,), np.dtype(np.int32))
-    control[:] = rows, offset % 2**31, 1, 1
+    control, _ = aligned_with_address((3,), np.dtype(np.int32))
+    control[:] = rows, 1, 1
     return control
 
 
@@ -31,18 +33,28 @@ class Chunks(NamedTuple):
     end: Array  # of the rows; a chunk that reaches past it repeats the last one
     capacity: int  # the rows of each output
     padded: bool
-    offset: Array = 0  # the position in the batch of the operands' first row
     always_one: bool = False
     control: Array = None  # if the loop can be stopped
 
 
-def trace_chunks(job: Job, chunk: int, end: int) -> None:
-    """Trace what `run_chunks` will need, before a mesh is entered."""
-    for size in {chunk, chunk if job.pads else end % chunk} - {0}:
-        job.function(size)
+class ChunkedJob(NamedTuple):
+    """What one schedule's program needs of a job. It does not lead to the user's function."""
+
+    name: str
+    inputs: tuple[ArgumentSpec, ...]
+    outputs: tuple[ArgumentSpec, ...]
+    pads: bool
+    functions: dict[int, JobFunction]  # by their rows
+
+    @classmethod
+    def of(cls, job: Job, chunk: int, end: int) -> "ChunkedJob":
+        """Traces what `run_chunks` will need, before a mesh is entered."""
+        pads = job.division.pads
+        functions = {n: job.function(n) for n in (chunk, chunk if pads else end % chunk) if n}
+        return cls(job.name, job.inputs, job.outputs, pads, functions)
 
 
-def run_chunks(job: Job, chunks: Chunks, operands: Sequence[Array]) -> list[Array]:
+def run_chunks(job: ChunkedJob, chunks: Chunks, operands: Sequence[Array]) -> list[Array]:
     padded = chunks.padded and job.pads
 
     def compute(step: Array, size: int = chunks.size) -> list[Array]:
@@ -59,7 +71,7 @@ def run_chunks(job: Job, chunks: Chunks, operands: Sequence[Array]) -> list[Arra
             return lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False)
 
         inputs = [take(x) if p.mapped else x for p, x in zip(job.inputs, operands, strict=True)]
-        values = job(index + chunks.offset, weight, *inputs)
+        values = job.functions[size].call(weight, *inputs)
         return [
             y if spec.mapped else y.astype(_sums.accumulator_dtype(spec.dtype))
             for spec, y in zip(job.outputs, values, strict=True)
@@ -114,18 +126,16 @@ def in_groups_of(
 ) -> ChunkFunction:
     """A function of any number of rows from one of `size`. JAX can differentiate this loop."""
 
-    def in_groups(index: Array, weight: Array, *operands: Array) -> list[Array]:
-        rows = len(index)
+    def in_groups(weight: Array, *operands: Array) -> list[Array]:
+        rows = len(weight)
         if rows == size:
-            return function(index, weight, *operands)
+            return function(weight, *operands)
 
         def group(places: Array) -> list[Array]:
             at = jnp.minimum(places, rows - 1)
             pairs = zip(inputs, operands, strict=True)
             own = [jnp.asarray(x)[at] if spec.mapped else x for spec, x in pairs]
-            return function(
-                index[at], jnp.where(places < rows, weight[at], _sums.PADDING_WEIGHT), *own
-            )
+            return function(jnp.where(places < rows, weight[at], _sums.PADDING_WEIGHT), *own)
 
         places = jnp.arange(ceil_div(rows, size) * size, dtype=jnp.int32).reshape(-1, size)
         return [

@@ -10,15 +10,16 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax.experimental import checkify
 
 from .._base._arrays import Array
 from .._base._compat import jax_vmap
 from .._jaxprs import _context, _sizes
 from .._jaxprs._estimate import Cost, read_cost
+from .._jaxprs._fingerprint import fingerprint
 from .._jaxprs._walk import Jaxpr
-from ._job import ArgumentSpec, ChunkFunction, Job, kept_with_job
+from ._chunks import ChunkFunction
+from ._job import ArgumentSpec, Job, JobFunction, argument_types, kept_with_job
 from ._sums import weigh
 
 T = TypeVar("T")
@@ -48,11 +49,11 @@ def tangent(job: Job, perturbed: Mask) -> Job:
     inexact = [spec.is_inexact for spec in job.outputs]
     count = len(job.inputs)
 
-    def body(function: ChunkFunction, index: Array, weight: Array, *operands: Array) -> list[Array]:
+    def body(function: ChunkFunction, weight: Array, *operands: Array) -> list[Array]:
         fixed = select(opposite(perturbed), operands[:count])
 
         def func(*moving: Array) -> list[Array]:
-            return select(inexact, function(index, weight, *merge(perturbed, moving, fixed)))
+            return select(inexact, function(*merge(perturbed, moving, fixed)))
 
         if "check" in job.effects:
             # The forward pass reports failed checks; `checkify` cannot reach them in here.
@@ -75,14 +76,16 @@ def transpose(job: Job, linear: Mask, nonzero: Mask) -> Job:
     known = select(opposite(linear), job.inputs)
     seeds, results = select(nonzero, job.outputs), select(linear, job.inputs)
 
-    def body(function: ChunkFunction, index: Array, weight: Array, *operands: Array) -> list[Array]:
+    def body(function: ChunkFunction, weight: Array, *operands: Array) -> list[Array]:
         def func(*moving: Array) -> list[Array]:
             inputs = merge(linear, moving, operands[: len(known)])
-            return select(nonzero, function(index, weight, *inputs))
+            return select(nonzero, function(*inputs))
 
         pairs = zip(seeds, operands[len(known) :], strict=True)
-        cotangents = [weigh(x, weight) if spec.mapped else x for spec, x in pairs]
-        types = [spec.type(len(index)) for spec in results]
+        cotangents = [
+            weigh(x, weight) if spec.mapped and weight is not None else x for spec, x in pairs
+        ]
+        types = [spec.type(None if weight is None else len(weight)) for spec in results]
         return list(jax.linear_transpose(func, *types)(cotangents))
 
     # A backward rule need not be linear, so chunks of its cotangent would not add up to its result.
@@ -100,23 +103,20 @@ def batch(job: Job, batched: Mask, size: int) -> Job:
     def grow(spec: ArgumentSpec) -> ArgumentSpec:
         return spec._replace(shape=(size, *spec.shape))
 
-    def body(function: ChunkFunction, index: Array, weight: Array, *operands: Array) -> list[Array]:
-        in_axes = [int(p.mapped) if b else None for p, b in zip(job.inputs, batched, strict=True)]
-        out_axes = [int(spec.mapped) for spec in job.outputs]
-        func = functools.partial(function, index, weight)
-        return jax_vmap(func, in_axes, out_axes, axis_size=size)(*operands)
+    def body(function: ChunkFunction, weight: Array, *operands: Array) -> list[Array]:
+        axes = [int(spec.mapped and weight is not None) for spec in (*job.inputs, *job.outputs)]
+        in_axes = [
+            axis if is_batched else None for axis, is_batched in zip(axes, batched, strict=False)
+        ]
+        return jax_vmap(function, in_axes, axes[len(batched) :], axis_size=size)(*operands)
 
     inputs = [grow(spec) if b else spec for spec, b in zip(job.inputs, batched, strict=True)]
     outputs = list(map(grow, job.outputs))
     return _derive(job, "vmap", inputs, outputs, body, size)
 
 
-def trace_chunk(
-    job: Job, rows: int, function: ChunkFunction | None = None
-) -> tuple[Jaxpr, list[Array]]:
-    types = [jax.ShapeDtypeStruct((rows,), dtype) for dtype in (jnp.int32, jnp.float32)]
-    types += [spec.type(rows) for spec in job.inputs]
-    return _context.trace_apart(function or job.function(rows), types)
+def trace_chunk(job: Job, rows: int) -> tuple[Jaxpr, list[Array]]:
+    return _context.trace_apart(job.function(rows).call, argument_types(job.inputs, rows))
 
 
 def _derive(
@@ -130,29 +130,39 @@ def _derive(
     whole: bool = False,
     pads: bool = True,
 ) -> Job:
-    @functools.lru_cache(maxsize=4)
-    def trace(rows: int) -> tuple[Jaxpr, list[Array]]:
-        return trace_chunk(job, rows, functools.partial(body, parent.function(rows)))
+    """`body` takes the parent's function, the weights or for one row None, and the inputs."""
 
-    def make_function(rows: int) -> ChunkFunction:
+    @functools.lru_cache(maxsize=4)
+    def trace(rows: int | None) -> tuple[Jaxpr, list[Array]]:
+        function = parent.function(rows).call
+
+        def of_chunk(weight: Array, *operands: Array) -> list[Array]:
+            return body(functools.partial(function, weight), weight, *operands)
+
+        func = functools.partial(body, function, None) if rows is None else of_chunk
+        return _context.trace_apart(func, argument_types(inputs, rows))
+
+    def make_function(rows: int | None) -> JobFunction:
         jaxpr, consts = trace(rows)
-        return functools.partial(jax.core.eval_jaxpr, jaxpr, (), *consts)
+        call = functools.partial(jax.core.eval_jaxpr, jaxpr, (), *consts)
+        return JobFunction(call, fingerprint(jaxpr, consts))
+
+    division = parent.division
+    division = division._replace(whole=division.whole or whole, pads=division.pads and pads)
 
     def cost() -> Cost:
-        if parent.only_chunk is not None or parent.mixing is not None or job.whole:
+        if division.only_chunk is not None or division.mixing is not None or division.whole:
             return parent.cost
         return read_cost(trace(PROBE)[0], _sizes.guessed(PROBE))
 
-    job = dataclasses.replace(
+    return dataclasses.replace(
         parent,
         name=f"{kind}_{parent.name}",
         inputs=tuple(inputs),
         outputs=tuple(outputs),
         make_function=make_function,
         read_cost=cost,
-        whole=parent.whole or whole,
-        pads=parent.pads and pads,
+        division=division,
         effort=parent.effort * effort,
         parent=parent,
     )
-    return job

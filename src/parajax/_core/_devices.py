@@ -1,6 +1,7 @@
 """Choosing the devices for a call, from its options, its inputs and the ambient mesh."""
 
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -11,6 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from .._base import _compat, _cpu
 from .._base._arrays import Array
 from .._base._messages import warn_at_caller
+from .._jaxprs import _context
 from ._job import ArgumentSpec, Task
 
 Device: TypeAlias = Any
@@ -55,7 +57,11 @@ class Context(NamedTuple):
     layout: Layout  # with all devices that the call may use
     threads: int  # the most that a kernel may have
     keeps_mesh: bool  # the rows lie on several devices or processes, or not in the host's memory
-    place: Literal["call", "trace", "lowering"]
+    # At top level, in a user's trace, there among the axes of another map, or for `f.lower`.
+    place: Literal["call", "trace", "map", "lowering"]
+    nested: bool = False  # within another job
+    is_sharded: bool = False  # in a trace, the rows' types say that they are spread over the mesh
+    compiles: bool = True  # or else planning makes no machine code, and talks to no other process
 
 
 class Resources(NamedTuple):
@@ -68,11 +74,10 @@ class Resources(NamedTuple):
 def resources(max_devices: int | None, *, local: bool = False) -> Resources:
     """Threads need no devices, unless the user has chosen a number of those, or has processes."""
     devices, is_cpu, is_free = _machine(jax.config.jax_default_device, local)
-    cores = _cpu.usable_cores() if is_cpu else 1
-    most = cores if is_free else devices
-    threads = min(cores, most)
+    threads = min(_cpu.usable_cores(), sys.maxsize if is_free else devices if is_cpu else 1)
     if max_devices is None:
         return Resources(devices, threads)
+    most = _cpu.usable_cores() if is_free else devices
     if max_devices > most:
         raise ValueError(
             f"max_devices={max_devices}, but JAX has only {devices} device(s)"
@@ -159,7 +164,7 @@ def at_top_level(task: Task, operands: Sequence[Array]) -> tuple[Context, Destin
         # CPU devices share their memory, so it costs nothing to show every row to each of them.
         split = not shares_memory(platform) and devices == mesh.size and task.rows % devices == 0
         layout = Layout(mesh, devices, split, platform)
-    context = Context(layout, threads, _is_apart(platform), "call")
+    context = Context(layout, threads, _is_apart(platform), "call", task.nested)
     return context, Destination(device or default_device(), device is not None)
 
 
@@ -229,12 +234,13 @@ def in_trace(task: Task, operands: Sequence[Array]) -> Context:
     those that want fewer leave the others idle.
     """
     platform, own = _platform(), users_mesh(operands)
+    if _context.in_manual_mesh() or "axis" in task.job.effects:
+        return Context(Layout.one(platform), 1, False, "map")
     mesh = own or mesh_of(tuple(jax.devices(platform)))
     devices, layout = min(task.devices, mesh.size), Layout.one(platform)
     if devices > 1:
-        pairs = zip(task.job.inputs, operands, strict=True)
-        sharded = any(spec.mapped and _mesh_in_type(x) is not None for spec, x in pairs)
-        divides = devices == mesh.size and task.rows % devices == 0
-        interleave = task.job.root.cost.uneven and platform == "cpu" and not sharded
-        layout = Layout(mesh, devices, divides and not interleave, platform)
-    return Context(layout, task.threads, own is not None or _is_apart(platform), "trace")
+        layout = Layout(mesh, devices, devices == mesh.size and task.rows % devices == 0, platform)
+    pairs = zip(task.job.inputs, operands, strict=True)
+    is_sharded = any(spec.mapped and _mesh_in_type(x) is not None for spec, x in pairs)
+    keeps_mesh = own is not None or _is_apart(platform)
+    return Context(layout, task.threads, keeps_mesh, "trace", task.nested, is_sharded)

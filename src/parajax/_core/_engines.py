@@ -7,15 +7,14 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
 from .. import _compiler
 from .._base import _signals
-from .._base._arrays import Array
 from .._base._checks import check_choice
 from .._base._messages import format_bytes, summarize, warn_at_caller
 from .._jaxprs import _context
-from ._job import COMPILED, ENGINES, Job, kept_with_job
+from ._devices import Context
+from ._job import COMPILED, ENGINES, Job, argument_types, kept_with_job
+from ._shared import shared
 
 # In additions. XLA does this much in about the time that a call takes anyway.
 _LEAST_WORK: float = 200_000
@@ -64,30 +63,20 @@ def requested(engine: str) -> Request:
     return Request(engine, f'engine="{engine}" was given')
 
 
-def choose(
-    job: Job,
-    rows: int,
-    threads: int,
-    platform: str,
-    *,
-    in_program: bool = False,
-    in_trace: bool = False,
-    without_compiling: bool = False,
-) -> EngineChoice:
-    """The engine for `rows` rows on `threads` threads. Nothing is run to decide.
-
-    A kernel `in_program` is called by XLA, and that program may be a user's, `in_trace`.
-    """
+def choose(job: Job, rows: int, threads: int, context: Context) -> EngineChoice:
+    """The engine for `rows` rows on `threads` threads. Nothing is run to decide."""
     engine, source = requested(job.engine)
     if engine == "xla":
         return EngineChoice("xla", None, source)
     try:
-        _check_setting(job, platform, in_program, forced=engine != "auto")
+        if context.place == "map":
+            cause = "a collective" if "axis" in job.effects else "inside shard_map or pmap"
+            raise _ObstacleError(f"parajax's compiler cannot run {cause}")
+        in_program = context.keeps_mesh or context.place != "call"
+        _check_setting(job, context.layout.platform, in_program, forced=engine != "auto")
         if engine == "auto":
-            return _auto(job, rows, threads, in_trace, without_compiling)
-        return _compiled(
-            job, engine, rows, threads, source, forced=True, without_compiling=without_compiling
-        )
+            return _auto(job, rows, threads, context)
+        return _compiled(job, engine, rows, threads, source, context, forced=True)
     except _ObstacleError as error:
         if engine != "auto":
             raise RefusalError(source, str(error)) from None
@@ -112,25 +101,21 @@ def compiler_if_any(job: Job, platform: str) -> _compiler.Compiler | None:
     return _compiler_of(job, forced=False)
 
 
-def _auto(
-    job: Job, rows: int, threads: int, in_trace: bool, without_compiling: bool
-) -> EngineChoice:
+def _auto(job: Job, rows: int, threads: int, context: Context) -> EngineChoice:
     """The engine that the cost model expects to be fastest."""
-    if (reason := _preference_for_xla(job, rows, in_trace)) is not None:
+    if (reason := _preference_for_xla(job, rows, context)) is not None:
         return EngineChoice("xla", None, reason)
     compiler = _compiler_of(job, forced=False)
     with _guard(job, forced=False):
         if compiler.has_other_signs():
             reason = "the engines' vectors from `eigh` or `svd` could differ from XLA's in sign"
             return EngineChoice("xla", None, reason)
-        times = dict(compiler.seconds(rows, threads, in_trace))
+        times = dict(compiler.seconds(rows, threads, context.place == "trace"))
     obstacle = ""
     while (engine := _compiler.fastest(times)) != "xla":
         why = "it is expected to be the fastest" + f" that is left, as {obstacle}" * bool(obstacle)
         try:
-            return _compiled(
-                job, engine, rows, threads, why, forced=False, without_compiling=without_compiling
-            )
+            return _compiled(job, engine, rows, threads, why, context, forced=False)
         except _ObstacleError as error:
             obstacle = str(error)
             del times[engine]
@@ -144,9 +129,11 @@ def _check_setting(job: Job, platform: str, in_program: bool, *, forced: bool) -
         raise _ObstacleError(
             f"parajax's compiler is for CPUs, and this call runs on a {platform.upper()}"
         )
-    if job.mixing is not None:
-        raise _ObstacleError(f"the rows are not shown to be independent, because of {job.mixing}")
-    if job.whole:
+    if job.division.mixing is not None:
+        raise _ObstacleError(
+            f"the rows are not shown to be independent, because of {job.division.mixing}"
+        )
+    if job.division.whole:
         raise _ObstacleError("the function has a derivative rule that must see the whole batch")
     with _guard(job, forced=forced):
         problem = _compiler.unavailable(in_program)
@@ -154,17 +141,18 @@ def _check_setting(job: Job, platform: str, in_program: bool, *, forced: bool) -
         raise _ObstacleError(problem)
 
 
-def _preference_for_xla(job: Job, rows: int, in_trace: bool) -> str | None:
+def _preference_for_xla(job: Job, rows: int, context: Context) -> str | None:
+    in_trace = context.place == "trace"
     if job.chunk_size != "auto":
         return "a chunk size was given, which only XLA has"
-    if job.nested:
+    if context.nested:
         return "the call is inside another parallel function"
     if _context.looks_for_nans():
         return "JAX is looking for NaNs or infinities"
     cost, least = job.root.cost, _LEAST_WORK_IN_TRACE if in_trace else _LEAST_WORK
     if job.is_copy and cost.bounded:  # in a user's program, XLA fuses it with its neighbours
         least = math.inf if in_trace else _LEAST_WORK_OF_A_COPY
-    arrays = 0 if in_trace else len(job.inputs) + len(job.outputs)
+    arrays = 0 if in_trace else sum(not x.is_constant for x in (*job.inputs, *job.outputs))
     if rows * cost.row_work < max(least, arrays * _WORK_PER_ARRAY):
         return "the function is so cheap that compiling it for another engine would not pay"
     return None
@@ -175,14 +163,7 @@ def _name(engine: str) -> str:
 
 
 def _compiled(
-    job: Job,
-    engine: str,
-    rows: int,
-    threads: int,
-    why: str,
-    *,
-    forced: bool,
-    without_compiling: bool,
+    job: Job, engine: str, rows: int, threads: int, why: str, context: Context, *, forced: bool
 ) -> EngineChoice:
     compiler, limit = _compiler_of(job, forced=forced), job.max_memory
     if (problem := _found(job).problems.get(engine)) is not None:
@@ -190,7 +171,7 @@ def _compiled(
     with _guard(job, [engine], forced=forced):
         kernel = compiler.kernel(engine, rows, limit, threads=threads, narrow=forced)
         fits = limit is None or kernel.scratch.total(1) <= limit
-        if fits and not without_compiling:
+        if fits and context.compiles:
             kernel.compile()
     if not fits:
         allowed = format_bytes(limit or 0)
@@ -231,24 +212,25 @@ def _read(job: Job) -> _compiler.Compiler:
     if job.effects - {"callback", "ordered"}:
         raise _compiler.UnsupportedError("checks, or other effects")
     try:
-        compute = job.function(1)
+        row = job.function(None)
     except Exception as error:  # which is the function's, so it is no fault of the engine's
         _signals.raise_if_from_handler(error)
         raise _compiler.UnsupportedError(
             f"a function that it cannot trace for one row: {summarize(error)}"
         ) from None
+    inputs, outputs = job.inputs, job.outputs
 
-    def one_row(*inputs: Array) -> list[Array]:
-        return compute(jnp.zeros(1, jnp.int32), jnp.ones(1, jnp.float32), *inputs)
+    def make() -> _compiler.Compiler:
+        roles = [x.mapped for x in inputs], [x.mapped for x in outputs]
+        constants = [place for place, spec in enumerate(inputs) if spec.is_constant]
+        with _context.detached():
+            compiler = _compiler.Compiler(row.call, argument_types(inputs, None), *roles, constants)
+        # The buffers are made from the specs, and a kernel writes to them unchecked.
+        if compiler.results != (room := [(x.shape, x.dtype) for x in outputs]):
+            raise TypeError(f"a row has the results {compiler.results}, and room for {room}")
+        return compiler
 
-    types = [spec.type(1) for spec in job.inputs]
-    mapped, has_rows = ([spec.mapped for spec in specs] for specs in (job.inputs, job.outputs))
-    with _context.detached():
-        compiler = _compiler.Compiler(one_row, types, mapped, has_rows)
-    # The buffers are made from the specs, and a kernel writes to them unchecked.
-    if compiler.results != (room := [(x.full_shape(1), x.dtype) for x in job.outputs]):
-        raise TypeError(f"a row has the results {compiler.results}, and room for {room}")
-    return compiler
+    return shared(make, _compiler_of, row.key, inputs, outputs, _context.settings_key())
 
 
 @contextlib.contextmanager

@@ -1,20 +1,35 @@
-"""What the estimates say beyond the choice itself, for a printed plan and for `tune`."""
+"""The plan that users see, with what the estimates say beyond the choice itself."""
 
+import dataclasses
 import math
 
 from .. import _compiler
 from .._base._messages import counted, format_bytes
 from . import _derive, _engines, _planner
 from ._devices import Context
-from ._job import COMPILED, Job
-from ._plan import Details, Schedule
+from ._job import COMPILED, Job, Task
+from ._plan import Details, Plan, Schedule
 
 _WORTH_A_RIVAL = 1e-3  # seconds; below it, the cost of a call makes all engines look close
 _CLOSE = 2.5  # times as long, by the estimates
 _MOST_ROWS = 1 << 24  # up to which another choice is looked for
 
 
-def details(job: Job, rows: int, context: Context, schedule: Schedule) -> Details:
+def plan(task: Task, context: Context, perturbed: tuple[bool, ...]) -> Plan:
+    """How a task would run, and its gradient by the `perturbed` inputs."""
+    job, rows = task.job, task.rows
+    schedule = _planner.schedule(job, rows, context)
+    if schedule.kernel is None and (refusal := _engines.refusal(job, context.layout.platform)):
+        schedule = schedule._replace(reason=f"{refusal}\n{schedule.reason.splitlines()[-1]}")
+    elif schedule.kernel is not None and context.place == "call":
+        schedule = schedule._replace(chunk=_planner.on_xla(job, rows, context, "").chunk)
+    lines = _details(job, rows, context, schedule)
+    if any(perturbed) and any(spec.is_inexact for spec in job.outputs):
+        lines += _of_gradient(job, rows, context, perturbed)
+    return dataclasses.replace(schedule.describe(rows, task.devices), _details=lines)
+
+
+def _details(job: Job, rows: int, context: Context, schedule: Schedule) -> Details:
     if schedule.kernel is None:
         memory = (
             f"a chunk's largest array takes {format_bytes(schedule.chunk * job.cost.row_bytes)}"
@@ -58,13 +73,13 @@ def close_rivals(job: Job, rows: int, context: Context, chosen: str) -> list[str
     return [x for x in COMPILED if x != chosen and times.get(x, math.inf) < _CLOSE * times[chosen]]
 
 
-def of_gradient(job: Job, rows: int, context: Context, perturbed: tuple[bool, ...]) -> Details:
+def _of_gradient(job: Job, rows: int, context: Context, perturbed: tuple[bool, ...]) -> Details:
     """The pass backwards, which is a job of its own, for a gradient by the `perturbed` inputs."""
     tangent = _derive.tangent(job, perturbed)
     linear = (False,) * len(job.inputs) + (True,) * sum(perturbed)
     backwards = _derive.transpose(tangent, linear, (True,) * len(tangent.outputs))
-    schedule = _planner.schedule(backwards, rows, context, without_compiling=True)
-    more = (f"{name}: {text}" for name, text in details(backwards, rows, context, schedule))
+    schedule = _planner.schedule(backwards, rows, context)
+    more = (f"{name}: {text}" for name, text in _details(backwards, rows, context, schedule))
     return (("gradient", "\n".join([f"engine: {schedule.engine}", schedule.reason, *more])),)
 
 

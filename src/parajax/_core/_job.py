@@ -14,6 +14,7 @@ from .._base._cache import RecentCache
 from .._base._compat import EffectKind
 from .._jaxprs._derivatives import CustomRules
 from .._jaxprs._estimate import Cost
+from .._jaxprs._fingerprint import Fingerprint
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -22,9 +23,6 @@ ChunkSize: TypeAlias = int | Literal["auto"] | None
 Engine: TypeAlias = Literal["auto", "xla", "simd", "row"]
 COMPILED = ("simd", "row")  # the engines of parajax's own compiler
 ENGINES = ("auto", "xla", *COMPILED)
-# Computes one chunk: `function(index, weight, *inputs) -> outputs`. `index` holds each row's
-# position in the batch. `weight` is 1 for real rows, and next to nothing for padding.
-ChunkFunction: TypeAlias = Callable[..., list[Array]]
 
 # Traces and compiled programs that a job keeps of each kind.
 _KEPT = 64
@@ -43,11 +41,13 @@ class ArgumentSpec(NamedTuple):
     dtype: DType
     weak: bool
     mapped: bool
+    is_constant: bool = False  # a small array that the function closes over
 
-    def full_shape(self, rows: int) -> Shape:
-        return (rows, *self.shape) if self.mapped else self.shape
+    def full_shape(self, rows: int | None) -> Shape:
+        """With None, for one row that has no axis for them."""
+        return (rows, *self.shape) if self.mapped and rows is not None else self.shape
 
-    def type(self, rows: int) -> jax.ShapeDtypeStruct:
+    def type(self, rows: int | None) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.full_shape(rows), self.dtype, weak_type=self.weak)
 
     @property
@@ -57,6 +57,32 @@ class ArgumentSpec(NamedTuple):
 
 def row_bytes(specs: Iterable[ArgumentSpec]) -> int:
     return max(sum(math.prod(p.shape) * p.dtype.itemsize for p in specs if p.mapped), 1)
+
+
+def argument_types(inputs: Iterable[ArgumentSpec], chunk: int | None) -> list[jax.ShapeDtypeStruct]:
+    """Those of a `JobFunction`."""
+    weights = [] if chunk is None else [jax.ShapeDtypeStruct((chunk,), jnp.float32)]
+    return [*weights, *(spec.type(chunk) for spec in inputs)]
+
+
+class JobFunction(NamedTuple):
+    """A job's function of one row or of a chunk, which is traced already.
+
+    That of a row takes the inputs, and gives a term for each sum. That of a chunk first takes a
+    weight for each row, which is 1, or next to nothing for padding.
+    """
+
+    call: Callable[..., list[Array]]
+    key: Fingerprint  # which is equal only for functions that compute the same
+
+
+class Division(NamedTuple):
+    """What limits the ways in which a job's rows may be divided. For most, nothing does."""
+
+    mixing: str | None = None  # what keeps its rows from being shown independent
+    whole: bool = False  # it must run as one chunk, on one device, if memory allows
+    pads: bool = True  # or else its last chunk is shorter, and has a trace of its own
+    only_chunk: int | None = None  # if the function cannot be traced for another
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -69,16 +95,12 @@ class Job:
     chunk_size: ChunkSize
     max_memory: int | None
     engine: Engine
-    make_function: Callable[[int], ChunkFunction]
+    make_function: Callable[[int | None], JobFunction]
     read_cost: Callable[[], Cost]
     read_rules: Callable[[], CustomRules]
     effects: frozenset[EffectKind]
-    mixing: str | None = None  # what keeps its rows from being shown independent
-    whole: bool = False  # it must run as one chunk, on one device, if memory allows
-    pads: bool = True  # or else its last chunk is shorter, and has a trace of its own
-    only_chunk: int | None = None  # if the function cannot be traced for another
+    division: Division
     uses_refs: bool = False  # mutable arrays, which JAX refuses inside a `custom_jvp`
-    nested: bool = False  # within another job
     effort: float = 1.0  # its work over that of its root
     parent: "Job | None" = None  # the job that this one is a derivative or a batch of
     _kept: dict[object, RecentCache[Any]] = dataclasses.field(default_factory=dict, init=False)
@@ -86,12 +108,16 @@ class Job:
     def __repr__(self) -> str:
         return f"<{self.name}>"
 
-    def __call__(self, index: Array, weight: Array, *inputs: Array) -> list[Array]:
-        """Compute one chunk."""
-        return self.function(len(index))(index, weight, *inputs)
+    def kept(self, kind: object) -> RecentCache[Any]:
+        """The latest things of one kind that were made for this job."""
+        return self._kept.get(kind) or self._kept.setdefault(kind, RecentCache(_KEPT))
 
-    def function(self, chunk: int) -> ChunkFunction:
-        return _function(self, chunk)
+    def function(self, chunk: int | None) -> JobFunction:
+        """For a chunk, or with None for one row."""
+        found: JobFunction = self.kept(JobFunction).fetch(chunk, lambda: self.make_function(chunk))
+        return found
+
+    __call__ = function  # JAX's caches hold on to a primitive's parameter, unless it is callable
 
     @functools.cached_property
     def cost(self) -> Cost:
@@ -114,14 +140,14 @@ class Job:
         """Whether it does so little with its rows that it is as fast as copying them."""
         return self.root.cost.row_work < _LEAST_WORK_PER_ELEMENT * self.root._elements
 
-    def traced_for(self, chunk: int, others: Sequence[int]) -> "Job":
+    def traced_for(self, chunk: int, others: Sequence[int | None]) -> "Job":
         """This job with its functions traced now, so that it no longer needs the function."""
         functions = {size: self.function(size) for size in (chunk, *others)}
         cost, rules = self.cost, self.read_rules()
 
-        def make_function(size: int) -> ChunkFunction:
+        def make_function(size: int | None) -> JobFunction:
             if size not in functions:
-                raise UntracedError("it closes over traced values")
+                raise ValueError("it closes over traced values")
             return functions[size]
 
         return dataclasses.replace(
@@ -129,12 +155,8 @@ class Job:
             make_function=make_function,
             read_cost=lambda: cost,
             read_rules=lambda: rules,
-            only_chunk=chunk,
+            division=self.division._replace(only_chunk=chunk),
         )
-
-
-class UntracedError(ValueError):
-    """A trace is wanted for a number of rows that can no longer be traced."""
 
 
 class Task(NamedTuple):
@@ -144,10 +166,11 @@ class Task(NamedTuple):
     rows: int
     most_devices: int
     threads: int  # the most that a kernel may have
+    nested: bool  # within another job
 
     @property
     def devices(self) -> int:
-        return 1 if self.job.whole else self.most_devices
+        return 1 if self.job.division.whole else self.most_devices
 
 
 def kept_with_job(func: Callable[Concatenate[Job, P], T]) -> Callable[Concatenate[Job, P], T]:
@@ -155,15 +178,8 @@ def kept_with_job(func: Callable[Concatenate[Job, P], T]) -> Callable[Concatenat
 
     @functools.wraps(func)
     def kept(job: Job, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        cache: RecentCache[tuple[T]] = job._kept.get(func) or job._kept.setdefault(
-            func, RecentCache(_KEPT)
-        )
         key = (*args, *kwargs.items())
-        return (cache.get(key) or cache.put(key, (func(job, *args, **kwargs),)))[0]
+        result: T = job.kept(func).fetch(key, lambda: func(job, *args, **kwargs))
+        return result
 
     return kept
-
-
-@kept_with_job
-def _function(job: Job, chunk: int) -> ChunkFunction:
-    return job.make_function(chunk)

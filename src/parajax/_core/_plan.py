@@ -69,6 +69,7 @@ class Schedule(NamedTuple):
     kernel: _compiler.Kernel | None = None
     threads: int = 1  # for the kernel, on each device
     takes_row_count: bool = False  # the program is told its number of rows, up to `capacity`
+    avoids_collectives: bool = False  # its kernel may take longer than a device waits for another
     stoppable: bool = False  # it may take long, so it watches a flag between chunks
     leaves_cores_idle: bool = False  # XLA could use cores that are not devices
 

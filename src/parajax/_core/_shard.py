@@ -1,7 +1,8 @@
 """The `shard_map` core: the programs that run a job on all of its devices at once."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from .._base._arrays import Array, deinterleave
 from .._jaxprs import _context
-from . import _chunks, _kernel_call
-from ._chunks import Chunks
+from . import _chunks
+from ._chunks import ChunkedJob, Chunks
 from ._devices import Layout
 from ._job import ArgumentSpec, Job, kept_with_job
+from ._native import KernelExecutor
 from ._plan import Schedule
+from ._shared import shared
 
 Function = Callable[..., list[Array]]
 
@@ -25,46 +28,35 @@ def has_control(schedule: Schedule) -> bool:
     return schedule.takes_row_count or schedule.stoppable
 
 
-def _device_function(job: Job, schedule: Schedule) -> Function:
-    layout, chunk, rows = schedule.layout, schedule.chunk, schedule.capacity
-    contiguous = layout.split or (layout.mesh is None and not schedule.takes_row_count)
-    end = rows // layout.devices if contiguous else rows
-    _chunks.trace_chunks(job, chunk, end)
-
-    def on_device(*operands: Array) -> list[Array]:
-        control: Array = operands[0] if has_control(schedule) else None
-        operands = operands[has_control(schedule) :]
-        device: Array = 0 if layout.mesh is None else lax.axis_index(layout.mesh.axis_names)
-        if contiguous:
-            chunks = Chunks(chunk, 0, chunk, end, end, end % chunk != 0, device * end, end == chunk)
-        else:
-            stride, capacity = layout.devices * chunk, schedule.rows_per_device
-            first = jnp.where(device < layout.devices, device * chunk, rows)
-            if schedule.takes_row_count:
-                count, offset = control[_chunks.ROWS], control[_chunks.OFFSET]
-                chunks = Chunks(chunk, first, stride, count, capacity, chunk > 1, offset)
-            else:
-                one = capacity == chunk and layout.devices == layout.mesh.size
-                padded = rows % (stride if one else chunk) != 0
-                chunks = Chunks(chunk, first, stride, rows, capacity, padded, 0, one)
-        chunks = chunks._replace(control=control if schedule.stoppable else None)
-        return _compute(job, schedule, chunks, operands)
-
-    return on_device
+def _chunked(job: Job, schedule: Schedule) -> ChunkedJob:
+    rows, layout = schedule.capacity, schedule.layout
+    return ChunkedJob.of(job, schedule.chunk, rows // layout.devices if layout.split else rows)
 
 
-def _compute(
-    job: Job, schedule: Schedule, chunks: Chunks, operands: Sequence[Array]
-) -> list[Array]:
+def _on_device(job: ChunkedJob, schedule: Schedule, *operands: Array) -> list[Array]:
     """A device's rows, and its part of each sum."""
-    on_xla, kernel = functools.partial(_chunks.run_chunks, job, chunks, operands), schedule.kernel
-    if kernel is None:
-        return on_xla()
-    if schedule.layout.mesh is None:
-        threads, rows = schedule.threads, schedule.capacity
-        outputs, failed = _kernel_call.on_all_rows(job, kernel, threads, rows, operands)
+    layout, chunk, rows = schedule.layout, schedule.chunk, schedule.capacity
+    control: Array = operands[0] if has_control(schedule) else None
+    operands = operands[has_control(schedule) :]
+    if has_all := layout.split or (layout.mesh is None and not schedule.takes_row_count):
+        end = rows // layout.devices
+        chunks = Chunks(chunk, 0, chunk, end, end, end % chunk != 0, end == chunk)
     else:
-        outputs, failed = _kernel_call.on_some_rows(job, kernel, chunks, operands)
+        device: Array = 0 if layout.mesh is None else lax.axis_index(layout.mesh.axis_names)
+        stride, capacity = layout.devices * chunk, schedule.rows_per_device
+        first = jnp.where(device < layout.devices, device * chunk, rows)
+        if schedule.takes_row_count:
+            chunks = Chunks(chunk, first, stride, control[_chunks.ROWS], capacity, chunk > 1)
+        else:
+            one = capacity == chunk and layout.devices == layout.mesh.size
+            padded = rows % (stride if one else chunk) != 0
+            chunks = Chunks(chunk, first, stride, rows, capacity, padded, one)
+    chunks = chunks._replace(control=control if schedule.stoppable else None)
+    on_xla = functools.partial(_chunks.run_chunks, job, chunks, operands)
+    if schedule.kernel is None:
+        return on_xla()
+    executor = KernelExecutor(job.inputs, job.outputs, schedule, chunks.capacity)
+    *outputs, failed = executor.write(operands, None if has_all else chunks)
     # XLA stands in where a kernel cannot be: for a row's error, `checkify` and `jax.export`.
     results: list[Array] = lax.cond(failed, lambda: on_xla(), lambda: outputs)
     return results
@@ -86,13 +78,20 @@ def top_level_program(job: Job, schedule: Schedule) -> jax.stages.Wrapped:
     It has no collective: on CPU, XLA ends the process when a device is late to one, and a device
     whose row raised an error never arrives.
     """
-    build = inline_program if schedule.layout.mesh is None else _unjoined_program
-    return build(job, schedule._replace(reason="", leaves_cores_idle=False))
+    return _shared_program(job, schedule._replace(reason="", leaves_cores_idle=False))
 
 
 @kept_with_job
-def _unjoined_program(job: Job, schedule: Schedule) -> jax.stages.Wrapped:
-    on_device, layout = _device_function(job, schedule), schedule.layout
+def _shared_program(job: Job, schedule: Schedule) -> jax.stages.Wrapped:
+    """Nothing differentiates it, so it serves all jobs whose chunks compute the same."""
+    chunked = _chunked(job, schedule)
+    build = _finished_program if schedule.layout.mesh is None else _unjoined_program
+    keys = (x.key for x in chunked.functions.values())
+    return shared(lambda: build(chunked, schedule), build, chunked[:-1], schedule, *keys)
+
+
+def _unjoined_program(job: ChunkedJob, schedule: Schedule) -> jax.stages.Wrapped:
+    on_device, layout = functools.partial(_on_device, job, schedule), schedule.layout
 
     def stackable(*operands: Array) -> list[Array]:
         pairs = zip(job.outputs, on_device(*operands), strict=True)
@@ -101,13 +100,17 @@ def _unjoined_program(job: Job, schedule: Schedule) -> jax.stages.Wrapped:
     specs = [PartitionSpec()] * has_control(schedule) + list(map(layout.partition_of, job.inputs))
     mapped = _map_devices(layout, stackable, specs, [layout.by_rows] * len(job.outputs))
     shardings = tuple(NamedSharding(layout.mesh, x) for x in specs)
-    return jax.jit(_named(job, mapped), in_shardings=shardings)
+    return _jit(job, schedule, mapped, in_shardings=shardings)
 
 
 @kept_with_job
 def inline_program(job: Job, schedule: Schedule) -> jax.stages.Wrapped:
     """The jitted program that gives finished results, as a caller's trace needs them."""
-    on_device, layout = _device_function(job, schedule), schedule.layout
+    return _finished_program(_chunked(job, schedule), schedule)
+
+
+def _finished_program(job: ChunkedJob, schedule: Schedule) -> jax.stages.Wrapped:
+    on_device, layout = functools.partial(_on_device, job, schedule), schedule.layout
 
     def finish(spec: ArgumentSpec, y: Array) -> Array:
         if layout.mesh is not None and not spec.mapped:
@@ -121,9 +124,9 @@ def inline_program(job: Job, schedule: Schedule) -> jax.stages.Wrapped:
         return list(map(finish, job.outputs, on_device(*operands)))
 
     if layout.mesh is None:
-        return jax.jit(_named(job, finished))
+        return _jit(job, schedule, finished)
     in_specs, out_specs = (list(map(layout.partition_of, x)) for x in (job.inputs, job.outputs))
-    return jax.jit(_named(job, _map_devices(layout, finished, in_specs, out_specs)))
+    return _jit(job, schedule, _map_devices(layout, finished, in_specs, out_specs))
 
 
 def lower(job: Job, schedule: Schedule) -> jax.stages.Lowered:
@@ -133,12 +136,12 @@ def lower(job: Job, schedule: Schedule) -> jax.stages.Lowered:
         return program.lower(*types)
 
 
-def _named(job: Job, func: Function) -> Function:
+def _jit(job: ChunkedJob, schedule: Schedule, func: Function, **options: Any) -> jax.stages.Wrapped:
     def renamed(*operands: Array) -> list[Array]:
         return func(*operands)
 
     renamed.__name__ = renamed.__qualname__ = job.name
-    return renamed
+    return jax.jit(renamed, **options)
 
 
 def with_type(value: Array, spec: ArgumentSpec) -> Array:

@@ -1,15 +1,19 @@
 """The state of JAX around a call: which traces, mesh and settings are active."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.extend.backend
 import numpy as np
 
+from .._base import _compat
 from .._base._arrays import Array
+from .._base._cache import RecentCache
 from .._base._compat import effect_kind, get_opaque_trace_state, without_trace_or_mesh
-from ._rolled import roll_callbacks
+from ._debug_callbacks import restored
 from ._unmesh import without_mesh
 from ._walk import Jaxpr
 
@@ -48,25 +52,31 @@ def in_manual_mesh() -> bool:
 
 
 def trace_apart(
-    func: Callable[..., object], types: Sequence[Array], *, keep_mesh: bool = False
+    func: Callable[..., Sequence[Array]],
+    types: Sequence[Array],
+    names: tuple[str, Sequence[str] | None] = ("a job", None),
+    *,
+    keep_mesh: bool = False,
 ) -> tuple[Jaxpr, list[Array]]:
     """Trace `func` outside any mesh. Returns a jaxpr, and the constants that it takes first.
 
     Equinox, and the solvers built on it, compare abstract values, which differ inside a mesh.
+    `names` are the function's and its arguments', for JAX's errors.
     """
     mesh = jax.sharding.get_abstract_mesh() if keep_mesh else _EMPTY_MESH
     with jax.sharding.use_abstract_mesh(mesh), _nested(True):
-        roll_callbacks(is_nested)
-        closed = jax.make_jaxpr(func)(*types)
-        jaxpr, consts = closed.jaxpr, list(closed.consts)
-        jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+        avals = [x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in types]
+        jaxpr, consts = _compat.trace_flat(func, avals, *names)
+        if jaxpr.constvars:
+            jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+        jaxpr = restored(jaxpr)
         if any(map(is_ref, consts)):
             jaxpr = _on_values(jaxpr, [*map(is_ref, consts), *[False] * len(types)])
         return jaxpr if keep_mesh else without_mesh(jaxpr), consts
 
 
 def is_ref(value: object) -> bool:
-    return isinstance(value, jax.Ref)
+    return type(value) is not _compat.array_class() and isinstance(value, jax.Ref)
 
 
 def _on_values(jaxpr: Jaxpr, refs: Sequence[bool]) -> Jaxpr:
@@ -87,11 +97,13 @@ def _on_values(jaxpr: Jaxpr, refs: Sequence[bool]) -> Jaxpr:
     return jax.make_jaxpr(run)(*avals).jaxpr
 
 
+def is_detached() -> bool:
+    """Whether this is at top level, with no ambient mesh."""
+    return at_top_level() and jax.sharding.get_abstract_mesh().empty
+
+
 def detached() -> contextlib.AbstractContextManager[None]:
-    """A context that is at top level, with no ambient mesh."""
-    if at_top_level() and jax.sharding.get_abstract_mesh().empty:
-        return contextlib.nullcontext()
-    return without_trace_or_mesh()
+    return contextlib.nullcontext() if is_detached() else without_trace_or_mesh()
 
 
 @jax.tree_util.register_static
@@ -102,7 +114,26 @@ class _Token:
 _new_token = jax.jit(lambda: _Token())
 
 
+class _Generation(RecentCache[object]):
+    """Counts how often JAX's caches have been cleared."""
+
+    number = 0
+
+    def cache_clear(self) -> None:
+        self.number += 1
+
+
+generation = _Generation()
+jax.extend.backend.register_backend_cache(generation, "parajax's traces")
+
+
+@functools.cache
+def settings_reader() -> Callable[[], Hashable]:
+    """A function whose value changes whenever `jax.jit` would trace again, as for 64-bit mode."""
+    return _compat.quick_settings() or (
+        lambda: _new_token() if at_top_level() else _new_token.eval_shape()
+    )
+
+
 def settings_key() -> Hashable:
-    """A value that changes whenever `jax.jit` would trace again: 64-bit mode, precision, mesh..."""
-    token: Hashable = _new_token() if at_top_level() else _new_token.eval_shape()
-    return token
+    return settings_reader()(), generation.number

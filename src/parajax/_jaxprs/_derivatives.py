@@ -1,7 +1,7 @@
 """Whether a function's own derivative rules can be applied chunk by chunk."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,9 +10,9 @@ from jax.extend.core import Var
 
 from .._base import _compat, _signals
 from .._base._arrays import Array
-from . import _context, _sizes, _walk
+from . import _context, _dependence, _sizes, _walk
 from ._independence import Analysis, Dependence, Mixed, Rows
-from ._walk import Equation
+from ._walk import Equation, Jaxpr
 
 
 class CustomRules(NamedTuple):
@@ -21,9 +21,22 @@ class CustomRules(NamedTuple):
     mixing: bool = False  # one is not shown to keep the rows apart
 
 
-def read_rules(analysis: Analysis) -> CustomRules:
+def has_rules(jaxpr: Jaxpr) -> bool:
+    return any(_compat.DERIVATIVE_RULES & eqn.params.keys() for eqn in _walk.all_equations(jaxpr))
+
+
+def rules_of_row(jaxpr: Jaxpr, mapped: Sequence[bool]) -> CustomRules:
+    return read_rules(
+        (eqn, [Rows() if x else None for x in operands], True)
+        for eqn, operands, _ in _dependence.labelled(jaxpr, mapped)
+        if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
+    )
+
+
+def read_rules(calls: Iterable[tuple[Equation, list[Dependence], bool]]) -> CustomRules:
+    """From each call with a rule, its operands' states, and whether it is under a `vmap`."""
     found = CustomRules()
-    for eqn, states, vmapped in analysis.custom.values():
+    for eqn, states, vmapped in calls:
         backward = eqn.primitive.name == "custom_vjp_call"
         trusted = not backward and _compat.is_from_a_library(_walk.inner_jaxprs(eqn)[0])
         if trusted or _compat.is_from_a_solver(eqn):

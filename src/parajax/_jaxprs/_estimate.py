@@ -1,12 +1,14 @@
 """What a traced function costs: its loops, its bytes and its work for each row."""
 
 import dataclasses
+import itertools
 import math
 import operator
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._base import _compat
-from . import _sizes, _walk
+from . import _dependence, _sizes, _walk
 from ._axes import LAPACK
 from ._sizes import Sizes
 from ._walk import Atom, Equation, Jaxpr, shape_of
@@ -91,10 +93,22 @@ def read_cost(jaxpr: Jaxpr, sizes: Sizes) -> Cost:
     )
 
 
-def has_costly_branches(row: Jaxpr) -> bool:
-    """Whether most of the work in the trace of one row is in branches that it may skip."""
+def of_row(jaxpr: Jaxpr, mapped: Sequence[bool]) -> Cost:
+    """From the trace of one row. What depends on no `mapped` input is done once for all rows."""
+    own = set(map(id, [*itertools.compress(jaxpr.invars, mapped), *jaxpr.outvars]))
+    for eqn, operands, results in _dependence.labelled(jaxpr, mapped):
+        own.update(map(id, itertools.compress([*eqn.invars, *eqn.outvars], [*operands, *results])))
+        if eqn.primitive.name == "while" and any(results):
+            own.update(map(id, itertools.compress(_state_of(eqn), [*results, *results])))
     meter = _Meter(_sizes.of_one_row())
-    return meter.measure(row, 1)[1] * 0.75 < meter.avoidable
+    has_costly_branches = meter.measure(jaxpr, 1)[1] * 0.75 < meter.avoidable
+    cost = read_cost(jaxpr, _sizes.of_one_row(own))
+    return dataclasses.replace(cost, branches=has_costly_branches)
+
+
+def _state_of(loop: Equation) -> list[Atom]:
+    count = len(loop.outvars)
+    return [x for inner in _walk.inner_jaxprs(loop) for x in inner.invars[-count:]]
 
 
 def _row_bytes(atom: Atom, sizes: Sizes) -> int:

@@ -1,89 +1,83 @@
 """Telling when two traces are the same program."""
 
-import hashlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import Literal
 
 from .._base._arrays import Array
-from .._base._compat import DERIVATIVE_RULES, open_jaxpr
-from .._base._describe import describe_static
-from .._base._leaves import static_key
+from .._base._cache import cached_weakly
+from .._base._compat import DERIVATIVE_RULES, equation_settings, open_jaxpr
+from .._base._leaves import is_key, static_key
+from ._freeze import LARGE_BYTES
 from ._walk import Atom, Equation, Jaxpr
 
 
-def fingerprint(jaxpr: Jaxpr, *, with_rules: bool) -> Hashable:
-    """A key that is equal only for jaxprs that compute the same.
+class Fingerprint:
+    """A key that is hashed once. `data_bytes` are those of the large arrays that it keeps alive."""
+
+    __slots__ = ("_hash", "data_bytes", "parts")
+
+    def __init__(self, *parts: Hashable, data_bytes: int = 0) -> None:
+        self.parts, self._hash = parts, hash(parts)
+        inner = (x.data_bytes for x in parts if type(x) is Fingerprint)
+        self.data_bytes: int = data_bytes + sum(inner)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Fingerprint and (self._hash, self.parts) == (other._hash, other.parts)
+
+
+def fingerprint(jaxpr: Jaxpr, consts: Sequence[Array] = ()) -> Fingerprint:
+    """A key that is equal only for jaxprs that compute the same. Their derivatives may differ.
 
     What cannot be compared by value is compared by identity, which at worst costs a compile.
-    Without `with_rules`, the jaxprs may still differ in their custom derivatives.
     """
     numbers: dict[Atom, int] = {}
 
     def atom(x: Atom) -> Hashable:
-        if isinstance(x, Literal):
-            return x.aval, np.asarray(x.val).tobytes()
-        return x.aval, numbers.setdefault(x, len(numbers))
-
-    def parameter(value: object) -> Hashable:
-        if (inner := open_jaxpr(value)) is not None:
-            consts = tuple(map(static_key, getattr(value, "consts", ())))
-            return fingerprint(inner, with_rules=with_rules), consts
-        return tuple(map(parameter, value)) if type(value) is tuple else static_key(value)
-
-    def equation(eqn: Equation) -> Hashable:
-        skipped = (
-            () if with_rules or not eqn.primitive.name.startswith("custom_") else DERIVATIVE_RULES
-        )
-        params = tuple((k, parameter(v)) for k, v in eqn.params.items() if k not in skipped)
-        return eqn.primitive, tuple(map(atom, (*eqn.invars, *eqn.outvars))), params
+        own = of_constant(x.val) if isinstance(x, Literal) else numbers.setdefault(x, len(numbers))
+        return x.aval, own
 
     inputs = tuple(map(atom, (*jaxpr.constvars, *jaxpr.invars)))
-    return inputs, tuple(map(equation, jaxpr.eqns)), tuple(map(atom, jaxpr.outvars))
+    steps = [
+        Fingerprint(tuple(map(atom, (*eqn.invars, *eqn.outvars))), *of_operation(eqn))
+        for eqn in jaxpr.eqns
+    ]
+    return Fingerprint(inputs, tuple(map(atom, jaxpr.outvars)), *map(of_constant, consts), *steps)
 
 
-def content_digest(constant: Array) -> Hashable:
-    if isinstance(constant, jax.core.Tracer | jax.Ref):
-        return id(constant)
-    return describe_static(constant if isinstance(constant, jax.Array) else np.asarray(constant))
+def of_operation(eqn: Equation) -> list[Hashable]:
+    """All of an equation but its operands."""
+    skipped = DERIVATIVE_RULES if eqn.primitive.name.startswith("custom_") else ("computation",)
+    named = ((name, _parameter(x)) for name, x in eqn.params.items() if name not in skipped)
+    return [eqn.primitive, equation_settings(eqn), *(part for pair in named for part in pair)]
 
 
-def digest(jaxpr: Jaxpr, consts: Sequence[Array]) -> str:
-    """Like `fingerprint`, but the same in every process. It cannot see into Python callbacks."""
-    text = "\n".join([*map(str, map(content_digest, consts)), *_lines(jaxpr)])
-    return hashlib.sha256(text.encode()).hexdigest()
+def _parameter(value: Any) -> Hashable:
+    if value is None or type(value) is int:
+        return value
+    if type(value) is tuple and all(type(x) is int for x in value):
+        return value
+    if isinstance(value, tuple):
+        return Fingerprint(type(value), *map(_parameter, value))
+    return static_key(value) if open_jaxpr(value) is None else _of_inner(value)
 
 
-def _lines(jaxpr: Jaxpr) -> Iterator[str]:
-    numbers: dict[Atom, int] = {}
+@cached_weakly
+def _of_inner(holder: Any) -> Fingerprint:
+    return fingerprint(open_jaxpr(holder), getattr(holder, "consts", ()))
 
-    def atom(x: Atom) -> Hashable:
-        return (
-            content_digest(x.val) if isinstance(x, Literal) else numbers.setdefault(x, len(numbers))
-        )
 
-    def atoms(items: Sequence[Atom]) -> str:
-        return " ".join(f"{x.aval.str_short()}:{atom(x)}" for x in items)
-
-    def parameter(value: object) -> Iterator[str]:
-        if (inner := open_jaxpr(value)) is not None:
-            yield digest(inner, getattr(value, "consts", ()))
-        elif isinstance(value, tuple | list):
-            yield "(" + ",".join(text for item in value for text in parameter(item)) + ")"
-        elif not callable(value):
-            yield describe_static(value)
-
-    yield atoms([*jaxpr.constvars, *jaxpr.invars])
-    for eqn in jaxpr.eqns:
-        yield f"{eqn.primitive.name} {atoms([*eqn.invars, *eqn.outvars])}"
-        for name, value in sorted(eqn.params.items()):
-            # Names and placements have no bearing on the values.
-            if (
-                name != "name"
-                and name not in DERIVATIVE_RULES
-                and not name.endswith(("sharding", "shardings", "mesh", "layouts"))
-            ):
-                yield from parameter(value)
-    yield atoms(jaxpr.outvars)
+def of_constant(x: Array) -> Hashable:
+    """Its content or, if it is large or has none yet, its identity."""
+    if isinstance(x, jax.core.Tracer | jax.Ref) or not getattr(x, "is_fully_addressable", True):
+        return static_key([x]) if isinstance(x, jax.Ref) else static_key(x)
+    if (size := getattr(x, "nbytes", 0)) >= LARGE_BYTES:
+        return Fingerprint(static_key(x), data_bytes=size)
+    data = np.asarray(jax.random.key_data(x) if is_key(getattr(x, "dtype", np.dtype(int))) else x)
+    return data.dtype, data.shape, data.tobytes()

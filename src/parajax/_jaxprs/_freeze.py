@@ -1,7 +1,7 @@
 """Copying the NumPy arrays that a trace closes over, which their owner may write to later."""
 
-import functools
 import operator
+import weakref
 from collections.abc import Sequence
 
 import jax
@@ -10,6 +10,7 @@ from jax.extend.core import Literal
 
 from .._base import _cpu, _threads
 from .._base._arrays import Array, aligned_empty, same_bits
+from .._base._cache import cached_weakly
 from .._base._compat import open_jaxpr, without_trace_or_mesh
 from . import _walk
 from ._walk import Atom, Equation, Jaxpr
@@ -28,24 +29,6 @@ def frozen(
     Inner jaxprs stay the same objects where they can, since JAX caches by their identity.
     """
 
-    @functools.cache
-    def rewrite(jaxpr: Jaxpr) -> Jaxpr:
-        return jaxpr.replace(eqns=list(map(equation, jaxpr.eqns)))
-
-    @functools.cache
-    def holds_arrays(holder: Jaxpr) -> bool:
-        eqns = open_jaxpr(holder).eqns
-        own = [x.val for eqn in eqns for x in eqn.invars if isinstance(x, Literal)]
-        inner = (x for eqn in eqns for x in _walk.holders(eqn))
-        own += getattr(holder, "consts", ())
-        return any(map(_can_change, own)) or any(map(holds_arrays, inner))
-
-    def equation(eqn: Equation) -> Equation:
-        if any(map(holds_arrays, _walk.holders(eqn))):
-            eqn = _walk.with_inner(eqn, rewrite, _copy)
-        invars = list(map(_atom, eqn.invars))
-        return eqn if all(map(operator.is_, invars, eqn.invars)) else eqn.replace(invars=invars)
-
     def constant(x: Array) -> Array:
         if not _can_change(x) or x.size * x.dtype.itemsize < LARGE_BYTES:
             return _copy(x)
@@ -54,7 +37,40 @@ def frozen(
         with without_trace_or_mesh():
             return jax.device_put(_copy(x))
 
-    return rewrite(jaxpr), list(map(constant, consts))
+    return _rewritten(jaxpr), list(map(constant, consts))
+
+
+def _rewritten(jaxpr: Jaxpr) -> Jaxpr:
+    def equation(eqn: Equation) -> Equation:
+        if any(map(_arrays_in, _walk.holders(eqn))):
+            eqn = _walk.with_holders(eqn, _frozen_inner)
+        invars = list(map(_atom, eqn.invars))
+        return eqn if all(map(operator.is_, invars, eqn.invars)) else eqn.replace(invars=invars)
+
+    eqns = list(map(equation, jaxpr.eqns))
+    return jaxpr if all(map(operator.is_, eqns, jaxpr.eqns)) else jaxpr.replace(eqns=eqns)
+
+
+@cached_weakly
+def _arrays_in(holder: Jaxpr) -> list[Array]:
+    """Those that can change, however deep."""
+    eqns = open_jaxpr(holder).eqns
+    own = [x.val for eqn in eqns for x in eqn.invars if isinstance(x, Literal)]
+    inner = (x for eqn in eqns for y in _walk.holders(eqn) for x in _arrays_in(y))
+    return [*filter(_can_change, [*own, *getattr(holder, "consts", ())]), *inner]
+
+
+_copies: "weakref.WeakKeyDictionary[Jaxpr, Jaxpr]" = weakref.WeakKeyDictionary()
+
+
+def _frozen_inner(holder: Jaxpr) -> Jaxpr:
+    """JAX keeps the traces of jitted functions, so each is copied again only if it has changed."""
+    if not (arrays := _arrays_in(holder)):
+        return holder
+    copy = _copies.get(holder)
+    if copy is None or not all(map(same_bits, map(np.asarray, arrays), _arrays_in(copy))):
+        copy = _copies[holder] = _walk.changed(holder, _rewritten, _copy)
+    return copy
 
 
 def _is_copy_of(copy: Array, x: Array) -> bool:

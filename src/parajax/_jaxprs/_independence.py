@@ -310,19 +310,9 @@ class Analysis:
             state = joined
 
     def _scan(self, eqn: Equation, inputs: list[Dependence], vmapped: bool) -> list[Dependence]:
-        (body,) = _walk.inner_jaxprs(eqn)
-
-        def unsliced(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
-            return sum(
-                len(shape_of(a)) == len(shape_of(b)) for a, b in zip(outer, inner, strict=True)
-            )
-
-        carried, given = unsliced(eqn.outvars, body.outvars), unsliced(eqn.invars, body.invars)
-        consts, state, sliced = (
-            inputs[: given - carried],
-            inputs[given - carried : given],
-            inputs[given:],
-        )
+        (body,), (count, carried) = _walk.inner_jaxprs(eqn), _walk.scan_counts(eqn)
+        given = count + carried
+        consts, state, sliced = inputs[:count], inputs[count:given], inputs[given:]
         mixed = Mixed("`scan`", eqn)
         if not self._sizes.runs_over_rows(eqn):
             state, results = self._settle(

@@ -3,7 +3,7 @@
 import enum
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -104,9 +104,9 @@ def guessed(rows: int) -> Sizes:
     return Sizes(lambda x: {i: n // rows for i, n in enumerate(shape_of(x)) if n and n % rows == 0})
 
 
-def of_one_row() -> Sizes:
-    """For the trace of a single row, all of whose values count as the row's."""
-    return Sizes(lambda _: {-1: 1})
+def of_one_row(own: Container[int] | None = None) -> Sizes:
+    """For the trace of a single row. The atoms with these ids are the row's, or else all."""
+    return Sizes(lambda key: {-1: 1} if own is None or id(key.atom) in own else {})
 
 
 def between(a: Shape, b: Shape, rows: tuple[int, int]) -> Factors:

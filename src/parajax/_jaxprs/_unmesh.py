@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax.extend.core import Literal, Var, primitives
 
+from .._base._cache import cached_weakly
 from . import _walk
 from ._walk import Atom, Equation, Jaxpr
 
@@ -19,12 +20,21 @@ _PLACEMENTS = ("sharding_constraint", "reshard")
 
 def without_mesh(jaxpr: Jaxpr) -> Jaxpr:
     """Return `jaxpr` with plain types. Call it where no mesh is active."""
-    equations = list(_walk.all_equations(jaxpr))
-    values = [*jaxpr.invars, *(var for eqn in equations for var in eqn.outvars)]
-    if not any(map(_has_mesh, values)) or any(e.primitive.name == "shard_map" for e in equations):
+    if not _mentions_a_mesh(jaxpr) or any(
+        eqn.primitive.name == "shard_map" for eqn in _walk.all_equations(jaxpr)
+    ):
         return jaxpr
     (plain,) = jax.make_jaxpr(lambda x: jax.lax.neg(x))(0).eqns
     return _rewrite(jaxpr, plain.ctx)
+
+
+def _mentions_a_mesh(jaxpr: Jaxpr) -> bool:
+    values = [*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars)]
+    inner = (x for eqn in jaxpr.eqns for x in _walk.inner_jaxprs(eqn))
+    return any(map(_has_mesh, values)) or any(map(_inner_mentions_a_mesh, inner))
+
+
+_inner_mentions_a_mesh = cached_weakly(_mentions_a_mesh)
 
 
 def _has_mesh(atom: Atom) -> bool:

@@ -10,7 +10,7 @@ from jax.extend.core import Literal
 from jax.interpreters import partial_eval
 
 from .._base._arrays import Shape
-from .._base._compat import ClosedJaxpr, effect_kind, open_jaxpr
+from .._base._compat import JAXPR_CLASSES, ClosedJaxpr, effect_kind, open_jaxpr
 
 # These classes differ between the supported versions of JAX.
 Jaxpr: TypeAlias = Any
@@ -18,13 +18,14 @@ Equation: TypeAlias = Any
 Atom: TypeAlias = Any  # a variable or a literal
 
 LOOPS = ("while", "scan")
+_SEQUENCES = (tuple, list)
 
 
 def holders(eqn: Equation) -> Iterator[Any]:
     """The parameters that are jaxprs, with or without constants."""
     for value in eqn.params.values():
-        for item in value if isinstance(value, tuple | list) else [value]:
-            if open_jaxpr(item) is not None:
+        for item in value if isinstance(value, _SEQUENCES) else (value,):
+            if isinstance(item, JAXPR_CLASSES):
                 yield item
 
 
@@ -43,17 +44,18 @@ def with_holders(eqn: Equation, change: Callable[[Any], Any]) -> Equation:
     return eqn.replace(params={name: parameter(value) for name, value in eqn.params.items()})
 
 
-def with_inner(
-    eqn: Equation, change: Callable[[Jaxpr], Jaxpr], constant: Callable[[Any], Any] = lambda x: x
-) -> Equation:
-    """`eqn` with each jaxpr that it holds changed, and each constant of such a jaxpr."""
+def with_inner(eqn: Equation, change: Callable[[Jaxpr], Jaxpr]) -> Equation:
+    """`eqn` with each jaxpr that it holds changed."""
+    return with_holders(eqn, lambda holder: changed(holder, change))
 
-    def holder(value: Any) -> Any:
-        if isinstance(value, ClosedJaxpr):
-            return ClosedJaxpr(change(value.jaxpr), list(map(constant, value.consts)))
-        return change(value)
 
-    return with_holders(eqn, holder)
+def changed(
+    holder: Any, change: Callable[[Jaxpr], Jaxpr], constant: Callable[[Any], Any] = lambda x: x
+) -> Any:
+    """A holder with its jaxpr changed, and each of its constants."""
+    if isinstance(holder, ClosedJaxpr):
+        return ClosedJaxpr(change(holder.jaxpr), list(map(constant, holder.consts)))
+    return change(holder)
 
 
 def all_equations(jaxpr: Jaxpr) -> Iterator[Equation]:
@@ -78,6 +80,8 @@ def pruned(jaxpr: Jaxpr, wanted: Sequence[bool]) -> Jaxpr:
 
     def quiet(eqn: Equation) -> Equation:
         kept = {x for x in eqn.effects if effect_kind(x) not in ("callback", "ordered")}
+        if kept != eqn.effects:
+            eqn = with_inner(eqn, lambda inner: pruned(inner, [True] * len(inner.outvars)))
         return eqn.replace(effects=kept)
 
     jaxpr = jaxpr.replace(eqns=list(map(quiet, jaxpr.eqns)))
@@ -99,13 +103,27 @@ def called_jaxpr(eqn: Equation) -> Jaxpr | None:
     return inner[0] if same else None
 
 
+def scan_counts(scan: Equation) -> tuple[int, int]:
+    """How many of its operands are constants, and how many are carried. The rest are sliced."""
+    (body,) = inner_jaxprs(scan)
+    given, carried = (
+        sum(len(shape_of(a)) == len(shape_of(b)) for a, b in zip(outer, inner, strict=True))
+        for outer, inner in ((scan.invars, body.invars), (scan.outvars, body.outvars))
+    )
+    return given - carried, carried
+
+
 def shape_of(atom: Atom) -> Shape:
     return tuple(getattr(atom.aval, "shape", ()))
 
 
 def quote(eqn: Equation) -> str:
+    return quote_source(eqn.source_info)
+
+
+def quote_source(source_info: Any) -> str:
     """The user's file and line, and what stands there."""
-    place = source_info_util.summarize(eqn.source_info)
+    place = source_info_util.summarize(source_info)
     match = re.match(r"(.+?):(\d+)(?::\d+)?(?: \(.*\))?$", place)
     if match is None:
         return place or "an unknown line"

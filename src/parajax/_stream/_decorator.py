@@ -9,8 +9,8 @@ from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar,
 from .._base._arrays import PyTree
 from .._base._checks import check_choice, check_count, check_folder, is_auto
 from .._base._progress import check_progress
+from .._call._dispatch import Dispatcher
 from .._call._options import InAxes, Options, check_options
-from .._call._traced import Dispatcher
 from .._call._wrapper import Wrapper
 from .._core._job import ChunkSize, Engine
 from .._jaxprs import _context
@@ -31,10 +31,10 @@ class Streamed(Wrapper, Generic[P, R]):
         if isinstance(func, Parallelized) and (recipe := Recipe.of(func)).options.one_row:
             # What `parajax.vmap` was given holds, unless `stream` is given something else.
             given = {k: v for k, v in vars(options).items() if v != getattr(Options(), k)}
-            self._calls = Dispatcher(recipe.func, dataclasses.replace(recipe.options, **given))
+            self._dispatcher = Dispatcher(recipe.func, dataclasses.replace(recipe.options, **given))
             self._own_bound = recipe.bound
         else:
-            self._calls, self._own_bound = Dispatcher(func, options), ()
+            self._dispatcher, self._own_bound = Dispatcher(func, options), ()
         self._run_options = run_options
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Run[R]:
@@ -43,8 +43,10 @@ class Streamed(Wrapper, Generic[P, R]):
                 "stream runs from Python, so it cannot be called under jit, grad, vmap or another "
                 "JAX transformation. Use parallelize there."
             )
-        call = self._calls.flatten(self._bound or self._own_bound, args, kwargs, lazy=True)
-        return Run(Evaluator(self._calls, call, self._run_options.block_size), self._run_options)
+        call = self._dispatcher.flatten(self._bound or self._own_bound, args, kwargs, lazy=True)
+        return Run(
+            Evaluator(self._dispatcher, call, self._run_options.block_size), self._run_options
+        )
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...

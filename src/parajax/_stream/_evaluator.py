@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Sequence
 
 import jax
@@ -13,16 +14,20 @@ from .._base._arrays import Array, HostArray, aligned
 from .._base._describe import describe_build
 from .._base._version import VERSION
 from .._call._arguments import Call
-from .._call._traced import Dispatcher
-from .._core import _devices, _host, _planner
-from .._core._devices import Device
+from .._call._dispatch import Dispatcher
+from .._core import _devices, _planner, _shard
+from .._core._devices import Destination, Device
 from .._core._job import Engine, Job, kept_with_job
+from .._core._native import KernelExecutor
 from .._core._plan import Schedule
-from .._jaxprs._fingerprint import digest
+from .._core._xla import XlaExecutor
+from ._digest import digest
 from ._inputs import open_inputs
 
 # How a setting on XLA goes on after the build.
 CHUNKS_OF = ", chunks of "
+# A CPU device runs this many calls at once, so that many threads can share one executable.
+_CALLS_PER_DEVICE = 32
 
 
 class FailingRowError(ValueError):
@@ -32,33 +37,26 @@ class FailingRowError(ValueError):
 class Evaluator:
     """Neither the size of a block nor the search for a failing row costs a compile."""
 
-    def __init__(self, calls: Dispatcher, call: Call, block_size: int | None) -> None:
-        resources = _devices.resources(calls.options.max_devices, local=True)
+    def __init__(self, dispatcher: Dispatcher, call: Call, block_size: int | None) -> None:
+        resources = _devices.resources(dispatcher.options.max_devices, local=True)
         self.inputs, self.call = open_inputs(call)
-        self.specialization, task = calls.get(self.call, resources)
+        self.specialization, task = dispatcher.specialize(self.call, resources)
         self.specialization.warn_of_mixing(streamed=True)
-        if self.specialization.unmapped_need_all_rows:
+        if self.specialization.front.unmapped_need_all_rows:
             raise ValueError(
                 "an output with None in out_axes depends on the rows, which stream sees a block at "
                 'a time. Use out_axes="sum" or "mean", or parallelize.'
             )
-        self.rows, self.job, self.outputs = (
-            task.rows,
-            self.specialization.rows_job,
-            self.specialization.outputs,
-        )
+        self.rows, self.job = task.rows, self.specialization.streamed_job
+        self.outputs = self.specialization.outputs
         self._task, self._platform = task._replace(job=self.job), _devices.default_device().platform
         self.devices = jax.local_devices(backend=self._platform)[: task.most_devices]
         self.build = describe_build(self.devices[0])
         self._x64: bool = jax.config.values["jax_enable_x64"]  # settings belong to a thread
         self.forbidden: list[np.ufunc] = []  # tests for values that end the run
-        self._placed: dict[Device, list[Array]] = {}
-        captured = (
-            jax.random.key_data(x) if _leaves.is_key(x.dtype) else x
-            for x in self.specialization.captured()
-        )
+        self._first_calls = {device: threading.Lock() for device in self.devices}
         self._shared = [aligned(x.value) for x in self.inputs if x.axis is None]
-        self._shared += map(_processes.to_host, captured)
+        self._shared += map(_processes.to_host, self.specialization.front.captured())
         self.most_rows = max(min(self.rows, block_size or self.rows), 1)
         self._follow(_planner.streamed(self._task, self._platform, self.most_rows))
         if self._schedule.leaves_cores_idle:
@@ -82,7 +80,11 @@ class Evaluator:
         self.threads = self._task.threads if schedule.kernel else len(self.devices)
         if schedule.kernel is not None:  # XLA raises the error of a single row
             schedule = _planner.streamed_on_xla(self._task, self._platform, 1, 1)
-        self._program = _host.piece_program(self.job, schedule)
+        _shard.top_level_program(
+            self.job, schedule
+        )  # is traced now, while the function is as it was
+        self._placed: dict[Device, list[Array]] = {}
+        self._on_xla = functools.partial(XlaExecutor, self.job, schedule)
 
     @property
     def setting(self) -> str:
@@ -93,15 +95,7 @@ class Evaluator:
 
     @functools.cached_property
     def program_digest(self) -> str:
-        traces = self.specialization.traces
-        shared = dict(
-            zip(
-                map(id, traces.captured),
-                self._shared[len(self._shared) - len(traces.captured) :],
-                strict=True,
-            )
-        )
-        return digest(traces.first.jaxpr, [shared.get(id(x), x) for x in traces.first.consts])
+        return digest(self.specialization.batch_trace())
 
     @functools.cached_property
     def unmapped_outputs(self) -> list[HostArray]:
@@ -126,27 +120,40 @@ class Evaluator:
         sources = iter(shared), iter(pieces)
         return [next(sources[spec.mapped]) for spec in self.job.inputs]
 
-    def compute(
-        self, thread: int, pieces: Sequence[HostArray], start: int, count: int
-    ) -> list[HostArray]:
+    def compute(self, thread: int, pieces: Sequence[HostArray], count: int) -> list[HostArray]:
         """Each output's value for each of the `count` rows of `pieces`, which `read` gave."""
         outputs = None
         if self._schedule.kernel is not None:
             operands = self._operands(self._shared, pieces)
-            outputs = _host.run_kernel(self.job, self._schedule, operands, count)
+            job = self.job
+            outputs = KernelExecutor(job.inputs, job.outputs, self._schedule, count).run(operands)
             if outputs is None and count > 1:
                 raise FailingRowError
         if outputs is None:
-            device = _host.device_for(thread, self.devices)
-            if device not in self._placed:
-                with jax.enable_x64(self._x64):
-                    self._placed[device] = jax.device_put(self._shared, device)
-            operands = self._operands(self._placed[device], pieces)
-            outputs = self._program.compute(device, operands, count, start)
+            device = self._device_for(thread)
+            with jax.enable_x64(self._x64):
+                outputs = self._compute_on_xla(device, pieces, count)
         for test in self.forbidden:
             if any(jnp.issubdtype(y.dtype, jnp.inexact) and test(y).any() for y in outputs):
                 raise FloatingPointError(f"invalid value ({test.__name__[2:]}) in the result")
         return outputs
+
+    def _compute_on_xla(
+        self, device: Device, pieces: Sequence[HostArray], count: int
+    ) -> list[HostArray]:
+        destination = Destination(device, committed=True)
+        with self._first_calls[device]:
+            if device not in self._placed:
+                shared = jax.device_put(self._shared, device)
+                # JAX makes other threads wait until a first call has ended, so that has no rows.
+                self._on_xla(0, destination)(self._operands(shared, pieces))
+                self._placed[device] = shared
+        operands = self._operands(self._placed[device], pieces)
+        return list(map(np.asarray, self._on_xla(count, destination)(operands)))
+
+    def _device_for(self, thread: int) -> Device:
+        place = thread // _CALLS_PER_DEVICE if self._platform == "cpu" else thread
+        return self.devices[place % len(self.devices)]
 
 
 @kept_with_job

@@ -34,7 +34,7 @@ def describe_job(evaluator: Evaluator, rows: int) -> tuple[Manifest, Manifest]:
     return {
         **entire,
         "result": _structure.describe(
-            evaluator.specialization.traces.first.result, evaluator.outputs
+            evaluator.specialization.front.first.result, evaluator.outputs
         ),
     }, beginning
 

@@ -35,7 +35,7 @@ def check(evaluator: Evaluator, rows: Sequence[Row]) -> None:
     count = min(len(changed), _MOST_ROWS, Reference.most_rows(evaluator.job))
     picked = [changed[i * len(changed) // count] for i in range(count)]
     numbers = [x.number for x in picked]
-    reference = Reference(evaluator.job, evaluator.inputs_of(numbers), numbers)
+    reference = Reference(evaluator.job, evaluator.inputs_of(numbers), count)
     # On another build, a row on an edge may jump by luck. A fault shows in many more.
     same_build = all(x.setting.startswith(evaluator.build) for x in rows)
     share = 0.25 * (1 if same_build else len(rows) / len(changed))

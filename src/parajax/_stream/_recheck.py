@@ -103,7 +103,7 @@ class Recheck:
         if (
             build == evaluator.build
             and chunk.isdecimal()
-            and evaluator.job.only_chunk is None
+            and evaluator.job.division.only_chunk is None
             and block.setting != evaluator.setting
         ):
             evaluator = copy.copy(evaluator)
@@ -114,7 +114,7 @@ class Recheck:
         pieces = evaluator.read(start, stop)
         self.rows += stop - start
         try:
-            return evaluator.compute(0, pieces, start, stop - start)
+            return evaluator.compute(0, pieces, stop - start)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             raise DifferenceError(
                 f"the function now fails from row {start} on: {summarize(error)}"

@@ -156,7 +156,7 @@ class Folder:
         elif engine == "xla":
             free = (
                 job.chunk_size == "auto"
-                and job.only_chunk is None
+                and job.division.only_chunk is None
                 and manifest["build"] == evaluator.build
             )
             suits = manifest["chunk_size"] <= min(4 * evaluator.xla_chunk, evaluator.most_rows)

@@ -64,7 +64,7 @@ class Worker:
         self, thread: int, pieces: Sequence[HostArray], start: int, count: int
     ) -> list[HostArray] | Exception:
         try:
-            outputs = self._evaluator.compute(thread, pieces, start, count)
+            outputs = self._evaluator.compute(thread, pieces, count)
         except (jax.errors.JaxRuntimeError, FloatingPointError, ValueError) as error:
             # A program that has run before reports a callback's error as a `ValueError`.
             if _OUT_OF_MEMORY.search(str(error)):  # which is no fault of the row's

@@ -82,7 +82,7 @@ class Plain:
         self, values: Values, structure: CallStructure, statics: list[object]
     ) -> jax.stages.Wrapped:
         def candidate(*operands: Array) -> PyTree:
-            args, kwargs = structure.rebuild(operands, statics, None)
+            args, kwargs = structure.rebuild(operands, statics)
             return self.func(*args, **kwargs, **values)
 
         return jax.jit(candidate)
@@ -135,15 +135,16 @@ class Parallel:
             others, {"engine": "xla"} if forced else engine, arguments, bound
         )
         job, devices = task.job, context.layout.devices
-        free = self.options.chunk_size == "auto" and task.rows > 0 and not job.whole and not forced
+        free = (
+            self.options.chunk_size == "auto"
+            and task.rows > 0
+            and not job.division.whole
+            and not forced
+        )
         chunks: list[object] = [self.options.chunk_size]
         if free:
-            chunks = [
-                auto := exact_chunk(
-                    job, task.rows, context.layout, without_compiling=True
-                ).chunk_size
-            ]
-            if job.only_chunk is None:
+            chunks = [auto := exact_chunk(job, task.rows, context.layout, agreed=False).chunk_size]
+            if job.division.only_chunk is None:
                 chunks += worth_trying(job.cost, ceil_div(task.rows, devices), auto)
         threads = context.threads if forced or plan.engine in COMPILED else 1
         counts: list[object] = [most := self.options.max_devices or max(devices, threads)]

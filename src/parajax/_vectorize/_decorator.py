@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar, overload
 
 import jax
@@ -11,18 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._base._arrays import Array, PyTree, Shape
-from .._base._cache import RecentCache
 from .._base._checks import check_choice, check_count, is_integer
 from .._base._compat import jax_vmap
 from .._base._leaves import is_data
-from .._call._arguments import Call, Flattener, Parameters
+from .._call._arguments import Flattener, Parameters
+from .._call._flat import name_of
 from .._call._options import Options
 from .._call._results import Result, take_apart
 from .._call._wrapper import Wrapper
 from .._core._job import ENGINES, Engine
-from .._jaxprs import _context
-from ._closed import OpenError, check_plain, snapshot
-from ._grid import Row, RowType, map_grid, trace_row
+from ._grid import RowType, map_grid, trace_row
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -150,8 +148,6 @@ class Vectorized(Wrapper, Generic[P, R]):
         self._parameters = Parameters(func)
         self._ranks = _ranks_by_parameter(ndim, self._parameters)
         self._flattener = Flattener(func, Options(in_axes=None), lenient=True)
-        # Only the last one, since a trace keeps the arrays that it closes over alive.
-        self._traces: RecentCache[tuple[Row, list[Result]]] = RecentCache(1)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self._bind(instance)
@@ -188,34 +184,19 @@ class Vectorized(Wrapper, Generic[P, R]):
         def apply(rows: Sequence[Array]) -> R:
             own = dict(zip(ranks, rows, strict=True))
             args, kwargs = call.structure.rebuild(
-                [own.get(i, x) for i, x in enumerate(fixed)], statics, None
+                [own.get(i, x) for i, x in enumerate(fixed)], statics
             )
             return self._func(*args, **kwargs)
 
         if not ranks:
             return apply([])
         _check_names([leaves[call.structure.operands[i].place] for i in ranks], shapes)
-        operands, key = [fixed[i] for i in ranks], self._key(call, ranks, leaves)
-        result: R = self._map(apply, key, operands, list(ranks.values()), _grid(shapes))
+        result: R = self._map(apply, [fixed[i] for i in ranks], [*ranks.values()], _grid(shapes))
         return result
-
-    def _key(self, call: Call, ranks: Mapping[int, int], leaves: list[object]) -> Hashable | None:
-        """All that the trace depends on besides the types of a row, if that can be told."""
-        if jax.config.jax_disable_jit or not _context.at_top_level():
-            return None
-        shared = (leaves[x.place] for i, x in enumerate(call.structure.operands) if i not in ranks)
-        statics = (x.value if isinstance(x, _Untouched) else x for x in call.statics)
-        try:
-            seen = snapshot((self._func, *shared, *statics))
-            check_plain(call.structure.tree)
-        except OpenError:
-            return None
-        return call.structure, tuple(ranks), seen, _context.settings_key()
 
     def _map(
         self,
         apply: Callable[[Sequence[Array]], PyTree],
-        key: Hashable | None,
         operands: list[Array],
         ranks: list[int],
         grid: Shape,
@@ -224,19 +205,16 @@ class Vectorized(Wrapper, Generic[P, R]):
             (x.shape[x.ndim - rank :], x.dtype, jax.typeof(x).weak_type)
             for x, rank in zip(operands, ranks, strict=True)
         ]
+        results: list[Result] = []
 
-        def trace() -> tuple[Row, list[Result]]:
-            results = []
+        def row(*rows: Array) -> list[Array]:
+            arrays, result = take_apart(apply(rows), 0, all_numbers=True)
+            results.append(result)
+            return arrays
 
-            def row(*rows: Array) -> list[Array]:
-                arrays, result = take_apart(apply(rows), 0, all_numbers=True)
-                results.append(result)
-                return arrays
-
-            return trace_row(row, types), results
-
-        row, results = trace() if key is None else self._traces.fetch((key, *types), trace)
-        arrays = map_grid(row, operands, ranks, grid, *self._limits)
+        arrays = map_grid(
+            name_of(self._func), trace_row(row, types), operands, ranks, grid, *self._limits
+        )
         if "jax.experimental.sparse" not in sys.modules:
             return results[0].fill(arrays)
         # A sparse array has its shape in a static field, which only `vmap` knows how to extend.

@@ -4,65 +4,54 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._base._arrays import Array, DType, Shape
-from .._base._cache import RecentCache
 from .._base._compat import jax_vmap
-from .._call._options import Options
+from .._call._options import OneRow, Options
 from .._core import _devices
 from .._core._job import ChunkSize, Engine
 from .._jaxprs import _context, _sizes, _walk
-from .._jaxprs._fingerprint import fingerprint
+from .._jaxprs._derivatives import has_rules
+from .._jaxprs._fingerprint import Fingerprint, fingerprint
+from .._jaxprs._freeze import frozen
 from .._parallelize import Parallelized
 
 RowType = tuple[Shape, DType, bool]  # and whether it is weak
 
 _MOST_SLAB_BYTES = 8 << 20
-_identities: RecentCache[object] = RecentCache()  # a cheap stand-in for each fingerprint
 
 
 @dataclasses.dataclass(frozen=True)
-class _Slabs:
-    """A batched function whose rows are slabs: the grid's `inner` axes at a point of `outer`."""
+class _Slab:
+    """A function of one slab: the grid's `inner` axes at one point of its `outer` axes."""
 
     row: Callable[..., list[Array]] = dataclasses.field(compare=False)
-    identity: Hashable  # of `row`
+    identity: Fingerprint | None  # of `row`
     outer: Shape
     inner: Shape
     leading: tuple[Shape, ...]  # each operand's grid axes, with 1 where it is broadcast
-    one_at_a_time: bool
 
     def __call__(
-        self, consts: Array, index: Array, mapped: list[Array], shared: list[Array]
+        self, consts: Array, shared: list[Array], index: Array, mapped: list[Array]
     ) -> list[Array]:
         """Each operand is in `mapped` if it fills the outer axes, and otherwise in `shared`."""
-        depth = len(self.outer)
         func = functools.partial(self.row, *consts)
-        for axis, size in reversed(list(enumerate(self.inner, depth))):
+        for axis, size in reversed(list(enumerate(self.inner, len(self.outer)))):
             in_axes = [None if shape[axis] == 1 else 0 for shape in self.leading]
             func = jax_vmap(func, in_axes, axis_size=size)
 
-        def slab(index: Array, mapped: list[Array]) -> list[Array]:
-            point = [
-                index // math.prod(self.outer[axis + 1 :]) % size
-                for axis, size in enumerate(self.outer)
-            ]
-            operands = []
-            for own, full, shape in zip(mapped, shared, self.leading, strict=True):
-                at = tuple(i for i, size in zip(point, shape, strict=False) if size != 1)
-                operands.append(full[at] if own is None else own)
-            return func(*operands)
+        def pick(full: Array, shape: Shape) -> Array:
+            axes = (axis for axis, size in enumerate(shape[: len(self.outer)]) if size != 1)
+            return full[tuple(index // math.prod(self.outer[i + 1 :]) % shape[i] for i in axes)]
 
-        if not self.one_at_a_time:
-            return jax_vmap(slab)(index, mapped)
-        # With no `vmap`, a `cond` takes one branch, and any callback works.
-        rows: list[Array] = jax.lax.map(lambda row: slab(*row), (index, mapped))
-        return rows
+        operands = zip(mapped, shared, self.leading, strict=True)
+        return func(*(pick(full, shape) if own is None else own for own, full, shape in operands))
 
 
 class Row(NamedTuple):
@@ -70,21 +59,22 @@ class Row(NamedTuple):
 
     func: Callable[..., list[Array]]
     consts: list[Array]
-    identity: Hashable
+    identity: Fingerprint | None  # if it may stand in for an equal one
     jaxpr: _walk.Jaxpr | None
 
 
 def trace_row(func: Callable[..., list[Array]], types: Sequence[RowType]) -> Row:
     if jax.config.jax_disable_jit or _context.in_manual_mesh():
-        return Row(func, [], func, None)
+        return Row(func, [], None, None)
     jaxpr, consts = _trace(func, types)
-    consts = [x[...] if _context.is_ref(x) else x for x in consts]
-    top_level = _context.at_top_level()  # where no derivative can be taken
-    identity = _identities.fetch((top_level, fingerprint(jaxpr, with_rules=not top_level)), object)
+    jaxpr, consts = frozen(jaxpr, (), ())[0], [x[...] if _context.is_ref(x) else x for x in consts]
+    # Equal programs can have other derivatives, but at top level none is taken.
+    identity = fingerprint(jaxpr) if _context.at_top_level() or not has_rules(jaxpr) else None
     return Row(functools.partial(jax.core.eval_jaxpr, jaxpr, ()), consts, identity, jaxpr)
 
 
 def map_grid(
+    name: str,
     row: Row,
     operands: Sequence[Array],
     ranks: Sequence[int],
@@ -117,9 +107,13 @@ def map_grid(
         if batch_size < devices:
             max_devices = devices = batch_size
         chunk_size = batch_size // devices
-    slabs = _Slabs(row.func, row.identity, outer, grid[depth:], leading, batch_size is None)
-    outputs = _core(max_devices, chunk_size, engine)(
-        slabs, row.consts, np.arange(math.prod(outer), dtype=np.int32), mapped, shared
+    index = None
+    if any(x is not None for x in shared):
+        index = (np if _context.at_top_level() else jnp).arange(math.prod(outer), dtype=np.int32)
+    make = _parallelized if row.identity is None else _kept_parallelized
+    slab = _Slab(row.func, row.identity, outer, grid[depth:], leading)
+    outputs = make(name, max_devices, chunk_size, engine, batch_size is None)(
+        slab, row.consts, shared, index, mapped
     )
     return [_reshaped(y, (*outer, *y.shape[1:])) for y in outputs]
 
@@ -128,17 +122,26 @@ def _reshaped(x: Array, shape: Shape) -> Array:
     return x if x.shape == shape else x.reshape(shape)
 
 
-@functools.lru_cache(maxsize=64)
-def _core(
-    max_devices: int | None, chunk_size: ChunkSize, engine: Engine
+def _parallelized(
+    name: str, max_devices: int | None, chunk_size: ChunkSize, engine: Engine, one_at_a_time: bool
 ) -> Parallelized[..., list[Array]]:
-    def vectorized(slabs: _Slabs, *operands: Array) -> list[Array]:
-        return slabs(*operands)
+    def vectorized(slab: _Slab, consts: Array, shared: Array, *own: Array) -> list[Array]:
+        # With no `vmap`, a `cond` takes one branch, and any callback works.
+        func = functools.partial(slab, consts, shared)
+        return jax.lax.map(lambda x: func(*x), own) if one_at_a_time else func(*own)
 
-    in_axes = (None, None, 0, 0, None)
-    return Parallelized(
-        vectorized, Options(max_devices, in_axes=in_axes, chunk_size=chunk_size, engine=engine)
+    vectorized.__name__ = name
+    options = Options(
+        max_devices,
+        in_axes=(None, None, None, 0, 0),
+        chunk_size=chunk_size,
+        engine=engine,
+        one_row=None if one_at_a_time else OneRow(None, None),
     )
+    return Parallelized(vectorized, options)
+
+
+_kept_parallelized = functools.lru_cache(maxsize=64)(_parallelized)
 
 
 def _trace(

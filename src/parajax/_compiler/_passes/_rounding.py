@@ -38,7 +38,9 @@ def use_constants(graph: Region) -> Region:
         if (data := _numbers(op, known)) is not None:
             known[op.outputs[0]] = data
         last = known.get(op.inputs[-1]) if op.name in ("divide", "power") else None
-        if last is None or last.dtype.kind != "f" or data is not None:
+        if op.name == "barrier" and data is not None:
+            yield op.but(name="reshape", attributes={})
+        elif last is None or last.dtype.kind != "f" or data is not None:
             yield op.within(
                 lambda region: region.with_ops(y for x in region.ops for y in rewritten(x))
             )
@@ -62,6 +64,8 @@ def _numbers(op: Op, known: dict[Value, Data]) -> Data | None:
     if op.name == "constant":
         data: Data = op["value"].ravel()
         return data[:1] if (data == data[:1]).all() else data
+    if op.name == "barrier" and "constant" in op.attributes:  # its numbers come with each call
+        return np.full(min(op.outputs[0].size, 2), np.nan, op.types[0].dtype)
     if not op.inputs or not all(x in known for x in op.inputs):
         return None
     inputs, dtype = [known[x] for x in op.inputs], op.types[0].dtype if op.types else None
@@ -86,7 +90,7 @@ def _numbers(op: Op, known: dict[Value, Data]) -> Data | None:
 
 def _has_reciprocal(data: Data) -> bool:
     tiny = np.finfo(data.dtype).tiny
-    return bool(((2 * tiny < abs(data)) & (abs(data) < 0.5 / tiny)).all())
+    return not ((abs(data) <= 2 * tiny) | (0.5 / tiny <= abs(data))).any()
 
 
 def _as_product(op: Op) -> Iterator[Op]:

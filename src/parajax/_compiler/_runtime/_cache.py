@@ -3,7 +3,6 @@
 It is kept as bytes: in memory, and in the folder of JAX's compilation cache if there is one.
 """
 
-import collections
 import hashlib
 import itertools
 import json
@@ -11,13 +10,14 @@ import threading
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.extend.backend
 import jaxlib.version
 
 from ..._base import _version
+from ..._base._cache import RecentCache
 from .._ir import _dump
 from .._llvm import _target
 from . import _disk
@@ -39,44 +39,7 @@ def _digest_of_source() -> str:
 _SOURCE = _digest_of_source()  # now, since the files may be edited while this process runs
 
 
-class _Recent:
-    """The entries that were used last. `jax.clear_caches` drops them."""
-
-    def __init__(self) -> None:
-        self._entries: collections.OrderedDict[str, bytes] = collections.OrderedDict()
-        self._bytes, self._lock = 0, threading.Lock()
-
-    def get(self, key: str) -> bytes | None:
-        with self._lock:
-            if key in self._entries:
-                self._entries.move_to_end(key)
-            return self._entries.get(key)
-
-    def put(self, key: str, content: bytes) -> None:
-        with self._lock:
-            self._bytes += len(content) - len(self._entries.pop(key, b""))
-            self._entries[key] = content
-            while self._bytes > _MOST_BYTES:
-                self._bytes -= len(self._entries.popitem(last=False)[1])
-
-    def cache_clear(self) -> None:
-        with self._lock:
-            self._entries.clear()
-            self._bytes = 0
-
-    def cache_keys(self) -> list[str]:
-        return list(self._entries)
-
-    def cache_info(self) -> "_Usage":
-        return _Usage(len(self._entries), self._bytes)
-
-
-class _Usage(NamedTuple):
-    currsize: int
-    bytes: int
-
-
-recent = _Recent()
+recent: RecentCache[bytes] = RecentCache(_MOST_BYTES)
 jax.extend.backend.register_backend_cache(recent, "parajax's machine code")
 
 
@@ -110,7 +73,7 @@ class Memo:
         if (content := recent.get(key)) is None:
             if (content := _disk.load(key)) is None:
                 return None
-            recent.put(key, content)
+            recent.put(key, content, len(content))
         sizes, _, rest = zlib.decompress(content).partition(b"\n")
         ends = json.loads(sizes)
         return [rest[start:end] for start, end in zip([0, *ends], ends, strict=False)]
@@ -118,5 +81,5 @@ class Memo:
     def save(self, name: str, parts: Sequence[bytes]) -> None:
         ends = json.dumps(list(itertools.accumulate(map(len, parts))))
         content = zlib.compress(b"".join([ends.encode(), b"\n", *parts]), 1)
-        recent.put(key := f"{self._key}-{name}", content)
+        recent.put(key := f"{self._key}-{name}", content, len(content))
         _disk.save(key, content)

@@ -19,7 +19,7 @@ from ._plan import Schedule
 _WORTH_THREADS_BYTES = 1 << 23
 
 
-class Executor:
+class XlaExecutor:
     """Runs a schedule on `rows` rows. `program` is its code, if that is compiled already."""
 
     def __init__(
@@ -32,19 +32,24 @@ class Executor:
     ) -> None:
         self._job, self._schedule, self._rows, self._destination = job, schedule, rows, destination
         self._jitted = _shard.top_level_program(job, schedule)
-        self._program = program
+        self._program, self._is_on_cpu = program, schedule.layout.platform == "cpu"
         self._control: Array = _chunks.make_control(rows)
-        if schedule.layout.mesh is None and schedule.takes_row_count and not destination.committed:
-            self._control = destination.put(
-                ArgumentSpec((4,), np.int32, False, False), self._control
-            )
+        if schedule.layout.mesh is None and schedule.takes_row_count:
+            spec = ArgumentSpec(self._control.shape, np.int32, False, False)
+            self._control = destination.put(spec, self._control)
 
-    @property
-    def is_bare(self) -> bool:
-        """Whether `compute` is all that a call needs, given no ambient mesh or committed input."""
-        return self._schedule.layout.mesh is None and not _shard.has_control(self._schedule)
+    def needs_no_placing(self, operands: Sequence[Array]) -> bool:
+        """Whether `compute` is all that a call needs, for operands that lie as these do."""
+        is_alone = self._schedule.layout.mesh is None and not _shard.has_control(self._schedule)
+        is_alone = is_alone and not self._destination.committed and _context.is_detached()
+        pairs = zip(self._job.inputs, operands, strict=True)
+        return is_alone and all(
+            x.dtype == spec.dtype and _devices.committed_sharding(x) is None for spec, x in pairs
+        )
 
     def __call__(self, operands: Sequence[Array]) -> list[Array]:
+        if self.needs_no_placing(operands):
+            return self.compute(operands)
         layout = self._schedule.layout
         with _context.detached():
             arguments = self._arguments(operands)
@@ -77,13 +82,11 @@ class Executor:
         return arguments
 
     def compute(self, arguments: Sequence[Array]) -> list[Array]:
-        return self._wait((self._program or self._jitted)(*arguments))
-
-    def _wait(self, outputs: list[Array]) -> list[Array]:
-        if self._schedule.layout.platform == "cpu":
-            # A long queue of calls that wait for each other can deadlock the CPU runtime.
-            for output in outputs:
-                output.block_until_ready()
+        """The program's own results."""
+        outputs: list[Array] = (self._program or self._jitted)(*arguments)
+        # A long queue of calls that wait for each other can deadlock the CPU runtime.
+        for output in outputs if self._is_on_cpu else ():
+            output.block_until_ready()
         return outputs
 
     def _run_stoppably(self, arguments: Sequence[Array]) -> list[Array]:
@@ -104,7 +107,7 @@ class Executor:
         outputs = _threads.interruptibly(start, cancel)
         try:
             # This takes the GIL now and then, which in another thread would abort an ending script.
-            return self._wait(outputs)
+            return list(jax.block_until_ready(outputs))
         except BaseException:
             cancel()
             raise

@@ -12,7 +12,7 @@ import pytest
 from helpers import assert_same, rows
 
 import parajax
-from parajax._call._traced import Dispatcher
+from parajax._call._dispatch import Dispatcher
 
 X = rows(8)
 
@@ -23,7 +23,7 @@ def scaled(x, factor):
 
 def like_jax(ours, theirs, *args):
     expected = theirs(*args)
-    for _ in range(2):
+    for _ in range(3):
         actual = ours(*args)
         assert_same(actual, expected)
         for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
@@ -64,41 +64,43 @@ def test_whatever_differs_between_calls_counts(engine):
         (lambda x: jax.random.key(x), (0, 0), [jnp.arange(8)]),
         (lambda x: x + X, (0, 0), [X]),
         (jnp.sin, (0, 0), [rows(1000)]),
+        (jnp.sin, (0, 0), [np.arange(1001.0)]),
+        (lambda x, y: x["a"] * y, ((0, None), 0), [{"a": np.arange(8.0)}, 2.5]),
     ],
 )
-def test_a_second_call_looks_nothing_up(func, axes, args):
+def test_a_repeated_call_looks_nothing_up(func, axes, args):
     ours, expected = parajax.vmap(func, *axes), jax.vmap(func, *axes)(*args)
-    ours(*args)
-    with mock.patch.object(Dispatcher, "get", side_effect=AssertionError):
+    ours(*args), ours(*args)
+    with mock.patch.object(Dispatcher, "flatten", side_effect=AssertionError):
         assert_same(ours(*args), expected)
 
 
-def test_a_second_call_still_reduces_drops_and_keeps_statics():
+def test_a_repeated_call_still_reduces_drops_and_keeps_statics():
     mean = parajax.vmap(lambda x: (x, "name"), out_axes="mean")
     dropped = parajax.parallelize(jnp.sin, remainder_strategy="drop")
-    for _ in range(2):
+    for _ in range(3):
         assert_same(mean(X), (X.mean(), "name"))
         assert_same(dropped(X[:7]), jnp.sin(X[:4]))
 
 
-def test_a_second_call_reads_a_mutable_array_again():
+def test_a_repeated_call_reads_a_mutable_array_again():
     factor = jax.new_ref(jnp.float32(2))
     func = parajax.vmap(lambda x: x * factor[...])
-    func(X)
+    func(X), func(X)
     factor[...] = 3.0
     assert_same(func(X), 3 * X)
 
 
-def test_debugging_sees_a_second_call():
+def test_debugging_sees_a_repeated_call():
     seen = []
     func = parajax.vmap(lambda x: seen.append(0) or jnp.log(x))
-    func(X)
+    func(X), func(X)
     with jax.debug_nans(), pytest.raises(FloatingPointError):
         func(-X)
     for forget in (func.clear_cache, jax.clear_caches):
         seen.clear()
         forget()
-        func(X)
+        func(X), func(X), func(X)
         assert seen
     for _ in range(2):
         seen.clear()
@@ -107,10 +109,25 @@ def test_debugging_sees_a_second_call():
         assert seen
 
 
+def test_a_static_number_is_no_argument():
+    func = parajax.vmap(lambda x, n: x + jnp.arange(n), (0, None), static_argnames="n")
+    for n in (2, 2, 2, 2, 3, 3, 3, 2):
+        assert_same(func(X, n), X[:, None] + jnp.arange(n))
+
+
+def test_a_repeated_call_follows_the_environment(monkeypatch):
+    func = parajax.vmap(jnp.sin)
+    func(X), func(X), func(X)
+    for name in ("PARAJAX_ENGINE",):
+        monkeypatch.setenv(name, "many")
+        with pytest.raises(ValueError, match=name):
+            func(X)
+        monkeypatch.delenv(name)
+
+
 def test_no_argument_is_kept():
     func, x = parajax.vmap(jnp.sin), np.ones(8)
-    func(x)
-    func(x)
+    func(x), func(x), func(x)
     reference = weakref.ref(x)
     del x
     gc.collect()

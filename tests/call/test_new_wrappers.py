@@ -1,0 +1,148 @@
+"""A new wrapper traces its function again, and finds its compiled code by the traced program."""
+
+import gc
+import subprocess
+import sys
+import textwrap
+import weakref
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_same, compiles, halvings, normal, rows
+from jax import lax
+from jax.interpreters import batching
+
+import parajax
+
+X, TABLE = rows(40), normal(40, 3)
+MAPS = {
+    "vmap": parajax.vmap,
+    "parallelize": lambda row, **options: parajax.parallelize(jax.vmap(row), **options),
+    "vectorize": parajax.vectorize,
+}
+ENGINES = ["auto", "xla", "simd", "row"]
+
+
+@pytest.mark.parametrize("engine", ["simd", "row"])
+@pytest.mark.parametrize("out_axes", [0, "mean"])
+def test_a_first_call_on_an_engine_runs_the_function_once_and_never_batches_it(engine, out_axes):
+    shapes = []
+
+    def row(x):
+        shapes.append(x.shape)
+        return lax.cond(x[0] > 0, jnp.sin, jnp.cos, x) + halvings(x[1])
+
+    with mock.patch.dict(batching.fancy_primitive_batchers, clear=True):  # nothing can be batched
+        with pytest.raises(NotImplementedError):
+            jax.vmap(lambda x: lax.sin(x))(X)
+        result = parajax.vmap(row, out_axes=out_axes, engine=engine)(TABLE)
+    assert shapes == [(3,)]
+    expected = jax.vmap(row)(TABLE)
+    assert_same(result, expected.mean(0) if out_axes else expected)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("how", MAPS)
+@pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
+def test_a_loop_over_changing_arrays_compiles_in_its_first_pass(how, engine, array):
+    def row(w, x):
+        return lax.fori_loop(0, 9, lambda _, y: jnp.sin(y) + (x / w).sum(), x)
+
+    for i, w in enumerate(map(array, 2 + abs(TABLE[:3]))):
+        with compiles() as seen:
+            result = MAPS[how](lambda x, w=w: row(w, x), engine=engine)(X)
+        assert bool(seen) == (i == 0)
+        assert_same(result, jax.vmap(row, (None, 0))(w, X))
+
+
+@pytest.mark.parametrize("engine", ["xla", "simd"])
+def test_a_gradient_in_a_loop_compiles_in_its_first_pass(engine):
+    def loss(vmap, w):
+        return vmap(lambda x: jax.nn.relu(x @ w) ** 2)(TABLE).sum()
+
+    for i, w in enumerate(TABLE[:3]):
+        with compiles() as seen:
+            result = jax.grad(loss, 1)(lambda f: parajax.vmap(f, engine=engine), w)
+        assert bool(seen) == (i == 0)
+        assert_same(result, jax.grad(loss, 1)(jax.vmap, w), 1e-4)
+
+
+def _with_slope(slope):
+    func = jax.custom_jvp(lambda x: 2 * x)
+    func.defjvp(lambda xs, ts: (func(*xs), slope * ts[0]))
+    return func
+
+
+@pytest.mark.parametrize("engine", ["xla", "simd"])
+@pytest.mark.parametrize("how", MAPS)
+def test_equal_programs_keep_their_own_derivatives(how, engine):
+    for slope in (3.0, 5.0):
+        func = MAPS[how](_with_slope(slope), engine=engine)
+        assert_same(func(X), 2 * X)
+        for outer in (lambda f: f, jax.jit):
+            assert_same(outer(jax.grad(lambda x, f=func: f(x).sum()))(X), jnp.full(40, slope))
+
+
+def _jitted_over(array):
+    return jax.jit(lambda x: x + jnp.asarray(array).sum())
+
+
+@pytest.mark.parametrize("engine", ["xla", "simd"])
+@pytest.mark.parametrize(
+    ("make", "values"),
+    [
+        (lambda c: lambda x: x * c, [2.0, 3.0, 3, True]),
+        (lambda c: lambda x: 1 / (x * c), [0.0, -0.0]),
+        (lambda c: lambda x: x**c, [2, 3]),
+        (lambda c: lambda x: (x + TABLE[0])[c], [np.array([0, 2]), np.array([2, 1])]),
+        (lambda c: lambda x: jnp.where(c, x, 0), [np.arange(3) < 1, np.arange(3) < 2]),
+        (lambda c: lambda x: x + jax.random.normal(c), list(map(jax.random.key, (0, 1)))),
+        (lambda c: lambda x: jnp.roll(x + TABLE[0], c), [1, 2]),
+        (lambda c: lambda x: {c: x}, ["a", "b"]),
+        (_jitted_over, [np.ones(3, "f4"), np.zeros(3, "f4")]),
+        (_jitted_over, [np.ones(1 << 19, "f4"), np.zeros(1 << 19, "f4")]),
+    ],
+)
+def test_a_new_wrapper_sees_what_has_changed(make, values, engine):
+    for value in values:
+        assert_same(parajax.vmap(make(value), engine=engine)(X), jax.vmap(make(value))(X))
+
+
+def test_functions_with_the_same_code_keep_their_own_defaults():
+    for scale in (2.0, 3.0):
+        func = parajax.parallelize(lambda x, c=scale, y=0.0: c * x + y, in_axes=(0, None, None))
+        assert_same(func(X, y=1.0), scale * X + 1)
+
+
+@pytest.mark.parametrize("engine", ["xla", "simd"])
+@pytest.mark.parametrize("how", MAPS)
+def test_compiled_code_keeps_no_function_and_no_array_alive(how, engine):
+    def make(w):
+        return (lambda x: lax.mul(x, w[0])), w
+
+    row, w = make(jnp.ones(1 << 19))
+    MAPS[how](row, engine=engine)(X)
+    references = [weakref.ref(row), weakref.ref(w)]
+    del row, w
+    gc.collect()
+    assert [x() for x in references] == [None, None]
+
+
+def test_jax_s_tables_stay_as_they_are():
+    code = """
+        import jax, numpy as np
+        from jax.interpreters import ad, batching, mlir
+
+        tables = batching.fancy_primitive_batchers, ad.primitive_jvps, ad.primitive_transposes
+        before = list(map(dict, tables))
+        import parajax
+
+        for engine in ("xla", "simd"):
+            parajax.vmap(lambda x: jax.debug.callback(abs, x) or x, engine=engine)(np.ones(99))
+        for table, old in zip(tables, before):
+            assert old and all(table[key] is rule for key, rule in old.items())
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(code)], check=True)

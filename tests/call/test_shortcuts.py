@@ -118,7 +118,7 @@ def test_a_static_number_is_no_argument():
 def test_a_repeated_call_follows_the_environment(monkeypatch):
     func = parajax.vmap(jnp.sin)
     func(X), func(X), func(X)
-    for name in ("PARAJAX_ENGINE",):
+    for name in ("PARAJAX_ENGINE", "PARAJAX_NUM_THREADS"):
         monkeypatch.setenv(name, "many")
         with pytest.raises(ValueError, match=name):
             func(X)

@@ -17,6 +17,7 @@ from jax.experimental.serialize_executable import serialize
 
 import parajax
 from parajax._base import _cpu
+from parajax._compiler import Kernel
 from parajax._compiler._runtime import _ffi
 
 X = rows(3001)
@@ -30,6 +31,27 @@ def wave(x):
 @pytest.fixture
 def four_cores(monkeypatch):
     monkeypatch.setattr(_cpu, "usable_cores", lambda: 4)
+
+
+@pytest.mark.parametrize(
+    ("setting", "max_devices", "threads"),
+    [("2", None, 2), (" 3 ", 4, 3), ("3", 2, 2), ("64", None, 4), ("", None, 4)],
+)
+def test_the_environment_limits_the_threads(setting, max_devices, threads, four_cores, monkeypatch):
+    monkeypatch.setenv("PARAJAX_NUM_THREADS", setting)
+    func, seen = parajax.vmap(wave, max_devices=max_devices, engine="simd"), set()
+    header = Kernel.header
+    monkeypatch.setattr(Kernel, "header", lambda *x: seen.add(x[-1]) or header(*x))
+    assert_same(func(X), jax.vmap(wave)(X))
+    assert (func.plan(X).threads, seen) == (threads, {threads})
+    assert parajax.stream(func)(X)._evaluator.threads == threads
+
+
+@pytest.mark.parametrize("setting", ["0", "-1", "2.5", "all"])
+def test_a_bad_number_of_threads(setting, monkeypatch):
+    monkeypatch.setenv("PARAJAX_NUM_THREADS", setting)
+    with pytest.raises(ValueError, match=f"PARAJAX_NUM_THREADS.*whole number.*'{setting}'.*unset"):
+        parajax.vmap(wave)(X)
 
 
 @pytest.mark.parametrize(

@@ -112,6 +112,18 @@ def usable_cores(root: Path = Path("/")) -> int:
     return min([_allowed_cores(), *_whole_quotas(root)])
 
 
+def most_threads() -> int:
+    """The usable cores, or fewer if `PARAJAX_NUM_THREADS` says so."""
+    if not (text := os.environ.get("PARAJAX_NUM_THREADS", "").strip()):
+        return usable_cores()
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(
+            f"PARAJAX_NUM_THREADS in the environment must be a whole number from 1 up, but is "
+            f"{text!r}. Correct it, or unset it to use all cores."
+        )
+    return min(int(text), usable_cores())
+
+
 @functools.cache
 def _whole_quotas(root: Path) -> list[int]:
     return [math.ceil(quota) for quota in _quotas(root)]

@@ -90,7 +90,7 @@ def _copy(x: Array) -> Array:
         return x
     copy = aligned_empty(np.shape(x), x.dtype)  # so that compiled code can use it in place
     if (threads := min(copy.nbytes // _BYTES_PER_THREAD, _MOST_THREADS)) > 1:
-        threads = min(threads, _cpu.usable_cores())
+        threads = min(threads, _cpu.most_threads())
         parts = [np.array_split(y, threads, np.argmax(y.shape)) for y in (copy, np.asarray(x))]
         _threads.at_once(lambda i: np.copyto(parts[0][i], parts[1][i]), threads)
     else:

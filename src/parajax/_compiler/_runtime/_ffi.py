@@ -23,7 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._base._arrays import Array, DType, HostArray, Shape
-from ..._base._cpu import usable_cores
+from ..._base._cpu import most_threads
 from .._llvm._machine_code import Library
 from .._llvm._target import Processor
 from ._ffi_header import version_if_fitting
@@ -117,6 +117,6 @@ def _load_payload(address: int) -> bool:
             if convention != _CONVENTION:
                 return False
             _reloaded[key] = Library(source, Processor(*processor))
-            runtime().start_threads(usable_cores())
+            runtime().start_threads(most_threads())
             _publish(key, _reloaded[key])
     return key in _reloaded

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from .._base._arrays import Array, PyTree, ceil_div, rows_first
 from .._base._messages import RowMixingWarning, warn_at_caller
-from .._core import _planner
+from .._core import _log, _planner
 from .._core._devices import Resources
 from .._core._engines import requested
 from .._core._job import COMPILED, Job, Task
@@ -49,6 +49,7 @@ class Specialization:
         if (job := self._jobs.get(kind := top_level or not self.front.has_two_jobs)) is None:
             job = self.front.job(self.outputs, at_top_level=top_level)
             self._jobs[kind] = job
+            _log.start_anew(job)
         # Under `jit`, a mutable array ties the program to its own device.
         is_tied = self.front.reads_refs and not top_level
         return _planner.task(job, rows, resources, nested=self._nested, is_tied=is_tied)
@@ -119,6 +120,7 @@ class Specialization:
     def streamed_job(self) -> Job:
         """The job with no reduction, whose outputs all come by row, and which never runs whole."""
         job = self.front.job([x._replace(wanted=0) for x in self.outputs], at_top_level=True)
+        _log.start_anew(job)
         if not job.division.whole:
             return job
         # Small chunks would only add to the ways in which a mixed result can vary.

@@ -19,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from .._base._arrays import Array
 from .._jaxprs import _context
 from .._jaxprs._walk import Jaxpr
-from . import _derive, _devices, _planner
+from . import _derive, _devices, _log, _planner
 from ._derive import merge, opposite, select
 from ._devices import AnyMesh, Context
 from ._job import Job, Task
@@ -95,9 +95,13 @@ def _anchor(mesh: AnyMesh) -> Jaxpr:
 
 def written_schedule(task: Task, context: Context) -> Schedule:
     """The schedule of a task that is about to be written into the user's trace."""
+    entry = _log.Entry(task, (task[1:], context.place))
     schedule = _planner.schedule(task.job, task.rows, context)
     if schedule.leaves_cores_idle:
         _devices.warn_of_idle_cores(task.threads)
+    if context.place != "map":
+        inline_program(task.job, schedule)
+    entry.write(schedule)
     return schedule
 
 

@@ -12,6 +12,7 @@ from .._base import _signals
 from .._base._checks import check_choice
 from .._base._messages import format_bytes, summarize, warn_at_caller
 from .._jaxprs import _context
+from . import _log
 from ._devices import Context
 from ._job import COMPILED, ENGINES, Job, argument_types, kept_with_job
 from ._shared import shared
@@ -172,6 +173,7 @@ def _compiled(
         kernel = compiler.kernel(engine, rows, limit, threads=threads, narrow=forced)
         fits = limit is None or kernel.scratch.total(1) <= limit
         if fits and context.compiles:
+            _log.compiled.programs += not kernel.has_machine_code
             kernel.compile()
     if not fits:
         allowed = format_bytes(limit or 0)

@@ -6,7 +6,7 @@ import jax
 
 from .._base._arrays import Array
 from .._jaxprs import _context
-from . import _devices, _engines, _planner
+from . import _devices, _engines, _log, _planner
 from ._devices import Context, Destination
 from ._job import Task
 from ._native import KernelExecutor
@@ -30,8 +30,12 @@ def prepared(task: Task, operands: Sequence[Array]) -> PreparedCall:
         _devices.ambient_mesh(),
     )
     key = task[1:], settings, *map(_devices.committed_sharding, operands)
+    entry = _log.Entry(task, key)
     call: PreparedCall
-    call, _ = task.job.kept(prepared).fetch(key, lambda: _prepare(task, operands))
+    call, schedule = task.job.kept(prepared).fetch(key, lambda: _prepare(task, operands))
+    if entry.is_wanted and isinstance(call, XlaExecutor):
+        call.lower(operands).compile()  # which the call would do next
+    entry.write(schedule)
     return call
 
 

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from .._base._arrays import Array, deinterleave
 from .._jaxprs import _context
-from . import _chunks
+from . import _chunks, _log
 from ._chunks import ChunkedJob, Chunks
 from ._devices import Layout
 from ._job import ArgumentSpec, Job, kept_with_job
@@ -141,6 +141,7 @@ def _jit(job: ChunkedJob, schedule: Schedule, func: Function, **options: Any) ->
         return func(*operands)
 
     renamed.__name__ = renamed.__qualname__ = job.name
+    _log.compiled.programs += schedule.kernel is None
     return jax.jit(renamed, **options)
 
 

@@ -15,7 +15,7 @@ from .._base._describe import describe_build
 from .._base._version import VERSION
 from .._call._arguments import Call
 from .._call._dispatch import Dispatcher
-from .._core import _devices, _planner, _shard
+from .._core import _devices, _log, _planner, _shard
 from .._core._devices import Destination, Device
 from .._core._job import Engine, Job, kept_with_job
 from .._core._native import KernelExecutor
@@ -58,7 +58,9 @@ class Evaluator:
         self._shared = [aligned(x.value) for x in self.inputs if x.axis is None]
         self._shared += map(_processes.to_host, self.specialization.front.captured())
         self.most_rows = max(min(self.rows, block_size or self.rows), 1)
+        entry = _log.Entry(self._task, self.most_rows)
         self._follow(_planner.streamed(self._task, self._platform, self.most_rows))
+        entry.write(self._schedule, self.threads)
         if self._schedule.leaves_cores_idle:
             _devices.warn_of_idle_cores(task.threads)
 

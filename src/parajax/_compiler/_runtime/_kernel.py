@@ -71,6 +71,10 @@ class Kernel:
         if callbacks is not None and self.calls_back:
             self.table[: len(callbacks.key)] = np.frombuffer(callbacks.key, np.uint8)
 
+    @property
+    def has_machine_code(self) -> bool:
+        return self._library is not None or bool(self._given.machine)
+
     def compile(self) -> Library:
         """The machine code, which is made when it is first asked for."""
         runtime()

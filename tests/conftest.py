@@ -10,6 +10,7 @@ import pytest
 from processors import PROCESSORS, imitate
 
 from parajax._base import _cpu
+from parajax._call import _recompiles
 from parajax._compiler import _driver
 
 ENGINES = ("simd", "row")
@@ -98,6 +99,7 @@ def pytest_runtest_setup():
 def _same_start(request, monkeypatch):
     """Tests count compiles and threads, and change the compiler."""
     helpers.forget_programs()
+    _recompiles._lines.cache_clear()
     monkeypatch.setattr(_cpu, "usable_cores", lambda: machine.CORES)
     knows_its_engine = "each_engine" in inspect.signature(request.function).parameters
     helpers.shared.begin(request.node if knows_its_engine else case_of(request.node))

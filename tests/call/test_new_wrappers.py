@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 import textwrap
+import warnings
 import weakref
 from unittest import mock
 
@@ -129,6 +130,36 @@ def test_compiled_code_keeps_no_function_and_no_array_alive(how, engine):
     del row, w
     gc.collect()
     assert [x() for x in references] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (
+            lambda i: parajax.vmap(lambda x: x * (i + 0.5))(X),
+            r"8 times, because a Python number changes, from 6.5 to 7.5, at .*i \+ 0.5.*as an arg",
+        ),
+        (lambda i: parajax.vectorize(lambda x: x * (i + 0.5))(X), "a Python number changes"),
+        (lambda i: parajax.vmap(lambda x: jax.debug.callback(lambda _: i, x))(X), "callback.*new"),
+        (lambda i: parajax.vmap(lambda x: (x + X)[np.array([0, i])])(X), "changing indices"),
+        (lambda i: parajax.vmap(lambda y: y + 1)(np.ones((2, i + 1))), "16 times.*shape.*of `y`"),
+        (
+            lambda i: parajax.vmap(lambda x, n: x * n, (0, None), static_argnames="n")(X, i),
+            "the static argument `n` changes",
+        ),
+    ],
+)
+def test_a_line_that_keeps_compiling_gets_one_warning(call, words):
+    with pytest.warns(UserWarning, match=words) as caught:
+        list(map(call, range(18)))
+    assert [x.filename for x in caught] == [__file__]
+
+
+def test_no_other_line_gets_one():
+    with warnings.catch_warnings(action="error"):
+        for i in range(1, 18):
+            parajax.vmap(lambda x, w=TABLE[i]: x * w)(np.ones(i, "f4"))
+            parajax.vmap(lambda x, c=i % 3: x * c)(X)
 
 
 def test_jax_s_tables_stay_as_they_are():

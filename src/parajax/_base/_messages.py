@@ -6,6 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
+from types import FrameType
 
 import jax
 from jax.extend import source_info_util
@@ -32,12 +33,21 @@ def is_library_file(path: str) -> bool:
     return path.startswith(_LIBRARIES)
 
 
-def warn_at_caller(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warn at the user's line, however many JAX transformations lie in between."""
-    frame, level = inspect.currentframe(), 1
+def _caller() -> tuple[FrameType | None, int]:
+    """The user's frame, however many JAX transformations lie in between, and its depth."""
+    frame, depth = inspect.currentframe(), 0
     while frame is not None and frame.f_code.co_filename.startswith(_BETWEEN):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth
+
+
+def callers_line() -> tuple[str, int] | None:
+    frame, _ = _caller()
+    return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+
+
+def warn_at_caller(message: str, category: type[Warning] = UserWarning) -> None:
+    warnings.warn(message, category, stacklevel=_caller()[1])
 
 
 def summarize(error: Exception) -> str:

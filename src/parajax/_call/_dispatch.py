@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from .._base import _compat
 from .._base._arrays import Array, PyTree, rows_first
 from .._base._cache import RecentCache
-from .._core import _autodiff, _devices, _explain, _launch, _planner, _shared
+from .._core import _autodiff, _devices, _explain, _launch, _log, _planner, _shared
 from .._core._chunks import in_groups_of
 from .._core._devices import Context, Resources, kept_rows
 from .._core._job import Task
 from .._core._plan import Plan
 from .._jaxprs import _context, _sizes
+from . import _recompiles
 from ._arguments import Call, flattener_of
 from ._flat import Flat
 from ._options import Options
@@ -82,12 +83,15 @@ class Dispatcher:
             return self._run_plainly(call, resources)
         specialization.warn_of_mixing()
         operands = specialization.operands(call, task.rows)
+        programs = _log.compiled.programs
         try:
             outputs = _compute(specialization, task, operands, top_level)
         except FloatingPointError:
             # Under `jax_debug_nans`, a plain run raises at the operation that is at fault.
             self._run_plainly(call, resources)
             raise
+        if _log.compiled.programs > programs and (top_level or not _context.is_staging()):
+            _recompiles.note(specialization.front)
         if shortcuts is None:
             self._shortcuts = Shortcuts()
         elif key is not None and not specialization.front.closes_over_tracers:

@@ -17,7 +17,7 @@ from .._core._job import ArgumentSpec, Division, Job, JobFunction
 from .._jaxprs import _context, _walk
 from .._jaxprs._derivatives import CustomRules
 from .._jaxprs._estimate import Cost
-from .._jaxprs._fingerprint import Fingerprint, of_constant
+from .._jaxprs._fingerprint import Fingerprint, fingerprint, of_constant
 from .._jaxprs._freeze import LARGE_BYTES, frozen
 from .._jaxprs._walk import Jaxpr
 from ._advice import add_advice
@@ -123,6 +123,11 @@ class FrontEnd(abc.ABC):
     @abc.abstractmethod
     def batch_trace(self, rows: int, shard: int) -> Trace:
         """The trace of a batch by which a checkpoint knows the function."""
+
+    @functools.cached_property
+    def program_hash(self) -> int:
+        """A number that differs between functions which need code of their own."""
+        return hash((self._evaluator(self.first, fingerprint(self.first.jaxpr)).key, self.inputs))
 
     def result(self, rows: int) -> Result:
         return self.first.result

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from .._base import _arrays, _processes, _threads
+from .._base import _arrays, _processes, _threads, _totals
 from .._base._arrays import Array, HostArray, aligned, aligned_empty
 from .._jaxprs import _context
-from . import _chunks, _devices, _shard, _sums
+from . import _chunks, _devices, _shard
 from ._devices import Destination, Layout
 from ._job import ArgumentSpec, Job
 from ._plan import Schedule
@@ -171,7 +171,7 @@ def _join(
     else:
         shards = np.split(np.asarray(y), layout.devices)
     if not spec.mapped:
-        return destination.put(spec, _sums.of_parts([shard[0] for shard in shards], spec.dtype))
+        return destination.put(spec, _totals.of_parts([shard[0] for shard in shards], spec.dtype))
     chunk = len(shards[0]) if layout.split else schedule.chunk
     used = _arrays.ceil_div(rows, layout.devices * chunk) * chunk
     return destination.put(spec, _deinterleave_on_host([x[:used] for x in shards], chunk)[:rows])

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
+from .._base import _totals
 from .._base._arrays import DType, HostArray
 from .._call._results import Output
-from .._core import _sums
 
 
 @dataclasses.dataclass
@@ -25,7 +25,7 @@ class Block:
     @classmethod
     def empty(cls, start: int, stop: int, outputs: Sequence[Output]) -> "Block":
         values = [
-            _sums.zero(output.row.shape, output.dtype)
+            _totals.zero(output.row.shape, output.dtype)
             if output.is_reduced
             else np.empty(output.row.full_shape(stop - start), output.row.dtype)
             for output in outputs
@@ -40,7 +40,7 @@ class Block:
         """Take in the outputs for the rows from `start` on. Rows must come in order."""
         for i, (output, rows) in enumerate(zip(outputs, values, strict=True)):
             if output.is_reduced:
-                self.values[i] = _sums.add(self.values[i], _sums.of_rows(rows, output.dtype))
+                self.values[i] = _totals.add(self.values[i], _totals.of_rows(rows, output.dtype))
             else:
                 self.values[i][start - self.start :][: len(rows)] = rows
         if values:
@@ -59,14 +59,14 @@ class Block:
         self.failures.update(other.failures)
         for i, (output, values) in enumerate(zip(outputs, other.values, strict=True)):
             if output.is_reduced:
-                self.values[i] = _sums.add(self.values[i], values)
+                self.values[i] = _totals.add(self.values[i], values)
             else:
                 self.values[i][other.start - self.start : other.stop - self.start] = values
 
     def finished(self, outputs: Sequence[Output], good_rows: int) -> list[HostArray]:
         """The arrays as the caller gets them, though with PRNG keys as their raw data."""
         return [
-            _sums.finish(value, output.dtype, good_rows if output.wanted == "mean" else None)
+            _totals.finish(value, output.dtype, good_rows if output.wanted == "mean" else None)
             if isinstance(output.wanted, str)
             else np.moveaxis(value, 0, output.wanted)
             for output, value in zip(outputs, self.values, strict=True)

@@ -10,11 +10,10 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from .._base import _signals
+from .._base import _signals, _totals
 from .._base._arrays import DType, HostArray, Shape
 from .._base._files import UNFINISHED_SUFFIX, patiently, write_atomically
 from .._call._results import Output
-from .._core import _sums
 from .._core._job import COMPILED
 from ._block import Block
 
@@ -264,7 +263,7 @@ def _parse_block(
         for i, output in enumerate(outputs):
             values, shape = file[f"output{i}"], output.row.full_shape(block.stop - block.start)
             if output.is_reduced:  # version 1 has the totals for a mean of integers as integers
-                like = _sums.zero(output.row.shape, output.dtype)
+                like = _totals.zero(output.row.shape, output.dtype)
                 values, shape = (
                     values.astype(like.dtype) if values.dtype.kind in "iu" else values,
                     like.shape,

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._base import _totals
 from .._base._arrays import HostArray
 from .._base._messages import summarize
 from .._call._results import Output
-from .._core import _sums
 from ._block import Block
 from ._evaluator import CHUNKS_OF, Evaluator
 from ._format import Span
@@ -145,7 +145,7 @@ class Recheck:
                 again.add_rows(start, values, evaluator.outputs)
         for i, output in enumerate(evaluator.outputs):
             if output.is_reduced:
-                old, new = (_sums.finish(x.values[i], x.values[i].dtype) for x in (block, again))
+                old, new = (_totals.finish(x.values[i], x.values[i].dtype) for x in (block, again))
                 others = (
                     np.stack([x[i] for x in block.samples.values()]).astype(old.dtype)
                     * block.good_rows**0.5

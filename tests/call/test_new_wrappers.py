@@ -103,6 +103,10 @@ def _jitted_over(array):
         (lambda c: lambda x: x + jax.random.normal(c), list(map(jax.random.key, (0, 1)))),
         (lambda c: lambda x: jnp.roll(x + TABLE[0], c), [1, 2]),
         (lambda c: lambda x: {c: x}, ["a", "b"]),
+        (
+            lambda c: lambda x: lax.fori_loop(0, 3, lambda _, y: c @ y + x, TABLE[0]),
+            [np.eye(3, dtype="f4"), np.eye(3, k=1, dtype="f4"), np.ones((3, 3), "f4")],
+        ),
         (_jitted_over, [np.ones(3, "f4"), np.zeros(3, "f4")]),
         (_jitted_over, [np.ones(1 << 19, "f4"), np.zeros(1 << 19, "f4")]),
     ],
@@ -141,7 +145,7 @@ def test_compiled_code_keeps_no_function_and_no_array_alive(how, engine):
         ),
         (lambda i: parajax.vectorize(lambda x: x * (i + 0.5))(X), "a Python number changes"),
         (lambda i: parajax.vmap(lambda x: jax.debug.callback(lambda _: i, x))(X), "callback.*new"),
-        (lambda i: parajax.vmap(lambda x: (x + X)[np.array([0, i])])(X), "changing indices"),
+        (lambda i: parajax.vmap(lambda x: (x + X)[np.array([0, i])])(X), "holds indices"),
         (lambda i: parajax.vmap(lambda y: y + 1)(np.ones((2, i + 1))), "16 times.*shape.*of `y`"),
         (
             lambda i: parajax.vmap(lambda x, n: x * n, (0, None), static_argnames="n")(X, i),

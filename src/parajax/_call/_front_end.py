@@ -24,6 +24,8 @@ from ._advice import add_advice
 from ._flat import Flat
 from ._results import Generator, Output, Result, key_spec
 
+_MOST_SPARSE_ELEMENTS = 256
+
 # From the number of rows, or None for one row, and the operands.
 FlatFunction = Callable[[int | None, Sequence[Array]], tuple[list[Array], Result]]
 
@@ -74,7 +76,7 @@ def trace(flat: Flat, func: FlatFunction, rows: int | None, earlier: Sequence[Ar
 class FrontEnd(abc.ABC):
     """A traced function. Its job takes the call's operands, then the arrays that it closes over.
 
-    Those whose places among the constants are `known` stay in the program, since it gains by them.
+    Small ones that make the program faster stay in it, as do those at the places `known`.
     """
 
     has_two_jobs = False  # one that it shares at top level, and one with its own derivatives
@@ -95,7 +97,8 @@ class FrontEnd(abc.ABC):
         self.closes_over_tracers = self.reads_refs = False
         for place, (x, var) in enumerate(zip(first.consts, first.jaxpr.invars, strict=False)):
             is_constant = _is_small_and_at_hand(x)
-            if place not in known if is_constant else _can_be_passed(x):
+            stays = is_constant and (place in known or _is_sparse_in_a_loop(x, first.jaxpr))
+            if _can_be_passed(x) and not stays:
                 spec, generator = _input_spec(var.aval.shape, var.aval.dtype, var.aval.weak_type)
                 self._slots[place] = len(specs)
                 specs.append((spec._replace(is_constant=is_constant), generator))
@@ -213,6 +216,14 @@ def _is_small_and_at_hand(x: Array) -> bool:
         return False
     is_spread = isinstance(x, jax.Array) and x.sharding.num_devices > 1
     return bool(x.size * x.dtype.itemsize < LARGE_BYTES) and not is_spread
+
+
+def _is_sparse_in_a_loop(x: Array, jaxpr: Jaxpr) -> bool:
+    """Whether it is like a solver's tableau or a filter's model, whose few values fit registers."""
+    if x.ndim != 2 or x.size > _MOST_SPARSE_ELEMENTS or _leaves.is_key(x.dtype):
+        return False
+    is_sparse = 0 < np.count_nonzero(np.asarray(x)) <= x.size / 2
+    return is_sparse and any(e.primitive.name in _walk.LOOPS for e in _walk.all_equations(jaxpr))
 
 
 def _plain(x: Array) -> Array:

@@ -61,7 +61,7 @@ class Parallelized(Wrapper, Generic[P, R]):
         return specialization.result_types(task.rows)
 
     def clear_cache(self) -> None:
-        """Forget the traced and compiled programs."""
+        """Forget this function's traces, and the code that no other function is using."""
         self._dispatcher.clear()
 
     @overload

@@ -117,7 +117,7 @@ class Call(NamedTuple):
         ]
 
     def key(self, *, with_rows: bool = True) -> Hashable:
-        """Equal for two calls that can share a compiled program or, without the rows, a trace."""
+        """A key that is equal for calls that can share a program or, without the rows, a trace."""
         types = self.types()
         if not with_rows:
             types = [
@@ -282,7 +282,7 @@ _flatteners: RecentCache[Flattener] = RecentCache(64)
 
 
 def flattener_of(func: Callable[..., PyTree], options: Options) -> Flattener:
-    """Plain functions with the same code share one, as the lambdas that a loop makes do."""
+    """A function's flattener. Plain ones with the same code share it, as a loop's lambdas do."""
     is_plain = type(func) is types.FunctionType and not (vars(func) or func.__kwdefaults__)
     # Defaults matter only where the function of a batch gets them by position.
     if not is_plain or (func.__defaults__ and options.one_row is None):

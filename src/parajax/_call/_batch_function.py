@@ -39,7 +39,7 @@ class FirstTraces(NamedTuple):
 
 
 def first_traces(flat: Flat, func: FlatFunction, rows: int, shard: int) -> FirstTraces:
-    """With a symbol if the function allows it. If not, as when it calls `len`, with a prime."""
+    """Trace a batch with a symbol for its size or, if it calls `len`, with a prime."""
     earlier: list[Array] = []
 
     def attempt(rows: int) -> Trace | None:
@@ -159,7 +159,7 @@ class BatchFunction(FrontEnd):
         return self.first
 
     def result(self, rows: int) -> Result:
-        """A static field, such as a sparse array's shape, may hold the number of rows."""
+        """The result for so many rows, whose number a sparse array has in a static field."""
         varies = self._result_varies and self.division.only_chunk is None and rows
         if varies and self._is_unrolled:
             varies = not self._at(2 * self.first.rows).result.is_like(self.first.result)

@@ -144,7 +144,7 @@ def plain_rounding(dtype: DType) -> float:
 
 
 def _nudged(x: HostArray, random: np.random.Generator) -> HostArray:
-    """Away from zero, so that a whole number is still truncated to itself."""
+    """`x` with other last digits, away from zero, so that truncating gives the same integer."""
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         return x
     factor = 1 + float(jnp.finfo(x.dtype).eps) * random.integers(
@@ -192,7 +192,7 @@ def _wide(x: HostArray) -> HostArray:
 
 
 def distance(a: HostArray, b: HostArray) -> HostArray:
-    """Zero where both are the same, and infinite where just one is NaN."""
+    """The absolute difference: zero where both are the same, and infinite where just one is NaN."""
     with np.errstate(all="ignore"):
         gap = np.nan_to_num(np.abs(_wide(a) - _wide(b)), nan=np.inf, posinf=np.inf)
         if not jnp.issubdtype(a.dtype, jnp.inexact):

@@ -48,7 +48,7 @@ class Dispatcher:
         *,
         lazy: bool = False,
     ) -> Call:
-        """`bound` holds a method's `self`. With `lazy`, the rows are left unread."""
+        """Flatten a call. `bound` holds a method's `self`. With `lazy`, rows are left unread."""
         call = self._flattener.flatten(bound + args, kwargs, method=bool(bound), lazy=lazy)
         return call.counted(self.options.one_row.axis_size if self.options.one_row else None)
 
@@ -123,7 +123,7 @@ class Dispatcher:
 
 
 def _has_known_shapes(arrays: Sequence[Array]) -> bool:
-    """They are not known under `jax.export`, or while an outer parallel function is examined."""
+    """Whether no size is a symbol, as under `jax.export` or an outer map's examination."""
     return not any(_sizes.is_symbolic(getattr(x, "shape", ())) for x in arrays)
 
 

@@ -43,7 +43,7 @@ class Flat:
         )
 
     def of_one_row(self, _: object, operands: Sequence[Array]) -> tuple[list[Array], Result]:
-        """For a function of one row: the same with no `vmap` around it."""
+        """Call a function of one row with no `vmap` around it."""
         arguments = self.structure.rebuild(operands, self.statics)
         result = self._apply(arguments)
         if any(map(is_sparse, _nodes((arguments, result))[0])):

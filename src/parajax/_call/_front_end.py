@@ -43,12 +43,12 @@ class Trace(NamedTuple):
         return list(map(_walk.shape_of, self.jaxpr.outvars))
 
     def mapped(self, flat: Flat) -> list[bool]:
-        """For each input of the jaxpr."""
+        """Whether each input of the jaxpr has rows."""
         return [*[False] * len(self.consts), *flat.mapped]
 
 
 def trace(flat: Flat, func: FlatFunction, rows: int | None, earlier: Sequence[Array] = ()) -> Trace:
-    """`func` stands for `flat`. What it closes over is copied, unless `earlier` has a copy."""
+    """Trace `func`, which stands for `flat`. It copies closed-over arrays that `earlier` lacks."""
     lead, results, leaves = () if rows is None else (rows,), [], flat.structure.operands
     types = [
         jax.core.ShapedArray(
@@ -114,7 +114,7 @@ class FrontEnd(abc.ABC):
 
     @abc.abstractmethod
     def outputs(self) -> list[Output]:
-        """Those that have rows."""
+        """The function's outputs that have rows."""
 
     @abc.abstractmethod
     def job(self, outputs: Sequence[Output], *, at_top_level: bool) -> Job: ...

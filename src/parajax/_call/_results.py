@@ -52,7 +52,7 @@ class Result(NamedTuple):
 def take_apart(
     value: PyTree, out_axes: PyTree, *, all_numbers: bool = False
 ) -> tuple[list[Array], Result]:
-    """With `all_numbers`, every Python number and flag counts as an array, as under `jax.vmap`."""
+    """Split a result into its arrays and the rest. With `all_numbers`, numbers count as arrays."""
     paths, tree = jax.tree.flatten_with_path(value)
     wanted = spread(out_axes, value, "out_axes")
     arrays, result = [], Result(tree, [], [])

@@ -70,7 +70,7 @@ class _Facts(NamedTuple):
 
     @classmethod
     def of(cls, flat: Flat, row: Trace) -> "_Facts | None":
-        """None if `vmap` could let a row depend on others."""
+        """The facts of a trace, or None if `vmap` could let a row depend on others."""
         equations, jaxpr = list(_walk.all_equations(row.jaxpr)), row.jaxpr
         if any(map(sees_the_batch, equations)):
             return None
@@ -105,7 +105,7 @@ class RowFunction(FrontEnd):
         return [Output.of(leaf, aval, None) for leaf, aval in arrays if leaf.wanted is not None]
 
     def job(self, outputs: Sequence[Output], *, at_top_level: bool) -> Job:
-        """Functions with the same program have one job, unless their derivatives could differ."""
+        """The job, which functions with one program share unless their derivatives could differ."""
         looped = self.first._replace(jaxpr=_debug_callbacks.looped(self.first.jaxpr))
         evaluate, options = self._evaluator(looped, self._steps), self.flat.options
         kept = tuple(axis is not None for axis in self.row_axes)

@@ -114,7 +114,7 @@ class Shortcuts:
 
 
 def _needs_no_converting(leaf: Array) -> bool:
-    """The executors narrow 64 bits to 32 by themselves."""
+    """Whether an executor takes this leaf as it is. It narrows 64 bits to 32 by itself."""
     is_usual = type(leaf) is np.ndarray and leaf.dtype.isnative and leaf.dtype.char in "?bBhHiIlLfd"
     return is_usual or isinstance(leaf, jax.Array)
 

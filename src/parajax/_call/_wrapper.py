@@ -68,6 +68,6 @@ _owners: "weakref.WeakKeyDictionary[object, weakref.ref[Wrapper]]" = weakref.Wea
 
 
 def _remade(make: Callable[[], Wrapper]) -> Wrapper:
-    """Pickles name this function. A maker that came by its name stands for its own wrapper."""
+    """Unpickle a wrapper. Pickles name this function. A maker sent by name gives its owner."""
     owner = _owners[make]() if make in _owners else None
     return make() if owner is None else owner

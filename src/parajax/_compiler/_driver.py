@@ -55,7 +55,7 @@ class Compiler:
         self._memo.answer(("compiles",), lambda: self._read() is not None)  # or else this raises
 
     def _read(self) -> Program:
-        """Reading takes as long as LLVM, so it waits for a question that the memo cannot answer."""
+        """The program. Reading is slow, so it waits for a question that the memo cannot answer."""
         with self._lock:
             if self._lowered is not None:
                 self._program, self._lowered = read_program(self._lowered, *self._roles), None

@@ -21,7 +21,7 @@ def read_program(
     mapped_outputs: Sequence[bool],
     constants: Sequence[int] = (),
 ) -> Program:
-    """Raises `UnsupportedError`."""
+    """The row's graph after the common passes. Raises `UnsupportedError`."""
     graph, refusals = read(lowered, RULES, _compiles)
     summed = (x.dtype for x, own in zip(graph.results, mapped_outputs, strict=True) if not own)
     refusals += [Refusal(f"a sum over the rows in {dtype}") for dtype in summed if dtype in HALVES]

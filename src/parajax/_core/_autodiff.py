@@ -60,7 +60,7 @@ def run(task: Task, operands: Sequence[Array]) -> list[Array]:
 
 
 def _bind(task: Task, operands: Sequence[Array], like: Job | None = None) -> list[Array]:
-    """`jit` chooses its devices before it lowers, so a job that needs none but one must say so now.
+    """Apply the primitive, with the mesh that it needs: `jit` picks devices before it lowers.
 
     A tangent is mostly transposed and never runs, so it goes by the job that it is `like`.
     """
@@ -212,7 +212,7 @@ def _impl(*operands: Array, task: Task, **_: object) -> list[Array]:
 
 
 def _with_task(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """The job is a parameter of its own, so that JAX's caches can let go of it."""
+    """A rule that takes a task. The job is a parameter by itself, so that JAX can let go of it."""
     return lambda *args, job, sizes, **params: rule(*args, task=Task(job, *sizes), **params)
 
 

@@ -79,7 +79,7 @@ def size_class(job: Job, rows: int, devices: int) -> tuple[int | None, ChunkChoi
 
 
 def small_class(rows: int) -> int | None:
-    """The same for a job whose padding costs less than its call.
+    """The size class of a job whose padding costs less than its call.
 
     Copying into a class makes such a call several times as slow, but spares it a compile. That pays
     for a size that comes from the data. A round one was chosen, and is likely to come again.
@@ -148,7 +148,7 @@ def _for_cpu(cost: Cost, shard: int) -> ChunkChoice:
 
 
 def _rows_for_uneven_loop(loop: MainLoop) -> tuple[int, str]:
-    """A chunk runs as long as its slowest row, so take no more rows than make it efficient."""
+    """The fewest rows that make a chunk efficient, since it runs as long as its slowest."""
     cheap = loop.work_per_operation < 16
     if not loop.matrix_bytes:
         worth = 48 if _compat.SMALL_LOOPS_ARE_FUSED else 512  # the fixed cost of an operation

@@ -18,7 +18,7 @@ ChunkFunction = Callable[..., list[Array]]  # the `call` of a `JobFunction`
 
 
 def make_control(rows: int) -> HostArray:
-    """A CPU device uses this array in place, so clearing its flags stops a running program."""
+    """A program's row count and flags. A CPU uses it in place, so clearing those stops it."""
     control, _ = aligned_with_address((3,), np.dtype(np.int32))
     control[:] = rows, 1, 1
     return control
@@ -48,7 +48,7 @@ class ChunkedJob(NamedTuple):
 
     @classmethod
     def of(cls, job: Job, chunk: int, end: int) -> "ChunkedJob":
-        """Traces what `run_chunks` will need, before a mesh is entered."""
+        """The job with the traces that `run_chunks` will need, made before a mesh is entered."""
         pads = job.division.pads
         functions = {n: job.function(n) for n in (chunk, chunk if pads else end % chunk) if n}
         return cls(job.name, job.inputs, job.outputs, pads, functions)

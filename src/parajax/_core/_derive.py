@@ -45,7 +45,7 @@ def opposite(mask: Sequence[bool]) -> Mask:
 
 @kept_with_job
 def tangent(job: Job, perturbed: Mask) -> Job:
-    """From the inputs and the tangents of the perturbed ones, to the inexact outputs' tangents."""
+    """The job from the inputs and some of their tangents, to the inexact outputs' tangents."""
     inexact = [spec.is_inexact for spec in job.outputs]
     count = len(job.inputs)
 
@@ -72,7 +72,7 @@ def _ignore_checks(func: Callable[..., list[Array]]) -> Callable[..., list[Array
 
 @kept_with_job
 def transpose(job: Job, linear: Mask, nonzero: Mask) -> Job:
-    """From the other inputs and the nonzero cotangents, to the `linear` inputs' cotangents."""
+    """The job from the other inputs and nonzero cotangents, to the `linear` inputs' cotangents."""
     known = select(opposite(linear), job.inputs)
     seeds, results = select(nonzero, job.outputs), select(linear, job.inputs)
 
@@ -130,7 +130,7 @@ def _derive(
     whole: bool = False,
     pads: bool = True,
 ) -> Job:
-    """`body` takes the parent's function, the weights or for one row None, and the inputs."""
+    """A new job. `body` takes the parent's function, the weights or None, and the inputs."""
 
     @functools.lru_cache(maxsize=4)
     def trace(rows: int | None) -> tuple[Jaxpr, list[Array]]:

@@ -72,7 +72,7 @@ class Resources(NamedTuple):
 
 
 def resources(max_devices: int | None, *, local: bool = False) -> Resources:
-    """Threads need no devices, unless the user has chosen a number of those, or has processes."""
+    """The devices and threads on offer. Threads need no devices, unless the user has set those."""
     devices, is_cpu, is_free = _machine(jax.config.jax_default_device, local)
     threads = min(_cpu.most_threads(), sys.maxsize if is_free else devices if is_cpu else 1)
     if max_devices is None:

@@ -237,7 +237,7 @@ def _read(job: Job) -> _compiler.Compiler:
 
 @contextlib.contextmanager
 def _guard(job: Job, engines: Sequence[str] = COMPILED, *, forced: bool) -> Iterator[None]:
-    """A fault in the compiler rules `engines` out. It costs speed, and one warning for a job."""
+    """Catch a fault in the compiler, and rule `engines` out, with one warning for a job."""
     found = _found(job)
     try:
         yield

@@ -44,7 +44,7 @@ class ArgumentSpec(NamedTuple):
     is_constant: bool = False  # a small array that the function closes over
 
     def full_shape(self, rows: int | None) -> Shape:
-        """With None, for one row that has no axis for them."""
+        """The shape with so many rows, or with None for one row that has no axis for them."""
         return (rows, *self.shape) if self.mapped and rows is not None else self.shape
 
     def type(self, rows: int | None) -> jax.ShapeDtypeStruct:
@@ -60,7 +60,7 @@ def row_bytes(specs: Iterable[ArgumentSpec]) -> int:
 
 
 def argument_types(inputs: Iterable[ArgumentSpec], chunk: int | None) -> list[jax.ShapeDtypeStruct]:
-    """Those of a `JobFunction`."""
+    """The types of a `JobFunction`'s arguments."""
     weights = [] if chunk is None else [jax.ShapeDtypeStruct((chunk,), jnp.float32)]
     return [*weights, *(spec.type(chunk) for spec in inputs)]
 
@@ -113,7 +113,7 @@ class Job:
         return self._kept.get(kind) or self._kept.setdefault(kind, RecentCache(_KEPT))
 
     def function(self, chunk: int | None) -> JobFunction:
-        """For a chunk, or with None for one row."""
+        """The job's function of a chunk, or with None of one row."""
         found: JobFunction = self.kept(JobFunction).fetch(chunk, lambda: self.make_function(chunk))
         return found
 
@@ -132,7 +132,7 @@ class Job:
         return sum(math.prod(spec.shape) for spec in (*self.inputs, *self.outputs) if spec.mapped)
 
     def work(self, rows: int) -> float:
-        """In additions, as far as that can be told without tracing a derivative."""
+        """The work in additions, as far as that can be told without tracing a derivative."""
         return rows * (self.effort * self.root.cost.row_work + self._elements)
 
     @property

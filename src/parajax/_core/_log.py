@@ -19,7 +19,7 @@ compiled = _Tally()
 
 
 def start_anew(job: Job) -> None:
-    """A job's plans are new to each function that shares it."""
+    """Forget which plans were logged, since they are new to each function that shares the job."""
     job.kept(Entry).cache_clear()
 
 

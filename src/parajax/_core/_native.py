@@ -74,7 +74,7 @@ class KernelExecutor:
         return [*outputs, failed if kernel.can_fail else jnp.array(False)]
 
     def lowered(self, devices: int, count: Array, *inputs: Array) -> list[Array]:
-        """In a program that spans several devices, each of them would compute all rows."""
+        """The call in a program on so many devices, which must not each compute all rows."""
         if devices > 1 and self.schedule.avoids_collectives:
             return _on_each_device(devices, self._once(), inputs)
         if devices > 1 and (self.schedule.threads > 1 or self._kernel.calls_back):
@@ -85,7 +85,7 @@ class KernelExecutor:
         return [*(jnp.zeros(*type_) for type_ in self._types), jnp.array(True)]
 
     def _divided(self, devices: int) -> Callable[..., list[Array]]:
-        """Each device computes its share on one thread, and all gather the results."""
+        """A function by which each device computes a share on one thread, and all gather them."""
         rows, used, size = self.rows, min(devices, self.schedule.threads), self._kernel.lanes
         room = ceil_div(rows, used * size) * size
         share = KernelExecutor(self.inputs, self.outputs, self.schedule._replace(threads=1), room)
@@ -106,7 +106,7 @@ class KernelExecutor:
         return on_device
 
     def _once(self) -> Callable[..., list[Array]]:
-        """The first device to come computes, at the price of a call to Python on each."""
+        """A function by which the first device computes, at the price of a call to Python."""
         once, kernel = Once(self.run), self._kernel
 
         def compute(_: object, outputs: Sequence[Array], *inputs: Array) -> None:
@@ -165,7 +165,7 @@ def _batch(operands: Sequence[Array], dims: Sequence[int | None], **params: Any)
 
 
 def _jvp(*_: object, executor: KernelExecutor) -> tuple[list[Array], list[Array]]:
-    """Derivatives are jobs of their own. One that still gets here differentiates XLA's version."""
+    """Decline a derivative that is no job of its own, so that XLA's version is differentiated."""
     outputs = executor.declined()
     return outputs, [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in outputs]
 

@@ -72,7 +72,7 @@ def schedule(job: Job, rows: int, context: Context) -> Schedule:
 
 
 def _layout(job: Job, context: Context) -> Layout:
-    """In a trace, devices take uneven rows in turn, which balances a sorted sweep."""
+    """The job's layout. In a trace, devices take uneven rows in turn, to balance a sorted sweep."""
     layout, may_choose = context.layout, context.place == "trace" and not context.is_sharded
     takes_turns = may_choose and layout.platform == "cpu" and job.root.cost.uneven
     return layout._replace(split=False) if takes_turns else layout
@@ -126,7 +126,7 @@ def streamed(task: Task, platform: str, block: int) -> Schedule:
 
 
 def streamed_on_xla(task: Task, platform: str, block: int, chunk: int | None = None) -> Schedule:
-    """With `chunk`, for the rounding of an earlier run."""
+    """A stream's schedule on XLA. A `chunk` repeats the rounding of an earlier run."""
     job, layout = task.job, Layout.one(platform)
     if chunk is None:
         shard = _chunk_size.streamed_shard(job, platform, task.rows, task.devices, block)
@@ -183,7 +183,7 @@ def _leaves_cores_idle(context: Context) -> bool:
 
 
 def _like_vmap(job: Job, rows: int, context: Context) -> ChunkChoice | None:
-    """With one device for many cores, only large operations reach XLA's own threads.
+    """The chunk of plain `jit(vmap)`, where only large operations would reach XLA's threads.
 
     So auto runs plain `jit(vmap)`, unless small chunks would let rows skip work. It still divides
     what would take too much memory, or would go on for long after Ctrl-C.

@@ -83,7 +83,7 @@ def top_level_program(job: Job, schedule: Schedule) -> jax.stages.Wrapped:
 
 @kept_with_job
 def _shared_program(job: Job, schedule: Schedule) -> jax.stages.Wrapped:
-    """Nothing differentiates it, so it serves all jobs whose chunks compute the same."""
+    """The program of all jobs whose chunks compute the same. Nothing differentiates it."""
     chunked = _chunked(job, schedule)
     build = _finished_program if schedule.layout.mesh is None else _unjoined_program
     keys = (x.key for x in chunked.functions.values())

@@ -20,7 +20,7 @@ _WORTH_THREADS_BYTES = 1 << 23
 
 
 class XlaExecutor:
-    """Runs a schedule on `rows` rows. `program` is its code, if that is compiled already."""
+    """A schedule's program on XLA, for `rows` rows. `program` is its code, if that is compiled."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class XlaExecutor:
         return outputs
 
     def _run_stoppably(self, arguments: Sequence[Array]) -> list[Array]:
-        """XLA may compute in the thread that starts it, deaf to Ctrl-C, so another starts it."""
+        """Run the program from another thread, since XLA may compute in its caller's."""
         # Settings belong to a thread, so this one compiles.
         self._program = program = self._program or self._jitted.lower(*arguments).compile()
         x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
@@ -123,7 +123,7 @@ class XlaExecutor:
 
 
 def _hears_ctrl_c() -> bool:
-    """A search for NaNs has to stay in the thread that asked for it."""
+    """Whether this is the main thread, and may hand work over, which a search for NaNs forbids."""
     return threading.current_thread() is threading.main_thread() and not _context.looks_for_nans()
 
 

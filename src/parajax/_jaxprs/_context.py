@@ -115,7 +115,7 @@ _new_token = jax.jit(lambda: _Token())
 
 
 class _Generation(RecentCache[object]):
-    """Counts how often JAX's caches have been cleared."""
+    """A count of how often JAX's caches have been cleared."""
 
     number = 0
 

@@ -53,7 +53,7 @@ def known_indices(jaxpr: Jaxpr, consts: int) -> frozenset[int]:
 
 
 def _may_be_indices(aval: Any) -> bool:
-    """An array of unsigned integers is more likely a PRNG key."""
+    """Whether it is an array of bools or signed integers. Unsigned ones are likely a PRNG key."""
     return getattr(aval.dtype, "kind", "") in ("i", "b") and aval.size > 1
 
 

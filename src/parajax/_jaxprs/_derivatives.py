@@ -34,7 +34,7 @@ def rules_of_row(jaxpr: Jaxpr, mapped: Sequence[bool]) -> CustomRules:
 
 
 def read_rules(calls: Iterable[tuple[Equation, list[Dependence], bool]]) -> CustomRules:
-    """From each call with a rule, its operands' states, and whether it is under a `vmap`."""
+    """What custom rules need, from each call, its operands' states and whether it is vmapped."""
     found = CustomRules()
     for eqn, states, vmapped in calls:
         backward = eqn.primitive.name == "custom_vjp_call"

@@ -94,7 +94,7 @@ def read_cost(jaxpr: Jaxpr, sizes: Sizes) -> Cost:
 
 
 def of_row(jaxpr: Jaxpr, mapped: Sequence[bool]) -> Cost:
-    """From the trace of one row. What depends on no `mapped` input is done once for all rows."""
+    """The cost in the trace of one row. What depends on no `mapped` input is done once for all."""
     own = set(map(id, [*itertools.compress(jaxpr.invars, mapped), *jaxpr.outvars]))
     for eqn, operands, results in _dependence.labelled(jaxpr, mapped):
         own.update(map(id, itertools.compress([*eqn.invars, *eqn.outvars], [*operands, *results])))

@@ -53,7 +53,7 @@ def _rewritten(jaxpr: Jaxpr) -> Jaxpr:
 
 @cached_weakly
 def _arrays_in(holder: Jaxpr) -> list[Array]:
-    """Those that can change, however deep."""
+    """The arrays in a jaxpr that can change, however deep."""
     eqns = open_jaxpr(holder).eqns
     own = [x.val for eqn in eqns for x in eqn.invars if isinstance(x, Literal)]
     inner = (x for eqn in eqns for y in _walk.holders(eqn) for x in _arrays_in(y))
@@ -64,7 +64,7 @@ _copies: "weakref.WeakKeyDictionary[Jaxpr, Jaxpr]" = weakref.WeakKeyDictionary()
 
 
 def _frozen_inner(holder: Jaxpr) -> Jaxpr:
-    """JAX keeps the traces of jitted functions, so each is copied again only if it has changed."""
+    """An inner jaxpr with copies. JAX keeps such traces, so each is copied only if changed."""
     if not (arrays := _arrays_in(holder)):
         return holder
     copy = _copies.get(holder)

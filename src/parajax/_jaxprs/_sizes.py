@@ -105,7 +105,7 @@ def guessed(rows: int) -> Sizes:
 
 
 def of_one_row(own: Container[int] | None = None) -> Sizes:
-    """For the trace of a single row. The atoms with these ids are the row's, or else all."""
+    """The sizes in a single row's trace. The atoms with these ids are the row's, or else all."""
     return Sizes(lambda key: {-1: 1} if own is None or id(key.atom) in own else {})
 
 

@@ -40,7 +40,7 @@ class _Slab:
     def __call__(
         self, consts: Array, shared: list[Array], index: Array, mapped: list[Array]
     ) -> list[Array]:
-        """Each operand is in `mapped` if it fills the outer axes, and otherwise in `shared`."""
+        """Compute a slab. Operands that fill the outer axes are `mapped`, and others `shared`."""
         func = functools.partial(self.row, *consts)
         for axis, size in reversed(list(enumerate(self.inner, len(self.outer)))):
             in_axes = [None if shape[axis] == 1 else 0 for shape in self.leading]

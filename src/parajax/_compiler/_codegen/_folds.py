@@ -34,7 +34,7 @@ class Merge(NamedTuple):
 
     @classmethod
     def each(cls, neutral: State, operation: Callable[[Expr, Expr], Expr], rounds: bool) -> "Merge":
-        """For a state whose parts have nothing to do with each other."""
+        """The merge for a state whose parts have nothing to do with each other."""
         return cls(neutral, lambda a, b: list(map(operation, a, b)), rounds)
 
     def in_short_runs(self, length: int) -> "Merge":

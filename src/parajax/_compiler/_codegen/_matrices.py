@@ -59,7 +59,7 @@ class Matrix:
 
 
 def matrices(op: Op, arrays: Sequence[Tensor], outer: Position) -> list[Matrix]:
-    """`arrays` are an operation's inputs and then its outputs."""
+    """The matrices at one position. `arrays` are an operation's inputs and then its outputs."""
     return [Matrix(parts, outer) for parts in grouped_by_array(op, arrays)]
 
 

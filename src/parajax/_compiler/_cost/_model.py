@@ -211,7 +211,10 @@ class CostModel:
         return counts
 
     def _xla(self, rows: int, threads: int) -> Counts:
-        """XLA gives its threads only operations that are large, and they meet after each one."""
+        """The counts for XLA, whose threads get only large operations, and meet after each one.
+
+        XLA gives its threads only operations that are large, and they meet after each one.
+        """
         counts: Counts = collections.defaultdict(float)
         for step in self._steps:
             op, width = step.op, self._width(step.op)
@@ -269,7 +272,10 @@ def _pooled(summed: list[Value]) -> set[Op]:
 
 
 def _kind_of_fold(op: Op) -> str:
-    """XLA unrolls a short fold along the last axis, and has a library for a plain long one."""
+    """How XLA computes a fold.
+
+    XLA unrolls a short fold along the last axis, and has a library for a plain long one.
+    """
     shape = op.shapes[0]
     if len(shape) - 1 not in op["dimensions"]:
         return "fold"

@@ -52,7 +52,7 @@ class Widths:
         self._most_interleaved = 1 if 2 * small > work else self._interleave_for_latency()
 
     def lanes(self, rows: int) -> Lanes:
-        """For `rows` rows on each thread."""
+        """The lanes that suit `rows` rows on each thread."""
         width, interleave = self.native, self._most_interleaved
         while width > 2 and width >= 2 * rows:
             width //= 2

@@ -36,7 +36,7 @@ def refuse(refusals: Iterable[Refusal]) -> None:
 
 
 def primitive(location: str) -> str:
-    """JAX names each operation after the primitive that it comes from."""
+    """The name of the primitive that an operation comes from, which JAX puts in its location."""
     found = re.match(r'loc\("([^"]*)"', location)
     return found[1].rpartition("/")[2].rstrip(":") if found else ""
 
@@ -49,7 +49,7 @@ def of_operation(name: str, target: str | None, location: str, *, is_complex: bo
 
 
 def of_type(element: str) -> str:
-    """`element` is MLIR's name, such as `f8E4M3FN` or `ui4`."""
+    """The refusal of a dtype. `element` is MLIR's name, such as `f8E4M3FN` or `ui4`."""
     found = re.fullmatch(r"(f|i|ui)(\d+)(\w*)", element)
     if found is None:
         return "ordered side effects" if "token" in element else f"values of type {element}"

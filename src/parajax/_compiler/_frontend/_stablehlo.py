@@ -269,7 +269,7 @@ class _Reader:
 
 
 def _in_the_operands_precision(op: Op) -> list[Op]:
-    """XLA computes a product whose result is narrower than its operands, and then rounds it."""
+    """A product with a narrower result than its operands, which XLA computes and then rounds."""
     if op.name != "dot_general":
         return [op]
     (shape, dtype), own = op.types[0], op.inputs[0].dtype

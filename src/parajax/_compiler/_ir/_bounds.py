@@ -56,7 +56,7 @@ def _unchecked(op: Op, known: Sequence[Bounds | None]) -> Bounds | None:
 
 
 def _compare(direction: str, low: int, high: int) -> Bounds:
-    """From the bounds of the difference of the two sides."""
+    """The bounds of a comparison, from those of the difference of its two sides."""
     always, sometimes = {
         "LT": (high < 0, low < 0),
         "LE": (high <= 0, low <= 0),

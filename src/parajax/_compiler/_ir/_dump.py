@@ -17,7 +17,7 @@ def is_on() -> bool:
 
 
 def dump(name: str, text: Callable[[], str]) -> None:
-    """Files are numbered in the order in which a process writes them."""
+    """Write a numbered file, if `PARAJAX_DUMP` is set."""
     if not (folder := os.environ.get("PARAJAX_DUMP")):
         return
     try:

@@ -23,7 +23,7 @@ def map_op(
     lanes: tuple[int, int],
     length: int = ANY_ROWS,
 ) -> Op:
-    """`length` is that of the mapped arrays' first axis."""
+    """A map of `body` over `count` rows. `length` is that of the mapped arrays' first axis."""
     types = [
         Type((length, *x.shape), x.dtype) if is_mapped else x.type
         for x, is_mapped in zip(body.results, mapped, strict=True)

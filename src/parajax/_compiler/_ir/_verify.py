@@ -145,7 +145,7 @@ def _are_indices(values: Sequence[Value]) -> bool:
 
 
 def _dynamic_slice(op: Op) -> bool:
-    """Also for an update, which has the part as its second input."""
+    """Check a dynamic slice, or an update, which has the part as its second input."""
     update = op.name == "dynamic_update_slice"
     part, indices = op.shapes[1] if update else op.shape, op.inputs[1 + update :]
     return (
@@ -237,7 +237,7 @@ def _case(op: Op) -> bool:
 
 
 def _map(op: Op) -> bool:
-    """Rows in lanes are the innermost ones, since a task's lanes are all its own."""
+    """Check a map. Rows in lanes are the innermost ones, since a task's lanes are all its own."""
     (body,), (count, *inputs), length = op.regions, op.inputs, op["length"]
 
     def batch(x: Value, mapped: bool = True) -> Type:

@@ -312,7 +312,7 @@ class Builder:
 
     @contextlib.contextmanager
     def _nested(self, before: Line, after: Line, *, conditional: bool) -> Iterator[None]:
-        """If the body raises, nothing of it is written."""
+        """Write an inner scope. If the body raises, nothing of it is written."""
         outer = self.scope
         inner = Scope(outer, outer.function, outer.lanes, conditional=conditional)
         with self._inside(inner):

@@ -83,7 +83,7 @@ def host() -> Processor:
 
 
 def version() -> tuple[object, ...]:
-    """Of llvmlite and of its LLVM."""
+    """The versions of llvmlite and of its LLVM."""
     import llvmlite
 
     return llvmlite.__version__, *binding().llvm_version_info

@@ -41,7 +41,7 @@ _COLUMN = {"f": 0, "i": 1, "u": 2, "b": 2}
 
 
 def _flushed(number: Any) -> Any:
-    """Subnormal numbers count as zero while the code runs, so they do when it is folded."""
+    """A constant with zero for a subnormal number, as which that counts while the code runs."""
     subnormal = number.dtype.kind == "f" and abs(number) < np.finfo(number.dtype).tiny
     return number * number.dtype.type(0) if subnormal else number
 

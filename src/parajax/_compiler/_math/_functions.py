@@ -119,7 +119,7 @@ def exp2(x: Expr) -> Expr:
 
 
 def _small_expm1(excess: Expr, biased: Expr) -> Expr:
-    """From the parts of an `x` within 50 of zero."""
+    """`exp(x) - 1`, from the parts of an `x` within 50 of zero."""
     scale = (biased << _bits(excess)).view("f")
     return excess.mul_add(scale, scale - 1)
 
@@ -290,7 +290,7 @@ def power(x: Expr, y: Expr) -> Expr:
 
 
 def fixed_power(x: Expr, exponent: float) -> Expr:
-    """For a small multiple of a half."""
+    """`x` to the power of a small multiple of a half."""
     count, half = divmod(abs(exponent), 1)
     # With this factor, the power does not underflow where its inverse is finite.
     lift = 4 if exponent < -1 else 1
@@ -317,7 +317,10 @@ def erf(x: Expr) -> Expr:
 
 
 def lgamma(x: Expr) -> Expr:
-    """Below 7.5, the recurrence leads to a polynomial around 2. Above, Stirling's formula holds."""
+    """The logarithm of the gamma function.
+
+    Below 7.5, the recurrence leads to a polynomial around 2. Above, Stirling's formula holds.
+    """
     steps = (x.min(8) - 1.5).call("floor")
     z = x - (steps + 2)
     product = (x < 0.5).select(x * (x + 1), (x < 1.5).select(x, 1))

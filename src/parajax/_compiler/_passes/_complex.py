@@ -30,7 +30,10 @@ def can_split(op: Op) -> bool:
 
 
 def split_complex(graph: Region) -> Region:
-    """At the graph's edge, a complex array becomes a real one with a last axis of size 2."""
+    """Turn complex values into pairs of real ones.
+
+    At the graph's edge, a complex array becomes a real one with a last axis of size 2.
+    """
     values = (*graph.params, *(x for op in graph.walk() for x in op.outputs))
     if not any(x.dtype.kind == "c" for x in values):
         return graph
@@ -125,7 +128,7 @@ def _log1p(a: Term, b: Term) -> Pair:
 
 
 def _sqrt(a: Term, b: Term) -> Pair:
-    """As in XLA, the sign of a zero does not choose the side of the cut."""
+    """The square root. As in XLA, the sign of a zero does not choose the side of the cut."""
     side, square = _sides(a, b)
     share = a("abs").compare("EQ", side)("select", a.like(1), a("abs") / side)
     large = side("sqrt") * (((square + 1)("sqrt") + share) * 0.5)("sqrt")
@@ -138,7 +141,10 @@ def _sqrt(a: Term, b: Term) -> Pair:
 
 
 def _rsqrt(a: Term, b: Term) -> Pair:
-    """Unlike in `_sqrt`, the sign of a zero does choose the side of the cut."""
+    """The inverse square root.
+
+    Unlike in `_sqrt`, the sign of a zero does choose the side of the cut.
+    """
     real, imaginary = _divide(a.like(1), a.like(0), *_sqrt(a, b("abs")))
     below = b("reinterpret", dtype=np.dtype(f"i{b.dtype.itemsize}")).compare("LT", 0)
     at_zero = a.compare("EQ", 0)("and", b.compare("EQ", 0))

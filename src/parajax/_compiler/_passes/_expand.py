@@ -19,7 +19,10 @@ def expand(graph: Region) -> Region:
 
 
 def _approx_top_k(rewriter: Rewriter, op: Op, inputs: list[Term]) -> list[Term]:
-    """On a CPU it is exact. The largest are those of `top_k`, and the least those of `sort`."""
+    """Expand `approx_top_k`.
+
+    On a CPU it is exact. The largest are those of `top_k`, and the least those of `sort`.
+    """
     writer, arrays, axis = rewriter.writer, inputs[:2], op["reduction_dim"]
     direction = op.regions[0].ops[-1]["direction"]
     with writer.region([Type((), x.dtype) for x in arrays for _ in range(2)]) as order:
@@ -67,7 +70,10 @@ def _select_and_scatter(rewriter: Rewriter, op: Op, inputs: list[Term]) -> list[
 
 
 def _gtsv(rewriter: Rewriter, op: Op, inputs: list[Term]) -> list[Term]:
-    """JAX reads the solution and the status, and not what LAPACK leaves in the bands."""
+    """Expand a tridiagonal solve.
+
+    JAX reads the solution and the status, and not what LAPACK leaves in the bands.
+    """
     *bands, b = inputs
     band = Type(bands[0].shape, b.dtype)
     if 0 in b.shape:

@@ -72,7 +72,10 @@ def _is_prime(number: int) -> bool:
 
 
 def _price(radices: tuple[int, ...]) -> float:
-    """For each element, a stage loads, turns and stores. Large butterflies spill."""
+    """The cost of a stage.
+
+    For each element, a stage loads, turns and stores. Large butterflies spill.
+    """
     return sum(6 + radix + 4 * max(radix - _LARGEST_RADIX, 0) for radix in radices)
 
 
@@ -117,7 +120,10 @@ def _with_real_ends(z: _Signal, length: int) -> _Signal:
 
 
 def _from_real(x: Term) -> _Signal:
-    """Even and odd samples are the two parts of a signal of half the length."""
+    """The transform of a real signal.
+
+    Even and odd samples are the two parts of a signal of half the length.
+    """
     length, half = x.shape[1], x.shape[1] // 2
     if length % 2:
         whole = _forward(_Signal(x, x.like(0).spread(x.shape)))

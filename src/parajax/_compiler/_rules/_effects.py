@@ -9,7 +9,7 @@ from .._runtime import _callbacks
 
 
 def callback(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-    """Python sees each active lane's operands. If those are uniform, it sees them once."""
+    """Call Python with each active lane's operands, or once if those are uniform."""
     builder, memory, (done,) = emitter.builder, emitter.memory, op.outputs
     addresses = builder.allocate(f"[{max(len(inputs), 1)} x ptr]")
     for i, x in enumerate(inputs):

@@ -32,7 +32,7 @@ def _multiply_add(op: Op, x: Expr, y: Expr, term: Expr) -> Expr:
 
 
 def _quotient(x: Expr, y: Expr) -> Expr:
-    """Of integers, for a divisor that is not zero. The lowest integer over -1 is itself."""
+    """The quotient of integers, for a divisor that is not zero. The lowest over -1 is itself."""
     if x.const is not None and y.const is not None:
         size = abs(int(x.const)) // abs(int(y.const))
         return x.like(size if (x.const < 0) == (y.const < 0) else -size)
@@ -144,7 +144,10 @@ def _reduce_precision(op: Op, x: Expr) -> Expr:
 
 
 def _digamma(op: Op, x: Expr) -> Expr:
-    """At zero, the routine that newer versions of JAX call is infinite, and XLA's own is NaN."""
+    """The digamma function.
+
+    At zero, the routine that newer versions of JAX call is infinite, and XLA's own is NaN.
+    """
     is_routine = op.attributes.get("call_target_name") == "cpu_digamma_ffi"
     return x.eq(0).select(-1 / x, _functions.digamma(x)) if is_routine else _functions.digamma(x)
 
@@ -230,7 +233,7 @@ def rule(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
 
 
 def bitcast_convert(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-    """Between dtypes of different widths, where the narrow side has one more axis."""
+    """Reinterpret bits as a dtype of another width. The narrow side has one more axis."""
     (x,), dtype = inputs, op.outputs[0].dtype
     unsigned = np.dtype(f"u{dtype.itemsize}")
 

@@ -22,7 +22,10 @@ def _turned(z: Number, turns: int, count: int) -> Number:
 
 
 def _of_odd_prime(values: list[Number]) -> list[Number]:
-    """Opposite elements share their cosine, and have opposite sines."""
+    """A transform of odd prime length.
+
+    Opposite elements share their cosine, and have opposite sines.
+    """
     count, first = len(values), values[0]
     sums = [values[p] + values[-p] for p in range(1, count // 2 + 1)]
     differences = [values[p] - values[-p] for p in range(1, count // 2 + 1)]

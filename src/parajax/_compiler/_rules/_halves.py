@@ -14,7 +14,10 @@ _TINY = 2.0**-14  # the smallest normal float16
 
 
 def _is_native(x: Expr) -> bool:
-    """Without instructions for it, LLVM would call a library that need not be there."""
+    """Whether no library is needed to convert `float16`, which LLVM would call and may lack.
+
+    Without instructions for it, LLVM would call a library that need not be there.
+    """
     assert isinstance(x.builder, Builder)
     return x.const is not None or x.builder.processor.is_arm or x.builder.processor.has("f16c")
 
@@ -33,7 +36,7 @@ def widen(x: Expr, format_: DType) -> Expr:
 
 
 def _rounded(bits: Expr, dropped: int) -> Expr:
-    """To the nearest, and ties to even."""
+    """Drop some low bits, rounding to the nearest and ties to even."""
     return bits + ((bits >> dropped & 1) + ((1 << dropped - 1) - 1)) >> dropped
 
 

@@ -9,7 +9,10 @@ _BLOCK = 1 << 11
 
 
 class Pass(NamedTuple):
-    """It compares `i ^ mirror` with `i + distance`, for the first `pairs` of `i & bit == match`."""
+    """One pass of a sorting network.
+
+    It compares `i ^ mirror` with `i + distance`, for the first `pairs` of `i & bit == match`.
+    """
 
     bit: int
     match: int
@@ -31,7 +34,10 @@ class Stage(NamedTuple):
 
 
 def network(length: int) -> list[Stage]:
-    """Merge exchange has the fewest comparisons, but each of its passes goes over all elements."""
+    """The sorting network for a length.
+
+    Merge exchange has the fewest comparisons, but each of its passes goes over all elements.
+    """
     if length <= _LONGEST_IN_CACHE:
         return [Stage(list(_merge_exchange(length)), max(length, 1))]
     runs = itertools.groupby(_bitonic(length), lambda x: x.bit < _BLOCK)

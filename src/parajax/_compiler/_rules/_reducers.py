@@ -29,7 +29,7 @@ class Reducer(NamedTuple):
 
 
 def reducer(emitter: Emitter, op: Op, start: State, length: int) -> Reducer:
-    """For a fold of `length` elements."""
+    """How a region combines its values, in a fold of `length` elements."""
     found = _reducer(emitter, op, start, length)
     return found._replace(merge=found.merge and found.merge.in_short_runs(length))
 
@@ -76,7 +76,10 @@ def _reducer(emitter: Emitter, op: Op, start: State, length: int) -> Reducer:
 
 
 def _of_region(emitter: Emitter, op: Op, start: State, running: tuple[int, bool] | None) -> Reducer:
-    """Like XLA, it regroups a running fold, and a reduction that has one result."""
+    """The reducer of any region.
+
+    Like XLA, it regroups a running fold, and a reduction that has one result.
+    """
     (region,), merge = op.regions, None
 
     def step(state: State, new: Sequence[Expr]) -> State:

@@ -111,7 +111,7 @@ def _along_the_window(
 
 
 def reduce(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-    """Also for `sum_of_products`, which has two arrays for its one result."""
+    """The rule of `reduce`, and of `sum_of_products`, which has two arrays for its one result."""
     shape, sources = inputs[0].shape, inputs[: -len(op.outputs)]
     axes = [axis for axis in sorted(op["dimensions"]) if shape[axis] != 1]
     kept = [axis for axis in range(len(shape)) if axis not in op["dimensions"]]

@@ -29,7 +29,7 @@ _MOST_ANSWERS = 64  # of one program, each of which is for some number of rows
 
 
 def _digest_of_source() -> str:
-    """In a checkout, the compiler changes while the version stays."""
+    """A digest of the compiler's files, which in a checkout change while the version stays."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
@@ -44,7 +44,7 @@ jax.extend.backend.register_backend_cache(recent, "parajax's machine code")
 
 
 class Memo:
-    """For the program with this `text`. `settings` are all else that its code depends on."""
+    """What is kept of the program with this `text`. `settings` are all else that its code needs."""
 
     def __init__(self, text: str, *settings: object) -> None:
         build = _version.VERSION, _SOURCE, jax.__version__, jaxlib.version.__version__

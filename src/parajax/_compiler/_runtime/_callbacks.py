@@ -51,7 +51,10 @@ def _entry_point() -> object:
 def _call(
     table: int, described: bytes, addresses: Sequence[int], lanes: int, active: int, stop: int
 ) -> int:
-    """After an error, XLA computes the call. It has its own functions, and raises their error."""
+    """Call one of the functions.
+
+    After an error, XLA computes the call. It has its own functions, and raises their error.
+    """
     try:
         number, types = json.loads(described)
         callbacks = _living[ctypes.string_at(table, KEY_BYTES)]

@@ -35,7 +35,7 @@ def folder() -> Path | None:
 
 
 def _limit() -> int:
-    """In bytes, or -1."""
+    """The most bytes that the folder may hold, or -1."""
     return int(jax.config.jax_compilation_cache_max_size)
 
 
@@ -85,7 +85,7 @@ def save(key: str, content: bytes) -> None:
 
 
 def _write(path: Path, entry: bytes) -> None:
-    """In place, with no wait for the disk: half an entry fails its checksum, and is replaced."""
+    """Write an entry in place, with no wait for the disk: half of one fails its checksum."""
     patiently(lambda: path.unlink(missing_ok=True))
     with contextlib.suppress(FileExistsError), path.open("xb") as file:  # another process's will do
         file.write(entry)
@@ -93,7 +93,7 @@ def _write(path: Path, entry: bytes) -> None:
 
 @functools.cache
 def _remove_unfinished(place: Path) -> None:
-    """Release 0.2.0 wrote through temporary files, which a killed process left for good."""
+    """Remove the temporary files that a killed process of release 0.2.0 has left."""
     for path in place.glob(f"*{UNFINISHED_SUFFIX}"):
         with contextlib.suppress(OSError):
             path.unlink()

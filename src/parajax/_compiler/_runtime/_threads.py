@@ -115,7 +115,10 @@ class Runtime:
 
 
 def _library(load_payload: Any) -> _machine_code.Library:
-    """It calls Python's functions by name, so that its code can serve the next process too."""
+    """The runtime's machine code.
+
+    It calls Python's functions by name, so that its code can serve the next process too.
+    """
     functions = {ours: getattr(ctypes.pythonapi, theirs) for ours, theirs in _LENT.items()}
     for name, function in {**functions, "load_payload": load_payload}.items():
         _machine_code.provide(f"parajax_{name}", ctypes.cast(function, _Pointer).value or 0)

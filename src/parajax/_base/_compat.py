@@ -28,7 +28,7 @@ jax_vmap = jax.vmap
 
 # Moved from `jax.core` to `jax.extend.core` in 0.10. Ends with support for 0.9.
 _core: Any = jax.extend.core if JAX_VERSION >= (0, 10) else jax.core
-get_opaque_trace_state = _core.get_opaque_trace_state
+find_top_trace = _core.find_top_trace
 
 # What `jax.set_mesh` takes to mean no mesh. Ends with support for 0.9.
 _NO_MESH: Any = None if JAX_VERSION >= (0, 10) else jax.sharding.Mesh(np.empty((), object), ())
@@ -270,6 +270,10 @@ DERIVATIVE_RULES = frozenset(("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_tr
 def calls_out(eqn: Any) -> bool:
     """Whether `eqn` runs Python or other foreign code, which may take any time."""
     return is_callback(eqn) or eqn.primitive.name in ("ffi_call", "pallas_call")
+
+
+def may_raise(eqn: Any) -> bool:
+    return calls_out(eqn) or "callback" in eqn.primitive.name
 
 
 def is_callback(eqn: Any) -> bool:

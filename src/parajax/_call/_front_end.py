@@ -222,7 +222,7 @@ def _is_sparse_in_a_loop(x: Array, jaxpr: Jaxpr) -> bool:
     """Whether it is like a solver's tableau or a filter's model, whose few values fit registers."""
     if x.ndim != 2 or x.size > _MOST_SPARSE_ELEMENTS or _leaves.is_key(x.dtype):
         return False
-    is_sparse = 0 < np.count_nonzero(np.asarray(x)) <= x.size / 2
+    is_sparse: bool = 0 < int(np.count_nonzero(np.asarray(x))) <= x.size / 2
     return is_sparse and any(e.primitive.name in _walk.LOOPS for e in _walk.all_equations(jaxpr))
 
 

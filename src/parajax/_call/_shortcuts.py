@@ -13,7 +13,7 @@ from .._base._cache import RecentCache
 from .._core import _launch
 from .._core._job import Task
 from .._core._xla import XlaExecutor
-from .._jaxprs import _context
+from .._jaxprs import _context, _walk
 from ._arguments import Call
 from ._specialization import Specialization
 
@@ -43,7 +43,8 @@ class Shortcuts:
         self, bound: tuple[object, ...], args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
     ) -> tuple[Shortcut | None, Sequence[Array], Key | None]:
         """A call's shortcut if it has one, its leaves, and its key if it can have a shortcut."""
-        if _nans.value or _infs.value or _config.jax_disable_jit or not _context.at_top_level():
+        is_traced = _compat.find_top_trace(()) is not _context.TOP_LEVEL
+        if is_traced or _nans.value or _infs.value or _config.jax_disable_jit:
             return None, (), None
         key: Key = [self._settings(), _context.generation.number, _engine(), _threads()]
         leaves: Sequence[Array] = args
@@ -90,8 +91,9 @@ class Shortcuts:
             return
         operands = specialization.operands(call, rows)
         run, tree = _launch.prepared(task, operands), specialization.plain_result(rows)
+        program = None
         if isinstance(run, XlaExecutor) and run.needs_no_placing(operands):
-            run = run.compute
+            program, run = run.program, run.compute
         captured = operands[len(call.operands) :]
         is_plain = specialization.takes_as_given(call, rows) and not specialization.front.reads_refs
 
@@ -107,10 +109,18 @@ class Shortcuts:
             operands = specialization.operands(Call(structure, arrays, [], given), rows)
             return specialization.finish(run(operands), operands, rows)
 
+        shortcut: Shortcut = in_general
         if is_plain and tree is not None and all(map(_needs_no_converting, leaves)):
-            self._known.put(tuple(key), lambda leaves: tree.unflatten(run((*leaves, *captured))))
-        else:
-            self._known.put(tuple(key), in_general)
+            shortcut = lambda leaves: tree.unflatten(run((*leaves, *captured)))  # noqa: E731
+            if program is not None and _needs_no_waiting(specialization, leaves):
+                shortcut = lambda leaves: tree.unflatten(program(*leaves, *captured))  # noqa: E731
+        self._known.put(tuple(key), shortcut)
+
+
+def _needs_no_waiting(specialization: Specialization, leaves: Sequence[Array]) -> bool:
+    """Whether nothing can raise, and no input can be written to, while the program runs."""
+    steps = _walk.all_equations(specialization.front.first.jaxpr)
+    return all(isinstance(x, jax.Array) for x in leaves) and not any(map(_compat.may_raise, steps))
 
 
 def _needs_no_converting(leaf: Array) -> bool:

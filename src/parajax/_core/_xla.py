@@ -32,7 +32,8 @@ class XlaExecutor:
     ) -> None:
         self._job, self._schedule, self._rows, self._destination = job, schedule, rows, destination
         self._jitted = _shard.top_level_program(job, schedule)
-        self._program, self._is_on_cpu = program, schedule.layout.platform == "cpu"
+        self.program: _shard.Function = program or self._jitted
+        self._is_on_cpu = schedule.layout.platform == "cpu"
         self._control: Array = _chunks.make_control(rows)
         if schedule.layout.mesh is None and schedule.takes_row_count:
             spec = ArgumentSpec(self._control.shape, np.int32, False, False)
@@ -83,7 +84,7 @@ class XlaExecutor:
 
     def compute(self, arguments: Sequence[Array]) -> list[Array]:
         """The program's own results."""
-        outputs: list[Array] = (self._program or self._jitted)(*arguments)
+        outputs: list[Array] = self.program(*arguments)
         # A long queue of calls that wait for each other can deadlock the CPU runtime.
         for output in outputs if self._is_on_cpu else ():
             output.block_until_ready()
@@ -92,12 +93,13 @@ class XlaExecutor:
     def _run_stoppably(self, arguments: Sequence[Array]) -> list[Array]:
         """Run the program from another thread, since XLA may compute in its caller's."""
         # Settings belong to a thread, so this one compiles.
-        self._program = program = self._program or self._jitted.lower(*arguments).compile()
+        if self.program is self._jitted:
+            self.program = self._jitted.lower(*arguments).compile()
         x64 = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
 
         def start() -> list[Array]:
             with jax.enable_x64(x64):
-                return program(*arguments)
+                return self.program(*arguments)
 
         def cancel() -> None:
             arguments[0][_chunks.FLAGS] = 0

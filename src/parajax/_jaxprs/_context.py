@@ -12,7 +12,7 @@ import numpy as np
 from .._base import _compat
 from .._base._arrays import Array
 from .._base._cache import RecentCache
-from .._base._compat import effect_kind, get_opaque_trace_state, without_trace_or_mesh
+from .._base._compat import effect_kind, find_top_trace, without_trace_or_mesh
 from ._debug_callbacks import restored
 from ._unmesh import without_mesh
 from ._walk import Jaxpr
@@ -23,12 +23,12 @@ _nested: Any = jax.make_user_context(False)
 _EMPTY_MESH = jax.sharding.AbstractMesh((), ())
 
 with jax.core.eval_context():
-    _TOP_LEVEL = get_opaque_trace_state()
+    TOP_LEVEL = find_top_trace(())
 
 
 def at_top_level() -> bool:
     """Whether no JAX transformation is active. Concrete arguments do not prove that."""
-    return bool(get_opaque_trace_state() == _TOP_LEVEL)
+    return find_top_trace(()) is TOP_LEVEL
 
 
 def is_staging() -> bool:

@@ -120,7 +120,7 @@ class Kernel:
         return list(written[:-1]) if succeeded else None
 
     def _run_aside(self, call: tuple[int, bytes, bytes, int], *arrays: object) -> bool:
-        """Run in another thread, since in a callback a signal's exception would pass for a row's."""
+        """Run in another thread: in a callback, a signal's exception would pass for a row's."""
         stop = ctypes.c_int32()
 
         def run(*kept_alive: object) -> bool:

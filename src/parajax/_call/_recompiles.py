@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import Literal
 
-from .._base import _compat, _leaves
+from .._base import _leaves
 from .._base._cache import RecentCache
 from .._base._messages import callers_line, warn_at_caller
 from .._jaxprs import _walk
@@ -47,8 +47,7 @@ class _Sketch(NamedTuple):
 
 def _step(eqn: _walk.Equation) -> _Step:
     literals = (x.val for x in eqn.invars if isinstance(x, Literal) and not _walk.shape_of(x))
-    own = eqn.replace(params={k: v for k, v in eqn.params.items() if _compat.open_jaxpr(v) is None})
-    parameters = 0 if eqn.primitive.name == "cond" else hash(tuple(of_operation(own)))
+    parameters = hash(tuple(of_operation(_walk.with_holders(eqn, lambda _: None))))
     return _Step(
         eqn.primitive.name, [str(np.asarray(x)) for x in literals], parameters, eqn.source_info
     )

@@ -66,6 +66,11 @@ class XlaExecutor:
                 outputs = self.compute(arguments)
             return list(map(self._finish, self._job.outputs, outputs))
 
+    def to_host(self, operands: Sequence[Array]) -> list[HostArray]:
+        """The results as NumPy arrays, for a job on one device that has no sums."""
+        with _context.detached():
+            return [np.asarray(y)[: self._rows] for y in self.compute(self._arguments(operands))]
+
     def lower(self, operands: Sequence[Array]) -> jax.stages.Lowered:
         """What a call would compile."""
         with _context.detached():

@@ -148,10 +148,10 @@ class Evaluator:
             if device not in self._placed:
                 shared = jax.device_put(self._shared, device)
                 # JAX makes other threads wait until a first call has ended, so that has no rows.
-                self._on_xla(0, destination)(self._operands(shared, pieces))
+                self._on_xla(0, destination).to_host(self._operands(shared, pieces))
                 self._placed[device] = shared
         operands = self._operands(self._placed[device], pieces)
-        return list(map(np.asarray, self._on_xla(count, destination)(operands)))
+        return self._on_xla(count, destination).to_host(operands)
 
     def _device_for(self, thread: int) -> Device:
         place = thread // _CALLS_PER_DEVICE if self._platform == "cpu" else thread

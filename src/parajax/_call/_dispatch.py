@@ -144,7 +144,9 @@ def _compute(
         return _launch.launch(task, operands)
     context = _devices.in_trace(task, operands)
     if context.place == "map":  # JAX itself must transform the loop over chunks
-        chunk, front = _autodiff.written_schedule(task, context).chunk, specialization.front
+        entry = _log.Entry(task, (rows, context.place))
+        entry.write(schedule := _planner.schedule(job, rows, context))
+        chunk, front = schedule.chunk, specialization.front
         if front.flat.in_manual_mesh:
             function, chunk = specialization.traced_anew, front.check(chunk)
         else:

@@ -22,10 +22,9 @@ from .._jaxprs._walk import Jaxpr
 from . import _derive, _devices, _log, _planner
 from ._derive import merge, opposite, select
 from ._devices import AnyMesh, Context
-from ._job import Job, Task
+from ._job import Task
 from ._launch import launch
-from ._plan import Schedule
-from ._shard import inline_program
+from ._shard import Function, inline_program
 
 _primitive: Any = Primitive("parallelize")
 _primitive.multiple_results = True
@@ -50,7 +49,7 @@ def run_in_mesh(task: Task, operands: Sequence[Array]) -> list[Array]:
 def run(task: Task, operands: Sequence[Array]) -> list[Array]:
     """Run a job, or add it to the active trace."""
     if _context.at_top_level():
-        return launch(task, operands)
+        return launch(task.as_run, operands)
     # Written out, the program is open to `checkify` and to whatever else reads jaxprs, but only
     # the primitive can be transposed.
     linear = not task.job.effects and any(isinstance(x, partial_eval.JaxprTracer) for x in operands)
@@ -59,16 +58,15 @@ def run(task: Task, operands: Sequence[Array]) -> list[Array]:
     return _bind(task, operands)
 
 
-def _bind(task: Task, operands: Sequence[Array], like: Job | None = None) -> list[Array]:
+def _bind(task: Task, operands: Sequence[Array]) -> list[Array]:
     """Apply the primitive, with the mesh that it needs: `jit` picks devices before it lowers.
 
-    A tangent is mostly transposed and never runs, so it goes by the job that it is `like`.
+    A tangent is mostly transposed and never runs, so it goes by its root.
     """
     context = _devices.in_trace(task, operands)
     if context.layout.mesh is not None and not context.keeps_mesh and _context.is_staging():
-        layout = _planner.schedule(
-            like or task.job, task.rows, context._replace(compiles=False)
-        ).layout
+        like = task.job.root if task.job.perturbed else task.as_run.job
+        layout = _planner.schedule(like, task.rows, context._replace(compiles=False)).layout
         context = context._replace(layout=layout)
     anchor = _anchor(context.layout.mesh)
     return list(
@@ -93,24 +91,23 @@ def _anchor(mesh: AnyMesh) -> Jaxpr:
         return jax.make_jaxpr(constrain)(np.int32(0))
 
 
-def written_schedule(task: Task, context: Context) -> Schedule:
-    """The schedule of a task that is about to be written into the user's trace."""
+def _program(task: Task, context: Context) -> Function:
+    """The program of a task that is about to be written into the user's trace."""
     entry = _log.Entry(task, (task[1:], context.place))
     schedule = _planner.schedule(task.job, task.rows, context)
     if schedule.leaves_cores_idle:
         _devices.warn_of_idle_cores(task.threads)
-    if context.place != "map":
-        inline_program(task.job, schedule)
+    program = inline_program(task.job, schedule)
     entry.write(schedule)
-    return schedule
+    return program
 
 
 def _inline(*operands: Array, task: Task, context: Context, **_: object) -> list[Array]:
-    return list(inline_program(task.job, written_schedule(task, context))(*operands))
+    return list(_program(task.as_run, context)(*operands))
 
 
 def _write_out(task: Task, operands: Sequence[Array]) -> list[Array]:
-    program = inline_program(task.job, written_schedule(task, _devices.in_trace(task, operands)))
+    program = _program(task.as_run, _devices.in_trace(task, operands))
 
     @jax.custom_jvp
     def parallelize(*operands: Array) -> list[Array]:
@@ -151,18 +148,17 @@ def _jvp(
     zero: Callable[[Any], Any] = ad.Zero,
     **_: object,
 ) -> tuple[list[Array], list[Array]]:
-    outputs = _run_in_rule(task, primals)
     perturbed = tuple(
         spec.is_inexact and type(t) is not zero
         for spec, t in zip(task.job.inputs, tangents, strict=True)
     )
+    outputs = _run_in_rule(task._replace(job=_derive.primal(task.job, perturbed)), primals)
     moving = [spec.is_inexact and any(perturbed) for spec in task.job.outputs]
     nonzero = []
     if any(moving):
         nonzero = _bind(
             task._replace(job=_derive.tangent(task.job, perturbed)),
             [*primals, *select(perturbed, tangents)],
-            like=task.job.root,
         )
     zeros = [zero(jax.typeof(y).to_tangent_aval()) for y in select(opposite(moving), outputs)]
     return outputs, merge(moving, nonzero, zeros)
@@ -187,10 +183,11 @@ def _batch(
     batched = tuple(dim is not None for dim in dims)
     if not any(batched):
         return _bind(task, operands), [None] * len(task.job.outputs)
-    moved = [
-        x if dim is None else jnp.moveaxis(x, dim, int(spec.mapped))
-        for spec, x, dim in zip(task.job.inputs, operands, dims, strict=True)
-    ]
+    batched, moved = _derive.to_batch(task.job, batched), list(operands)
+    for i, (spec, dim) in enumerate(zip(task.job.inputs, dims, strict=True)):
+        if batched[i]:
+            x = jax.lax.broadcast(moved[i], (axis.size,)) if dim is None else moved[i]
+            moved[i] = jnp.moveaxis(x, dim or 0, int(spec.mapped))
     bigger = task._replace(job=_derive.batch(task.job, batched, axis.size))
     pairs = zip(task.job.outputs, _bind(bigger, moved), strict=True)
     return [jnp.moveaxis(y, int(spec.mapped), 0) for spec, y in pairs], [0] * len(task.job.outputs)
@@ -202,13 +199,13 @@ def _abstract_eval(*_: object, task: Task, **__: object) -> tuple[list[Array], s
         for spec in task.job.outputs
     ]
     size = task.rows if task.job.division.whole else task.job.division.only_chunk or _derive.PROBE
-    effects = task.job.effects and _derive.trace_chunk(task.job, size)[0].effects
+    effects = task.job.effects and _derive.trace_chunk(task.as_run.job, size)[0].effects
     return avals, set(effects)
 
 
 def _impl(*operands: Array, task: Task, **_: object) -> list[Array]:
     with jax.core.eval_context():
-        return launch(task, operands)
+        return launch(task.as_run, operands)
 
 
 def _with_task(rule: Callable[..., Any]) -> Callable[..., Any]:

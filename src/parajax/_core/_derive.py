@@ -1,4 +1,4 @@
-"""Jobs made from other jobs: tangent, transpose and batch.
+"""Jobs made from other jobs: primal, tangent, transpose and batch.
 
 Each transforms the function, outside the mesh, and is then mapped like any other job. A derivative
 therefore recomputes its chunk's forward pass and keeps nothing from one chunk to the next.
@@ -12,6 +12,7 @@ from typing import TypeVar
 import jax
 from jax.experimental import checkify
 
+from .._base import _signals
 from .._base._arrays import Array
 from .._base._compat import jax_vmap
 from .._jaxprs import _context, _sizes
@@ -44,6 +45,25 @@ def opposite(mask: Sequence[bool]) -> Mask:
 
 
 @kept_with_job
+def primal(job: Job, perturbed: Mask) -> Job:
+    """The job's forward pass under a derivative, where custom rules replace their functions."""
+
+    def body(function: ChunkFunction, _: Array, *operands: Array) -> list[Array]:
+        def func(*moving: Array) -> list[Array]:
+            return function(*merge(perturbed, moving, select(opposite(perturbed), operands)))
+
+        with _signals.suppress(Exception):  # a rule for forward mode may be inseparable
+            return list(jax.linearize(func, *select(perturbed, operands))[0])
+        return function(*operands)
+
+    rules = job.read_rules()
+    if not (any(perturbed) and (rules.own_values or rules.reverse_only)):
+        return job
+    found = _derive(job, "primal", job.inputs, job.outputs, body, 1, whole=rules.mixing)
+    return found if rules.own_values else dataclasses.replace(found, runs_as=job.runs_as or job)
+
+
+@kept_with_job
 def tangent(job: Job, perturbed: Mask) -> Job:
     """The job from the inputs and some of their tangents, to the inexact outputs' tangents."""
     inexact = [spec.is_inexact for spec in job.outputs]
@@ -61,9 +81,9 @@ def tangent(job: Job, perturbed: Mask) -> Job:
         return list(jax.jvp(func, select(perturbed, operands[:count]), list(operands[count:]))[1])
 
     inputs = [*job.inputs, *select(perturbed, job.inputs)]
-    return _derive(
-        job, "jvp", inputs, select(inexact, job.outputs), body, 2, whole=job.read_rules().mixing
-    )
+    outputs, whole = select(inexact, job.outputs), job.read_rules().mixing
+    found = _derive(job, "jvp", inputs, outputs, body, 2, whole=whole)
+    return dataclasses.replace(found, perturbed=perturbed)
 
 
 def _ignore_checks(func: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
@@ -96,9 +116,27 @@ def transpose(job: Job, linear: Mask, nonzero: Mask) -> Job:
     )
 
 
+def to_batch(job: Job, batched: Mask) -> Mask:
+    """The inputs that `batch` needs with the new axis, if the `batched` ones have it."""
+    if not _batches_its_parent(job):
+        return batched
+    primals, tangents = batched[: len(job.perturbed)], iter(batched[len(job.perturbed) :])
+    either = [
+        (moves and next(tangents)) or x for x, moves in zip(primals, job.perturbed, strict=True)
+    ]
+    return (*either, *select(job.perturbed, either))
+
+
+def _batches_its_parent(job: Job) -> bool:
+    """Whether it is the tangent of a `custom_vjp`, which JAX can only transpose."""
+    return bool(job.perturbed) and job.read_rules().reverse_only
+
+
 @kept_with_job
 def batch(job: Job, batched: Mask, size: int) -> Job:
     """Give the `batched` inputs and all outputs one more axis, right after the rows."""
+    if job.parent is not None and _batches_its_parent(job):
+        return tangent(batch(job.parent, batched[: len(job.perturbed)], size), job.perturbed)
 
     def grow(spec: ArgumentSpec) -> ArgumentSpec:
         return spec._replace(shape=(size, *spec.shape))
@@ -112,7 +150,8 @@ def batch(job: Job, batched: Mask, size: int) -> Job:
 
     inputs = [grow(spec) if b else spec for spec, b in zip(job.inputs, batched, strict=True)]
     outputs = list(map(grow, job.outputs))
-    return _derive(job, "vmap", inputs, outputs, body, size)
+    found = _derive(job, "vmap", inputs, outputs, body, size)
+    return dataclasses.replace(found, runs_as=job.runs_as and batch(job.runs_as, batched, size))
 
 
 def trace_chunk(job: Job, rows: int) -> tuple[Jaxpr, list[Array]]:
@@ -165,4 +204,6 @@ def _derive(
         division=division,
         effort=parent.effort * effort,
         parent=parent,
+        runs_as=None,
+        perturbed=(),
     )

@@ -103,6 +103,8 @@ class Job:
     uses_refs: bool = False  # mutable arrays, which JAX refuses inside a `custom_jvp`
     effort: float = 1.0  # its work over that of its root
     parent: "Job | None" = None  # the job that this one is a derivative or a batch of
+    perturbed: tuple[bool, ...] = ()  # of its parent's inputs, if it is a tangent
+    runs_as: "Job | None" = None  # a cheaper job with the same values, but other derivatives
     _kept: dict[object, RecentCache[Any]] = dataclasses.field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
@@ -167,6 +169,10 @@ class Task(NamedTuple):
     most_devices: int
     threads: int  # the most that a kernel may have
     nested: bool  # within another job
+
+    @property
+    def as_run(self) -> "Task":
+        return self._replace(job=self.job.runs_as or self.job)
 
     @property
     def devices(self) -> int:

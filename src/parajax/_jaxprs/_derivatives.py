@@ -16,6 +16,10 @@ from ._walk import Equation, Jaxpr
 
 
 class CustomRules(NamedTuple):
+    """What a function's `custom_jvp` and `custom_vjp` rules ask of its derivatives."""
+
+    own_values: bool = False  # a user's rule has a forward pass, which may give other values
+    reverse_only: bool = False  # there is a `custom_vjp`, if only a solver's
     backward: bool = False  # there is a rule that need not be linear, and so must see no padding
     on_shared: bool = False  # one gets the cotangent of a shared value, summed over all rows
     mixing: bool = False  # one is not shown to keep the rows apart
@@ -39,6 +43,7 @@ def read_rules(calls: Iterable[tuple[Equation, list[Dependence], bool]]) -> Cust
     for eqn, states, vmapped in calls:
         backward = eqn.primitive.name == "custom_vjp_call"
         trusted = not backward and _compat.is_from_a_library(_walk.inner_jaxprs(eqn)[0])
+        found = found._replace(reverse_only=found.reverse_only or backward)
         if trusted or _compat.is_from_a_solver(eqn):
             continue
         consts = eqn.params["num_consts"]
@@ -48,6 +53,8 @@ def read_rules(calls: Iterable[tuple[Equation, list[Dependence], bool]]) -> Cust
         )
         by_hand = any(states) and not vmapped
         found = CustomRules(
+            True,
+            found.reverse_only,
             found.backward or backward,
             found.on_shared or (backward and shared and (by_hand or not any(states))),
             found.mixing or (by_hand and not _keeps_rows_apart(eqn, states)),

@@ -211,3 +211,18 @@ def test_stream_and_tune_take_its_axes():
     func, x = parajax.vmap(lambda w, x: (halvings(w * x[0]), x), (None, 1), (0, "sum")), X.T
     assert_same(parajax.stream(func, block_size=4)(9.0, x).collect(), func(9.0, x))
     assert_same(parajax.tune(func, repeats=1)(9.0, x), func(9.0, x))
+
+
+@pytest.mark.parametrize("engine", ["simd", "row"])
+def test_a_named_engine_within_a_named_engine(engine):
+    inner = parajax.vmap(jnp.cumsum, engine=engine)
+    x = rows(5, 4, 3)
+    assert_same(parajax.vmap(inner, engine=engine)(x), x.cumsum(-1))
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit])
+def test_a_shared_number_stays_weak_without_rows(outer):
+    func = parajax.vmap(lambda x, c: (x * c, 2 * c), (0, None), (0, None))
+    for _ in range(3):
+        result = outer(lambda x: func(x, 1.5))(rows(3))[1]
+        assert (result, result.weak_type) == (3, True)

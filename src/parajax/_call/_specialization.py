@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._base._arrays import Array, PyTree, ceil_div, rows_first
 from .._base._messages import RowMixingWarning, warn_at_caller
@@ -112,6 +113,9 @@ class Specialization:
             x if real or not spec.mapped else jnp.zeros(spec.full_shape(size), spec.dtype)
             for spec, x in zip(self.front.inputs, operands, strict=True)
         ]
+        for place, (spec, x) in enumerate(zip(self.front.inputs, inputs, strict=True)):
+            if spec.weak and isinstance(x, np.ndarray) and not x.ndim:  # a Python number
+                inputs[place] = x.item()
         if not _context.at_top_level():
             return function.call(*inputs)
         return list(shared(lambda: jax.jit(function.call), jax.jit, function.key)(*inputs))

@@ -12,7 +12,7 @@ from .._base import _signals
 from .._base._checks import check_choice
 from .._base._messages import format_bytes, summarize, warn_at_caller
 from .._jaxprs import _context
-from . import _log
+from . import _log, _native
 from ._devices import Context
 from ._job import COMPILED, ENGINES, Job, argument_types, kept_with_job
 from ._shared import shared
@@ -225,7 +225,7 @@ def _read(job: Job) -> _compiler.Compiler:
     def make() -> _compiler.Compiler:
         roles = [x.mapped for x in inputs], [x.mapped for x in outputs]
         constants = [place for place, spec in enumerate(inputs) if spec.is_constant]
-        with _context.detached():
+        with _context.detached(), _native.for_a_kernel(True):
             compiler = _compiler.Compiler(row.call, argument_types(inputs, None), *roles, constants)
         # The buffers are made from the specs, and a kernel writes to them unchecked.
         if compiler.results != (room := [(x.shape, x.dtype) for x in outputs]):

@@ -144,11 +144,14 @@ class _Primitive(Primitive):
 
 
 _primitive: Any = _Primitive("parajax_engine")
+# While a row is lowered for parajax's compiler, a map within it declines, and so is compiled too.
+for_a_kernel: Any = jax.make_user_context(False)
 
 
 def _lower(context: Any, *operands: Any, executor: KernelExecutor) -> Any:
     module = context.module_context
-    if module.lowering_parameters.for_export or tuple(module.platforms) != ("cpu",):
+    is_for_xla = not module.lowering_parameters.for_export and not for_a_kernel.value
+    if not is_for_xla or tuple(module.platforms) != ("cpu",):
         return mlir.lower_fun(lambda *_: executor.declined())(context, *operands)
     devices = getattr(module.axis_context, "num_devices", 1)  # within a `shard_map`, it has none
     return mlir.lower_fun(lambda *xs: executor.lowered(devices, *xs))(context, *operands)

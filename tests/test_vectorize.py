@@ -218,3 +218,9 @@ def test_an_arguments_method_may_read_what_changes():
     func(point)
     scale[0] = 2
     assert_same(func(point), 2 * point.x)
+
+
+@pytest.mark.parametrize("shapes", [((0, 1), (3,)), ((3, 1), (0,))])
+def test_an_empty_grid_that_broadcasts(shapes):
+    a, b = map(jnp.ones, shapes)
+    assert_same(vectorize(lambda a, b: a * b, max_devices=None)(a, b), a * b)

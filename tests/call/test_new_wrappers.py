@@ -144,8 +144,10 @@ def test_compiled_code_keeps_no_function_and_no_array_alive(how, engine):
             r"8 times, because a Python number changes, from 6.5 to 7.5, at .*i \+ 0.5.*as an arg",
         ),
         (lambda i: parajax.vectorize(lambda x: x * (i + 0.5))(X), "a Python number changes"),
+        (lambda i: parajax.stream(lambda x: x * (i + 0.5))(X), "a Python number changes"),
+        (lambda i: parajax.vmap(_jitted_over(X + i))(X), "inside a jitted function"),
         (lambda i: parajax.vmap(lambda x: jax.debug.callback(lambda _: i, x))(X), "callback.*new"),
-        (lambda i: parajax.vmap(lambda x: (x + X)[np.array([0, i])])(X), "holds indices"),
+        (lambda i: parajax.vmap(lambda x: (x + X)[np.array([0, i])])(X), "program: indices"),
         (lambda i: parajax.vmap(lambda y: y + 1)(np.ones((2, i + 1))), "16 times.*shape.*of `y`"),
         (
             lambda i: parajax.vmap(lambda x, n: x * n, (0, None), static_argnames="n")(X, i),

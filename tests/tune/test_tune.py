@@ -366,3 +366,8 @@ def test_an_entry_outlives_a_change_in_the_chunks_that_are_tried(tmp_path, monke
     assert (later := report()).note.startswith("Read from the cache")
     assert [(x.values, x.times) for x in later.rows] == [(x.values, x.times) for x in first.rows]
     assert not report({"chunk_size": [1]}).note.startswith("Read from the cache")
+
+
+def test_a_function_that_closes_over_a_traced_value():
+    with pytest.raises(TypeError, match=r"closes over a traced value.*as an argument"):
+        jax.jit(lambda w: tune(parajax.vmap(lambda x: x * w))(jnp.ones(9)))(2.0)

@@ -47,7 +47,8 @@ class Lowered(_Stage):
         if call.key() != self._key:
             raise TypeError(
                 "the arguments differ in structure, shape, dtype or static value from those that "
-                "this program was compiled for. Lower the function again for them."
+                "this program was compiled for. Lower the function again for them, and "
+                "pass its static arguments to each call."
             )
         operands = specialization.operands(call, rows)
         outputs = XlaExecutor(job, self._schedule, rows, self._destination, compiled)(operands)

@@ -111,5 +111,8 @@ def _change(old: _Sketch, new: _Sketch) -> tuple[str, int]:
             if "callback" in b.name:
                 return f"the callback at {where} is new each time. Define it once.", _MOST_UNMEANT
             return f"a size or setting changes at {where}. Keep to a few values.", _MOST_MEANT
-    cause = "an array that it closes over changes its shape, or holds indices or a sparse matrix."
-    return f"{cause} Pass it as an argument, with None in in_axes.", _MOST_UNMEANT
+    return (
+        "it closes over a changing array that is part of its program: indices, a sparse matrix, "
+        "one with a new shape, or one inside a jitted function. Pass it as an argument, with None "
+        "in in_axes."
+    ), _MOST_UNMEANT

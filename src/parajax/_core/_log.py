@@ -32,6 +32,10 @@ class Entry:
         self.is_wanted = _logger.isEnabledFor(logging.DEBUG) and not self._logged.get(self._key)
         self._start, self._programs = time.perf_counter(), compiled.programs
 
+    @property
+    def has_compiled(self) -> bool:
+        return compiled.programs > self._programs
+
     def write(self, schedule: Schedule, threads: int | None = None) -> None:
         if not self.is_wanted:
             return
@@ -43,6 +47,6 @@ class Entry:
             schedule.engine,
             threads or schedule.layout.devices * schedule.threads,
             time.perf_counter() - self._start,
-            compiled.programs == self._programs,
+            not self.has_compiled,
             schedule.reason.replace("\n", "; "),
         )

@@ -13,6 +13,7 @@ from .._base import _leaves, _processes
 from .._base._arrays import Array, HostArray, aligned
 from .._base._describe import describe_build
 from .._base._version import VERSION
+from .._call import _recompiles
 from .._call._arguments import Call
 from .._call._dispatch import Dispatcher
 from .._core import _devices, _log, _planner, _shard
@@ -61,6 +62,8 @@ class Evaluator:
         entry = _log.Entry(self._task, self.most_rows)
         self._follow(_planner.streamed(self._task, self._platform, self.most_rows))
         entry.write(self._schedule, self.threads)
+        if entry.has_compiled:
+            _recompiles.note(self.specialization.front)
         if self._schedule.leaves_cores_idle:
             _devices.warn_of_idle_cores(task.threads)
 

@@ -207,6 +207,11 @@ class Parallel:
         def plan(values: Values) -> tuple[Task, Context, Plan]:
             args, kwargs = self._with(values, arguments)
             prepared = prepare(func, args, kwargs)
+            if prepared[0].front.closes_over_tracers:
+                raise TypeError(
+                    "tune has to run the function, but that closes over a traced value. Pass the "
+                    "value as an argument, with None in in_axes."
+                )
             return prepared[1], context_of(*prepared), func.plan(*args, **kwargs)
 
         for values in others[:-1]:

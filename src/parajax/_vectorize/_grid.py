@@ -85,6 +85,8 @@ def map_grid(
 ) -> list[Array]:
     """Map `row` over `grid`. The last `ranks[i]` axes of operand `i` belong to one row."""
     tails = [x.shape[x.ndim - rank :] for x, rank in zip(operands, ranks, strict=True)]
+    if 0 in grid:  # there is no element to pick
+        operands = [jnp.broadcast_to(x, grid + y) for x, y in zip(operands, tails, strict=True)]
     leading = tuple(
         (1,) * (len(grid) + rank - x.ndim) + x.shape[: x.ndim - rank]
         for x, rank in zip(operands, ranks, strict=True)

@@ -99,7 +99,8 @@ def pytest_runtest_setup():
 def _same_start(request, monkeypatch):
     """Tests count compiles and threads, and change the compiler."""
     helpers.forget_programs()
-    _recompiles._lines.cache_clear()
+    _recompiles._histories.cache_clear()
+    _recompiles._warned_lines.clear()
     monkeypatch.setattr(_cpu, "usable_cores", lambda: machine.CORES)
     knows_its_engine = "each_engine" in inspect.signature(request.function).parameters
     helpers.shared.begin(request.node if knows_its_engine else case_of(request.node))

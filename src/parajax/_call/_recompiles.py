@@ -58,10 +58,10 @@ class _History:
     last: _Sketch
     program: Hashable
     compiles: int = 1
-    has_warned: bool = False
 
 
-_lines: RecentCache[_History] = RecentCache(64)
+_histories: RecentCache[_History] = RecentCache(64)
+_warned_lines: set[Hashable] = set()
 
 
 def note(front: FrontEnd) -> None:
@@ -70,19 +70,19 @@ def note(front: FrontEnd) -> None:
     while isinstance(func, functools.partial):
         func = inspect.unwrap(func.func)
     code: object = getattr(func, "__code__", type(func))
-    line = callers_line(), code, repr(front.flat.options)
-    history = _lines.get(line)
-    if history is not None and (history.has_warned or history.program == front.program_hash):
+    key = (line := callers_line()), code, repr(front.flat.options)
+    history = _histories.get(key)
+    if line in _warned_lines or (history is not None and history.program == front.program_hash):
         return
     sketch = _Sketch.of(front)
     if history is None:
-        _lines.put(line, _History(sketch, front.program_hash))
+        _histories.put(key, _History(sketch, front.program_hash))
         return
     cause, most = _change(history.last, sketch)
     history.last, history.program = sketch, front.program_hash
     history.compiles += 1
     if history.compiles >= most:
-        history.has_warned = True
+        _warned_lines.add(line)
         warn_at_caller(
             f"this line has compiled `{front.flat.name}` {history.compiles} times, because {cause}"
         )

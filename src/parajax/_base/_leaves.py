@@ -63,7 +63,9 @@ def is_float0(leaf: object) -> bool:
 
 def as_output(leaf: Array) -> jax.Array:
     """Flags stand in for float0, on which JAX has no operations."""
-    return jnp.zeros(leaf.shape, bool) if is_float0(leaf) else jnp.asarray(leaf)
+    if is_float0(leaf):
+        return jnp.zeros(leaf.shape, bool)
+    return leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
 
 
 def float0_like(array: Array) -> Array:

@@ -91,7 +91,7 @@ def _check_in_axes(in_axes: Any) -> InAxes:
 
 
 def _check_out_axes(out_axes: PyTree) -> None:
-    for axis in jax.tree.leaves(out_axes):
+    for axis in () if type(out_axes) is int else jax.tree.leaves(out_axes):
         if not is_integer(axis) and not (isinstance(axis, str) and axis in REDUCTIONS):
             error = ValueError if isinstance(axis, str) else TypeError
             raise error(f'out_axes must hold integers, None, "sum" or "mean", but got {axis!r}.')

@@ -61,10 +61,10 @@ def of_operation(eqn: Equation) -> list[Hashable]:
 def _parameter(value: Any) -> Hashable:
     if value is None or type(value) is int:
         return value
-    if type(value) is tuple and all(type(x) is int for x in value):
-        return value
     if isinstance(value, tuple):
-        return Fingerprint(type(value), *map(_parameter, value))
+        parts = tuple(map(_parameter, value))
+        is_plain = type(value) is tuple and Fingerprint not in map(type, parts)
+        return parts if is_plain else Fingerprint(type(value), *parts)
     return static_key(value) if open_jaxpr(value) is None else _of_inner(value)
 
 

@@ -1,13 +1,14 @@
 """What calls cost besides their work, and speed beside an earlier release or without set-up.
 
-`python benchmarks/overhead.py [main] [calls] [setup] [release]` runs those parts. Each contender
-has a process of its own.
+`python benchmarks/overhead.py [main] [calls] [loop] [setup] [release]` runs those parts. Each
+contender has a process of its own.
 """
 
 import concurrent.futures
 import contextlib
 import functools
 import io
+import itertools
 import multiprocessing
 import statistics
 import subprocess
@@ -97,6 +98,9 @@ def _small_calls(parajax):
         "A call with 1 leaf of 1,000 rows": functools.partial(
             parajax.parallelize(double), jnp.ones(1000)
         ),
+        "A call with 1 leaf of 1,001 rows": functools.partial(
+            parajax.parallelize(double), jnp.ones(1001)
+        ),
         "A call with 50 leaves": functools.partial(parajax.parallelize(double), leaves),
         "A call on the SIMD engine": functools.partial(parajax.vmap(jnp.sin, engine="simd"), x),
         "A call with a while_loop": functools.partial(parajax.vmap(_halvings), x),
@@ -104,6 +108,7 @@ def _small_calls(parajax):
             parajax.vectorize(lambda a, b: a * b, max_devices=None), x[:, None], x
         ),
         "jit with 1 leaf": functools.partial(jax.jit(double), x),
+        "jit with 1 leaf of 1,000 rows": functools.partial(jax.jit(double), jnp.ones(1000)),
         "jit with 50 leaves": functools.partial(jax.jit(double), leaves),
     }
 
@@ -215,6 +220,39 @@ def calls():
     release(["calls"])
 
 
+def _passes(parajax):
+    """Microseconds for a pass of a Python loop that maps a function anew, under both `vmap`s."""
+    x, points = jnp.linspace(0, 1, 1000), jnp.ones((1000, 3))
+    weights = itertools.cycle([jnp.arange(3.0) + i for i in range(100)])
+
+    def step(_, y):
+        return 0.99 * y + jnp.sin(y)
+
+    def changing(vmap):
+        w = next(weights)
+        return vmap(lambda point: point @ w)(points)
+
+    cases = {
+        "`2 * sin(x) + 1`": lambda vmap: vmap(lambda x: 2 * jnp.sin(x) + 1)(x),
+        "A loop of 100 steps": lambda vmap: vmap(lambda x: jax.lax.fori_loop(0, 100, step, x))(x),
+        "A product with a changing array that it closes over": changing,
+    }
+    table = []
+    for name, case in cases.items():
+        runs = {x.__name__: functools.partial(case, x.vmap) for x in (parajax, jax)}
+        for run in runs.values():
+            run()
+        times = race(runs, budget=2)
+        medians = (round(1e6 * statistics.median(x)) for x in times.values())
+        table.append([name, *medians, ratio(times, "jax", "parajax")])
+    return table
+
+
+def loop():
+    table = in_new_process(_in_child, None, False, _passes)
+    print_table(["Function", "parajax.vmap, us", "jax.vmap, us", "Speed"], table)
+
+
 if __name__ == "__main__":
     for part in sys.argv[1:] or ["main"]:
-        {"main": main, "calls": calls, "setup": setup, "release": release}[part]()
+        {"main": main, "calls": calls, "loop": loop, "setup": setup, "release": release}[part]()

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._base._arrays import Array, PyTree, ceil_div, rows_first
+from .._base._cache import RecentCache
 from .._base._messages import RowMixingWarning, warn_at_caller
 from .._core import _log, _planner
 from .._core._devices import Resources
 from .._core._engines import requested
-from .._core._job import COMPILED, Job, Task
+from .._core._job import COMPILED, Job, JobFunction, Task
 from .._core._shared import shared
 from .._jaxprs import _context
 from . import _row_function
@@ -44,6 +45,7 @@ class Specialization:
         self._axes = [leaf.axis for leaf in call.structure.operands]
         self._generators = self.front.generators[: len(self._axes)]
         self._jobs: dict[bool, Job] = {}
+        self._unmapped: RecentCache[tuple[JobFunction, int | None]] = RecentCache(4)
 
     def task(self, rows: int, resources: Resources) -> Task:
         top_level = _context.at_top_level()
@@ -108,7 +110,8 @@ class Specialization:
         """The arrays with None in `out_axes`. Unless they come from the rows, any rows will do."""
         if all(self._mapped):
             return []
-        (function, size), real = self.front.unmapped(rows), self.front.unmapped_need_all_rows
+        function, size = self._unmapped.fetch(rows, lambda: self.front.unmapped(rows))
+        real = self.front.unmapped_need_all_rows
         inputs = [
             x if real or not spec.mapped else jnp.zeros(spec.full_shape(size), spec.dtype)
             for spec, x in zip(self.front.inputs, operands, strict=True)

@@ -3,6 +3,7 @@
 from ._codegen._emitter import Emitter
 from ._codegen._memory import Buffer, Memory
 from ._codegen._tensors import Tensor, array_at
+from ._cost._tally import tally
 from ._ir._graph import Region
 from ._llvm import _tasks
 from ._llvm._builder import Builder
@@ -10,6 +11,7 @@ from ._llvm._lines import Lanes
 from ._llvm._target import Processor
 from ._llvm._values import POINTER, Expr
 from ._rules import RULES
+from ._rules._map import block_ratio
 from ._runtime._callbacks import KEY_BYTES
 from ._runtime._kernel import ENTRY_POINT, Code
 
@@ -46,4 +48,6 @@ def write_code(graph: Region, processor: Processor, lanes: Lanes) -> Code:
     lines = [*builder.definitions.values(), _tasks.runtime_calls(processor)]
     source = "\n".join([*lines, f"attributes #0 = {{ {attributes} }}"])
     can_fail = any(op.can_fail for op in graph.ops)
-    return Code(memory.scratch, can_fail, source, bytes(memory.table) or b"\0")
+    ratio = max((block_ratio(op) for op in graph.walk() if op.name == "map"), default=0)
+    counted = tally(builder.root, processor.vector_bytes, ratio)
+    return Code(memory.scratch, can_fail, counted, source, bytes(memory.table) or b"\0")

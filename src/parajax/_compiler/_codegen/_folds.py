@@ -55,6 +55,7 @@ def carry(
     *,
     partition: bool = False,
     most: int | None = None,
+    expected: float | None = None,
 ) -> State:
     """A loop that passes `state` from each step to the next."""
     variables = [Variable.of(builder, x, varying) for x in state]
@@ -65,7 +66,7 @@ def carry(
         ):
             variable.set(value)
 
-    _index.repeat(builder, start, stop, body, partition=partition, most=most)
+    _index.repeat(builder, start, stop, body, partition=partition, most=most, expected=expected)
     return [x.get() for x in variables]
 
 
@@ -150,7 +151,7 @@ def across(
             picks = ", ".join(f"i32 {i + half if i < half else 'poison'}" for i in range(count))
             template = f"shufflevector {{T}} {{0}}, {{T}} poison, <{count} x i32> <{picks}>"
             total = merge(total, [builder.pure(x.dtype, template, x) for x in total])
-        return list(map(builder.first_lane, total))
+        return list(map(builder.lane, total))
 
 
 def _nest(
@@ -184,12 +185,16 @@ class Span(NamedTuple):
     start: Index
     stop: Index
     most: int
+    mean: float
     end: Index  # of the span that this one is a block of
     varying: bool  # whether the state of its loops is
 
     @classmethod
     def of(cls, builder: Builder, start: Index, stop: Index, varying: bool) -> "Span":
-        return cls(builder, start, stop, _index.bounds(stop - start)[1], stop, varying)
+        length = stop - start
+        return cls(
+            builder, start, stop, _index.bounds(length)[1], _index.mean(length), stop, varying
+        )
 
     def fold(
         self,
@@ -228,20 +233,32 @@ class Span(NamedTuple):
         return self._by_block(_FAN_IN, merge.neutral, block)
 
     def _carry(self, state: State, step: IndexStep, *, partition: bool = False) -> State:
-        builder, start, stop, most, _, varying = self
-        return carry(builder, start, stop, state, step, varying, partition=partition, most=most)
+        builder, start, stop, most, mean, _, varying = self
+        return carry(
+            builder,
+            start,
+            stop,
+            state,
+            step,
+            varying,
+            partition=partition,
+            most=most,
+            expected=mean,
+        )
 
     def _by_block(self, leaf: int, state: State, step: "Callable[[Span, State], State]") -> State:
         """Pass `state` through the largest blocks of a tree whose least have `leaf` indices."""
         builder, length = self.builder, leaf
         while length * _FAN_IN < self.most:
             length *= _FAN_IN
+        blocks = max(math.ceil(self.mean / length), 1)
 
         def block(number: Index, state: State) -> State:
             first = self.start + number * length
             last = _index.minimum(builder, first + length, self.end)
-            return step(self._replace(start=first, stop=last, most=length), state)
+            span = self._replace(start=first, stop=last, most=length, mean=self.mean / blocks)
+            return step(span, state)
 
         left = _index.clamp(builder, self.stop - self.start, self.most)
         count = _index.divide(builder, left + (length - 1), length)[0]
-        return carry(builder, 0, count, state, block, self.varying)
+        return carry(builder, 0, count, state, block, self.varying, expected=blocks)

@@ -96,12 +96,27 @@ def is_varying(index: Index) -> bool:
     )
 
 
+def is_computed_by_lane(index: Index) -> bool:
+    return isinstance(index, Affine) and any(x.varying for x in index.terms)
+
+
+def are_neighbours(index: Index, lanes: int) -> bool:
+    """Whether each of the first so many lanes has one more than the lane before."""
+    is_pattern = isinstance(index, Affine) and not is_computed_by_lane(index)
+    return is_pattern and isinstance(index, Affine) and index.offsets[:lanes] == tuple(range(lanes))
+
+
 def bounds(index: Index) -> Bounds:
     if isinstance(index, int):
         return index, index
     ends = [sorted(end * n for end in x.bounds or ()) for x, n in index.terms.items()]
     ends.append([index.constant, index.constant + max(index.offsets, default=0)])
     return sum(x[0] for x in ends), sum(x[1] for x in ends)
+
+
+def mean(length: Index) -> float:
+    """A guess at the mean of a number that is not negative."""
+    return sum(max(x, 0) for x in bounds(length)) / 2
 
 
 def within(value: Expr, low: int, high: int) -> Index:
@@ -221,10 +236,12 @@ def repeat(
     *,
     partition: bool = False,
     most: int | None = None,
+    expected: float | None = None,
 ) -> None:
     """Run `body` for each index from `start` up to `stop`. With `partition`, piece by piece.
 
-    `most` limits the number of steps, where the bounds of the two ends say less.
+    Where the bounds of the two ends say less, `most` limits the number of steps, and `expected` is
+    its mean.
     """
     pieces, written = [(start, stop)], 0
     while pieces:
@@ -235,7 +252,9 @@ def repeat(
         if isinstance(length := stop - start, int) and length <= 1:
             if length == 1:
                 body(start)
-        elif (point := _try_loop(builder, start, stop, body, may_partition, most)) is not None:
+        elif (
+            point := _try_loop(builder, start, stop, body, may_partition, most, expected)
+        ) is not None:
             pieces += [(point, stop), (start, point)]
             continue
         written += 1
@@ -248,11 +267,14 @@ def _try_loop(
     body: Callable[[Index], None],
     may_partition: bool,
     most: int | None,
+    expected: float | None,
 ) -> int | None:
     """Write the loop, or say where to partition it."""
     variable, limit = Variable.of(builder, scalar(builder, start)), scalar(builder, stop)
+    if expected is None or isinstance(stop - start, int):
+        expected = mean(stop - start)
     try:
-        with builder.loop(min(bounds(stop - start)[1], most or math.inf)) as go_on_if:
+        with builder.loop(min(bounds(stop - start)[1], most or math.inf), expected) as go_on_if:
             counter = variable.get()
             go_on_if(counter < limit)
             counter.bounds = bounds(start)[0], max(bounds(stop)[1] - 1, bounds(start)[0])

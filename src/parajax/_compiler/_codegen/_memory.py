@@ -6,12 +6,13 @@ from collections.abc import Hashable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._ir._graph import BOOL, I32, DType, UnsupportedError
+from .._ir._graph import BOOL, DType, UnsupportedError
 from .._llvm import _tasks
 from .._llvm._builder import Builder, Instruction
+from .._llvm._lines import Access, Scope
 from .._llvm._tasks import Scratch
 from .._llvm._values import POINTER, Expr
-from . import _index, _patterns, _tables
+from . import _index, _lookups, _patterns
 from ._index import Affine, Index
 
 ALIGNMENT = 64
@@ -64,7 +65,7 @@ class Buffer:
             return found
         pointer, offsets = self._address(index)
         pattern = self._pattern(index)
-        is_table = not self.varying and _tables.suits(builder, self.size, self.dtype)
+        is_table = not self.varying and _lookups.is_small_table(builder, self.size, self.dtype)
         if is_table and offsets is not None:
             pointer, offsets = self.pointer, _index.scalar(builder, index)
         varying = self.varying or _index.is_varying(index)
@@ -78,31 +79,43 @@ class Buffer:
                 template = _patterns.load(builder, self._stored, pattern.offsets, grid, register)
                 return template, pointer.atom
             if is_table and offsets is not None:
-                template = _tables.look_up(builder, self.size, self.dtype)
+                template = _lookups.look_up(builder, self.size, self.dtype)
                 return template, pointer.atom, offsets.registers[register]
-            at, *operands = self._at(register, pointer, offsets)
-            if offsets is None:
-                return f"{{r}}.p = {at}\nload {type_}, ptr {{r}}.p, {align}", *operands
-            gather = (
-                f"call {type_} @llvm.masked.gather({builder.vector('ptr')} {{r}}.p, i32 1, "
-                f"{builder.vector('i1')} splat (i1 true), {type_} poison)"
-            )
-            return f"{{r}}.p = {at}\n{gather}", *operands
+            if offsets is not None:
+                template = _lookups.gather(builder, self._stored)
+                return template, pointer.atom, offsets.registers[register]
+            at = self._at(register)
+            return f"{{r}}.p = {at}\nload {type_}, ptr {{r}}.p, {align}", pointer.atom
 
         needed = [x.scope for x in (pointer, offsets) if x is not None]
         scope = builder.outermost(self.written_in, *needed) if settled else None
         value = builder.write(self._stored, varying, instruction, scope).to(self.dtype)
+        self._count(value.scope, varying)
         if settled:
             builder.known[key] = value
         return value
+
+    def load_run(self, index: Expr) -> Expr:
+        """The elements at an index that from each lane to the next stays or grows by one."""
+        template = _lookups.look_up_run(self._builder, self.size, self.dtype)
+        return self._builder.write(
+            self.dtype, True, lambda k: (template, self.pointer.atom, index.registers[k])
+        )
+
+    def _count(self, scope: Scope, varying: bool) -> None:
+        lanes = self._builder.lanes.total if varying else 1
+        place = self.extents[0] if self.extents else self.pointer
+        size = self.size * self._width * self.dtype.itemsize
+        scope.accesses.append(Access(place, size, lanes * self.dtype.itemsize))
 
     def store(self, index: Index, value: Expr, mask: Expr | None = None) -> None:
         builder = self._builder
         mask = None if mask is None or mask.const else mask
         pointer, offsets = self._address(index)
-        if mask is not None and offsets is None:
+        if mask is not None:
             value = mask.select(value, self.load(index, settled=False))
         value = value.to(self._stored)
+        self._count(builder.scope, self.varying or _index.is_varying(index))
         if (pattern := self._pattern(index)) is not None:
             plain = mask is None or builder.has_mask_registers
             instruction = "store" if plain else "store volatile"
@@ -110,23 +123,21 @@ class Buffer:
             self.touch()
             return
         if builder.live == 1:  # the end of an array, whose position is then the same in all lanes
-            value = builder.first_lane(value)
+            value = builder.lane(value)
         assert self.varying or not (value.varying or offsets is not None)
         value = builder.spread(value) if self.varying else value
         type_ = builder.type(self._stored, self.varying)
         # LLVM would make a select and a store into AVX's masked store, which is slow on AMD.
         store = "store volatile" if self.varying and not builder.has_mask_registers else "store"
         for register, content in enumerate(value.registers):
-            addresses = "ptr" if offsets is None else builder.vector("ptr")
-            at = builder.define(addresses, *self._at(register, pointer, offsets))
             if offsets is None:
+                at = builder.define("ptr", self._at(register), pointer.atom)
                 builder.do(
                     f"{store} {type_} {{0}}, ptr {{1}}, align {self.dtype.itemsize}", content, at
                 )
-                continue
-            flags = builder.flags(builder.constant(True, BOOL) if mask is None else mask, register)
-            operands = f"{type_} {{0}}, {addresses} {{1}}, i32 1, {builder.vector('i1')} {{2}}"
-            builder.do(f"call void @llvm.masked.scatter({operands})", content, at, flags)
+            else:
+                template = _lookups.scatter(builder, self._stored)
+                builder.define("i64", template, pointer.atom, offsets.registers[register], content)
         self.touch()
 
     def _pattern(self, index: Index) -> Affine | None:
@@ -146,17 +157,10 @@ class Buffer:
         offsets = offsets + builder.lane_numbers() if self.varying else offsets
         return advance(builder, self.pointer, index - own, step), offsets
 
-    def _at(self, register: int, pointer: Expr, offsets: Expr | None) -> Instruction:
-        """The address of one register's elements, or with `offsets` of each of them."""
-        builder = self._builder
-        start = f"getelementptr {builder.type(self._stored)}, ptr {{0}}"
-        if offsets is None:
-            return f"{start}, i64 {register * builder.lanes.width}", pointer.atom
-        return (
-            f"{start}, {builder.type(I32, True)} {{1}}",
-            pointer.atom,
-            offsets.registers[register],
-        )
+    def _at(self, register: int) -> str:
+        """The template for the address of one register's elements."""
+        element, first = self._builder.type(self._stored), register * self._builder.lanes.width
+        return f"getelementptr {element}, ptr {{0}}, i64 {first}"
 
     def by_lane(self) -> "Buffer":
         """The same memory as uniform elements: that of `lane` is at `index * lanes + lane`."""

@@ -305,6 +305,19 @@ def transposed(x: Tensor, order: Sequence[int]) -> Lazy:
     return result
 
 
+def filled(like: Tensor, value: Expr) -> Lazy:
+    return Lazy(like.builder, like.shape, like.dtype, False, lambda _: value, [], 0)
+
+
+def in_lane(x: Stored, lane: Index) -> Lazy:
+    """One lane's part of a varying array, as a uniform one."""
+    whole = Stored(x.builder, (*x.shape, x.builder.lanes.total), x.buffer.by_lane())
+    whole.buffer.touch()
+    result = Lazy(x.builder, x.shape, x.dtype, False, lambda at: whole.at((*at, lane)), [x], 0)
+    result.moves(whole, [(axis, 1) for axis in range(len(x.shape))])
+    return result
+
+
 def constant(memory: Memory, data: Data) -> Tensor:
     builder = memory.builder
     if data.size > MOST_IN_REGISTERS:

@@ -62,6 +62,8 @@ class Operand:
             params = ["ptr %outside", "ptr %inside", "i64 %row", "i64 %lane"]
             text = function_text(params, own.root, {})
             builder.definitions[name] = f"define internal i32 @{name}{text}"
+            builder.bodies[name] = own.root
+        builder.scope.inner.append(builder.bodies[name])
         numbers = (_index.scalar(builder, x) for x in (row, lane or 0))
         call(builder, name, [(builder.type(x.dtype), x.atom) for x in (*pointers, *numbers)])
 

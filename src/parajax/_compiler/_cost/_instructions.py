@@ -3,22 +3,23 @@
 import math
 from collections.abc import Iterator
 
+from ..._jaxprs._guesses import UNKNOWN_STEPS, slowest_of
 from .._ir._bounds import counted_steps, counter_step
-from .._ir._graph import Op, Region, Value, always_fails
+from .._ir._graph import Op, Region, Value, always_fails, is_uneven
 from .._ir._operations import CONTROL, ELEMENTWISE, MOVES, UPDATES
 
-# A guess at the length of a loop that does not count, to weigh it against the rest.
-UNKNOWN_STEPS = 50
+_REFILLED = 1.25  # steps for each one that a row needs, since lanes wait for new rows
 _CALLBACK = 100  # what it takes to get to Python, where XLA spends as long as we do
-FREE = (*MOVES, "constant", "iota", "fail")
+FREE = (*MOVES, "constant", "iota", "fail", "over_rows")
 # Reading or writing where each lane has an index of its own.
 SCATTERED = 24
+GATHER = 6  # the same for lanes along an array, as a reason to keep the elements
 # Operations for each element and each column.
 LAPACK = {
     **dict.fromkeys(("potrf", "trsm"), 0.5),
     "getrf": 1.25,
-    **dict.fromkeys(("geqrf", "orgqr", "ormqr"), 3),
-    **dict.fromkeys(("syevd", "gesdd"), 100),
+    **dict.fromkeys(("geqrf", "geqp3", "gehrd", "orgqr", "ormqr", "sytrd"), 3),
+    **dict.fromkeys(("geev", "gees", "gesdd", "gesvd", "syevd"), 100),
 }
 _TRIDIAGONAL = {"gttrf": 30, "gttrs": 16}  # for each element; a step waits for the one before
 
@@ -71,7 +72,9 @@ def op_cost(op: Op) -> float:
     if name == "convolution":
         return size * op.inputs[1].size / int(op.shapes[1][op["kernel_output_feature_dimension"]])
     if name == "sort":
-        length = op.shape[op["dimension"]]
+        length, kept = op.shapes[0][op["dimension"]], op.shape[op["dimension"]]
+        if kept < length:
+            return op.inputs[0].size * (inner + int(kept))
         return size * math.log2(length + 1) ** 2 * (inner + 2 * len(op.inputs)) / 2
     if name == "map":
         return inner * max(op["length"], 1)
@@ -91,6 +94,18 @@ def op_cost(op: Op) -> float:
 def steps_of(loop: Op) -> float:
     counted = counted_steps(loop)
     return max(UNKNOWN_STEPS, _longest_walk(loop) / 2) if counted is None else counted
+
+
+def waiting_factor(loop: Op, lanes: int) -> float:
+    """The steps that so many lanes take together, over those of one."""
+    if not is_uneven(loop):
+        return 1
+    return _REFILLED if loop.attributes.get("refilled") else slowest_of(lanes)
+
+
+def branch_chance(op: Op) -> float:
+    """How likely one row is to take each branch of a `case`, apart from those that raise."""
+    return 1 / max(sum(not always_fails(x) for x in op.regions), 1)
 
 
 def _longest_walk(loop: Op) -> int:

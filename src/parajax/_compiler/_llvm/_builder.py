@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from .._ir._graph import BOOL, F32, F64, I32, I64, DType
-from ._lines import ONE_ROW, SHARED, Atom, Function, Lanes, Line, Name, Scope
+from ._lines import ONE_ROW, SHARED, Atom, Function, Lanes, Line, Name, Role, Scope
 from ._target import Processor
 from ._values import POINTER, Expr, ExprLike
 
@@ -37,6 +37,7 @@ class Builder:
         self.has_fma, self.has_mask_registers = processor.has_fma, processor.has_mask_registers
         self.root = self.scope = Scope(None, Function(), lanes, conditional=True)
         self.definitions: dict[str, str] = {}  # of the helper functions, by name
+        self.bodies: dict[str, Scope] = {}  # of those that another builder has written
         self.outlined: dict[str, str] = {}  # their names, by their text
         self.known: dict[Hashable, Expr] = {}
         self._types: dict[tuple[DType, int], str] = {}
@@ -243,13 +244,21 @@ class Builder:
         self.known["spread", x, self.lanes] = found
         return found
 
-    def first_lane(self, x: Expr) -> Expr:
+    def lane(self, x: Expr, number: int = 0) -> Expr:
+        """The value in one lane."""
         if not x.varying:
             return x
         if x.dtype == BOOL:
-            return self.first_lane(x.to(I32)).ne(0)
-        template = f"extractelement {self.type(x.dtype, True)} {{0}}, i64 0"
-        return self.uniform(x.dtype, template, x.registers[0])
+            return self.lane(x.to(I32), number).ne(0)
+        register, place = divmod(number, self.lanes.width)
+        template = f"extractelement {self.type(x.dtype, True)} {{0}}, i64 {place}"
+        return self.uniform(x.dtype, template, x.registers[register])
+
+    def shuffle(self, a: Expr, b: Expr, picks: Sequence[int]) -> Expr:
+        """Lanes from one register of `a` and then one of `b`, by their numbers."""
+        listed = ", ".join(f"i32 {pick}" for pick in picks)
+        template = f"shufflevector {{T}} {{0}}, {{T}} {{1}}, {self.vector('i32')} <{listed}>"
+        return self.pure(a.dtype, template, self.spread(a), self.spread(b))
 
     def flags(self, mask: Expr, register: int) -> Atom:
         """One register of a mask as LLVM's own vector of flags."""
@@ -311,12 +320,15 @@ class Builder:
             self.scope, self.active, inner.is_open = outer, active, False
 
     @contextlib.contextmanager
-    def _nested(self, before: Line, after: Line, *, conditional: bool) -> Iterator[None]:
+    def _nested(self, before: Line, after: Line, role: Role, times: float) -> Iterator[None]:
         """Write an inner scope. If the body raises, nothing of it is written."""
         outer = self.scope
-        inner = Scope(outer, outer.function, outer.lanes, conditional=conditional)
+        inner = Scope(outer, outer.function, outer.lanes, conditional=role == "plain")
+        inner.role, inner.times = role, times
         with self._inside(inner):
             yield
+        inner.span = range(len(outer.lines), len(outer.lines) + len(inner.lines) + 2)
+        outer.inner.append(inner)
         outer.lines += [before, *inner.lines, after]
         outer.repeated += inner.repeated
 
@@ -330,22 +342,26 @@ class Builder:
         body = Scope(outer, Function(outer.function), lanes or outer.lanes, conditional=True)
         with self._with_lanes(lanes) if lanes else contextlib.nullcontext(), self._inside(body):
             yield body
+        outer.inner.append(body)
 
     @contextlib.contextmanager
-    def when(self, flag: Expr, *, rarely: bool = False) -> Iterator[None]:
-        """Run the body if a uniform flag is set."""
+    def when(self, flag: Expr, *, rarely: bool = False, chance: float = 1) -> Iterator[None]:
+        """Run the body if a uniform flag is set, which it is expected to be with that `chance`."""
         yes, end = self.scope.function.label(), self.scope.function.label()
         jump = Line(
             f"br i1 {{0}}, label %{yes}, label %{end}{_RARELY * rarely}\n{yes}:", (flag.atom,)
         )
-        with self._nested(jump, Line(f"br label %{end}\n{end}:"), conditional=True):
+        with self._nested(jump, Line(f"br label %{end}\n{end}:"), "plain", chance * (not rarely)):
             yield
 
     @contextlib.contextmanager
-    def loop(self, steps: float = math.inf) -> Iterator[Callable[[Expr], None]]:
+    def loop(
+        self, steps: float = math.inf, expected: float = 1, role: Role = "array"
+    ) -> Iterator[Callable[[Expr], None]]:
         """Repeat the body. It gets a function that leaves the loop unless a flag is set.
 
-        That happens within so many `steps`. Code that could run for long polls.
+        That happens within so many `steps`, and mostly after those `expected`. Code that could run
+        for long polls.
         """
         label = self.scope.function.label
         top, end = label(), label()
@@ -355,7 +371,7 @@ class Builder:
             self.do(f"br i1 {{0}}, label %{onward}, label %{end}\n{onward}:", flag.atom)
 
         before, after = Line(f"br label %{top}\n{top}:"), Line(f"br label %{top}\n{end}:")
-        with self._nested(before, after, conditional=False):
+        with self._nested(before, after, role, expected):
             yield go_on_if
             body = self.scope
             if (work := max(steps, 1) * body.work) > _MOST_BETWEEN_POLLS:
@@ -417,6 +433,7 @@ class Builder:
                 at = self.define("ptr", f"getelementptr {type_}, ptr {{0}}, i64 {k}", places[-1])
                 self.do(f"store {type_} {{0}}, ptr {{1}}, align 8", register, at)
         pointers = "".join(f"ptr {{{i}}}, " for i in range(count))
+        self.scope.unseen["library"] += size
         self.do(f"call void @each_{function}({pointers}i64 {size})", *places)
 
         def load(register: int) -> Instruction:

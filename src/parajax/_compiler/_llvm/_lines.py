@@ -1,8 +1,9 @@
 """Lines of LLVM IR, the names that they define and use, and the scopes that hold them."""
 
+import collections
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Literal, NamedTuple, TypeAlias
 
 SHARED = -1  # in place of a register's number: the line needs none, and any may need it
 
@@ -64,13 +65,26 @@ class Function:
     def __init__(self, outer: "Function | None" = None) -> None:
         self._prefix: str = "v" if outer is None else outer._prefix + "v"
         self._numbers = itertools.count()
-        self.allocations: list[Line] = []
+        self.allocations: list[Line] = []  # and whatever else comes before its body
 
     def label(self) -> str:
         return f"{self._prefix}{next(self._numbers)}"
 
     def name(self, type_: str) -> Name:
         return Name("%" + self.label(), type_, self)
+
+
+class Access(NamedTuple):
+    """A load or a store of so many `bytes`, in a buffer of `size` bytes."""
+
+    buffer: Hashable
+    size: int
+    bytes: int
+
+
+# What a scope is: a loop over an array; a loop whose steps wait for each other; code that runs for
+# each block of a map's rows, or for each group of rows that fills the lanes; or none of these.
+Role: TypeAlias = Literal["array", "sequence", "block", "group", "plain"]
 
 
 class Scope:
@@ -87,6 +101,21 @@ class Scope:
         self.lines: list[Line] = []
         self.repeated: float = 0  # what its loops add to its `work`, less what came before a poll
         self.carried: dict[Name, str] = {}  # outer vector variables that it assigns: types by place
+        # The rest is for counting what the code does.
+        self.role: Role = "plain"
+        self.times: float = 1  # that it is expected to run, for each run of its parent
+        self.inner: list[Scope] = []  # with the functions that it calls
+        self.span = range(0)  # of its lines among its parent's
+        self.accesses: list[Access] = []
+        self.unseen: dict[str, float] = collections.defaultdict(float)  # work that no line shows
+
+    def own_lines(self) -> Iterator[Line]:
+        """Those that belong to no inner scope."""
+        start = 0
+        for span in (x.span for x in self.inner if x.span):
+            yield from self.lines[start : span.start]
+            start = span.stop
+        yield from self.lines[start:]
 
     @property
     def work(self) -> float:

@@ -86,3 +86,7 @@ class Library:
 
     def address(self, function: str) -> int:
         return int(self._engine.get_function_address(function))
+
+    def variable(self, name: str) -> int:
+        """The address of a global variable."""
+        return int(self._engine.get_global_value_address(name))

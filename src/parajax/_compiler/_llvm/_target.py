@@ -28,6 +28,11 @@ class Processor(NamedTuple):
         return all(self.has(f"avx512{part}") for part in ("f", "bw", "dq", "vl"))
 
     @property
+    def has_gather(self) -> bool:
+        """Whether it has an instruction for that which is no slower than a load for each lane."""
+        return self.has_mask_registers or (self.has("avx2") and not self.name.startswith("znver"))
+
+    @property
     def has_fma(self) -> bool:
         return self.is_arm or self.has("fma")
 

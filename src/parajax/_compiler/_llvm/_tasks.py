@@ -65,6 +65,7 @@ def parallel_for(builder: Builder, count: Expr, lanes: Lanes) -> Iterator[Expr]:
     Its rows lie in `lanes`. It may read all values from outside, and its results are in memory.
     """
     with builder.function(lanes) as body:
+        body.role = "block"
         yield number(builder)
     captured = captures(body)
     # An offset from a pointer is added again in the task, where it can become part of an address.
@@ -79,7 +80,7 @@ def parallel_for(builder: Builder, count: Expr, lanes: Lanes) -> Iterator[Expr]:
         builder.do(f"store {name.type} {{0}}, ptr {{1}}, align 1", name, at)
         load = f"{{r}}.p = {field}\n{{r}} = load {name.type}, ptr {{r}}.p, align 1"
         loads.append(Line(load, (record, "%closure"), name))
-    body.lines[:0] = [*loads, *addresses]
+    body.function.allocations += [*loads, *addresses]
     define(builder, task := f"task.{len(builder.definitions)}", body)
     call = f"call i32 @parallel_for(ptr %thread, ptr @{task}, ptr {{0}}, i64 {{1}})"
     with builder.when(builder.uniform(I32, call, closure, count.atom).ne(0), rarely=True):

@@ -10,6 +10,7 @@ from .._codegen._emitter import Emitter
 from .._codegen._index import Position
 from .._codegen._memory import Buffer
 from .._codegen._tensors import Lazy, Stored, Tensor
+from .._cost._instructions import branch_chance, steps_of, waiting_factor
 from .._ir._bounds import counted_steps
 from .._ir._graph import BOOL, Op, Value, always_fails, is_uneven
 from .._llvm._builder import Variable
@@ -105,10 +106,10 @@ def case(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     last = len(op.regions) - 1
     flags = [~index] if index.dtype.kind == "b" else [index.eq(i) for i in range(last)]
     flags.append(~functools.reduce(operator.or_, flags, builder.constant(False, BOOL)))
-    first = True
+    first, chance = True, 1 if index.varying else branch_chance(op)
     for region, flag in zip(op.regions, flags, strict=True):
         lanes = flag & builder.active if flag.varying else flag
-        with builder.when(builder.any(lanes), rarely=always_fails(region)):
+        with builder.when(builder.any(lanes), rarely=always_fails(region), chance=chance):
             builder.active = lanes if flag.varying else builder.active
             results = emitter.run(region, [], lent)
             if not always_fails(region):
@@ -209,7 +210,8 @@ class Loop:
         emitter, builder = self._emitter, self._emitter.builder
         cond, body = self._op.regions
         outer, steps = builder.active, counted_steps(self._op)
-        with builder.loop(math.inf if steps is None else steps) as go_on_if:
+        expected = steps_of(self._op) * waiting_factor(self._op, builder.lanes.total)
+        with builder.loop(math.inf if steps is None else steps, expected, "sequence") as go_on_if:
             state = [home.get() for home in self._homes]
             builder.active = outer if running is None else running.get()
             flag = emitter.run(cond, state)[0].at(())

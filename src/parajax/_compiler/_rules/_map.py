@@ -5,13 +5,15 @@ from collections.abc import Callable
 
 from .._codegen import _index
 from .._codegen._emitter import Emitter
+from .._codegen._index import Index
 from .._codegen._memory import APART_BYTES, advance
 from .._codegen._tensors import Stored, Tensor
 from .._cost._instructions import region_cost
 from .._ir._graph import F64, I64, Op
 from .._ir._maps import refilled
+from .._ir._tally import MOST_BLOCKS
 from .._llvm import _tasks
-from .._llvm._builder import Builder, Variable
+from .._llvm._builder import Variable
 from .._llvm._lines import ONE_ROW, Lanes
 from .._llvm._values import Expr
 from . import _map_row, _map_simd
@@ -21,7 +23,6 @@ from ._map_tasks import Stripes, Work, anywhere
 # With this many, the last stripes to finish leave few threads idle.
 _STRIPES_PER_THREAD = 64
 _LINE_ROWS = 64  # so many rows of any dtype fill whole cache lines
-_MOST_BLOCKS = 1024
 _BLOCK_COST = 500  # instructions, to start a task and to set up its loops
 # For each thread: how many blocks' sums may wait for their turn to be added, and in what memory.
 _WAITING, _WAITING_BYTES = (2, 64), 1 << 16
@@ -92,7 +93,7 @@ def _in_blocks(
     """
     builder, memory, lanes = emitter.builder, emitter.memory, Lanes(*op["lanes"])
     sums, groups = Accumulators(builder, outputs), _groups(rows, lanes)
-    blocks, step = _block_count(builder, op, groups), sums.bytes + -sums.bytes % APART_BYTES
+    blocks, step = _block_count(op, groups), sums.bytes + -sums.bytes % APART_BYTES
     each = min(max(_WAITING_BYTES // max(step, 1), _WAITING[0]), _WAITING[1])
     partials, at_once = memory.for_each_thread(each * step), _tasks.threads(builder) * each
     total = sums.allocate(emitter)
@@ -109,27 +110,32 @@ def _in_blocks(
             write_task(
                 Stripes.starting_at(builder, start, stop - start, stop), sums.of_outputs(own)
             )
-        _index.repeat(
-            builder,
-            0,
-            _index.within(count, 0, _MOST_BLOCKS),
-            lambda block: sums.add(total, advance(builder, partials, block, step)),
-        )
+
+        def add(block: Index) -> None:
+            builder.scope.role = "block"
+            sums.add(total, advance(builder, partials, block, step))
+
+        _index.repeat(builder, 0, _index.within(count, 0, MOST_BLOCKS), add, expected=1)
         done.set(first + count)
     sums.round(total)
 
 
-def _block_count(builder: Builder, op: Op, groups: Expr) -> Expr:
+def block_ratio(op: Op) -> float:
+    """The work of a group of rows over what one more block costs, or zero if there is no sum."""
+    (body,), lanes = op.regions, Lanes(*op["lanes"])
+    work = max(region_cost(body), 1) * (lanes.interleave if lanes != ONE_ROW else 1 / 4)
+    summed = [x for x, mapped in zip(body.results, op["mapped"], strict=True) if not mapped]
+    by_lane = is_added_by_lane(body) if lanes != ONE_ROW else lambda _: False
+    cost: float = _BLOCK_COST + sum(x.size * (lanes.total if by_lane(x) else 1) for x in summed)
+    cost += 0 if refilled(body) is None else work / 2  # at its end, lanes wait for the slowest
+    return work / cost if summed else 0
+
+
+def _block_count(op: Op, groups: Expr) -> Expr:
     """A power of two near the square root of all work over what one more block costs.
 
     More blocks would cost few threads more than they give many.
     """
-    (body,), lanes = op.regions, Lanes(*op["lanes"])
-    work = max(region_cost(body), 1) * (lanes.interleave if lanes != ONE_ROW else 1 / 4)
-    summed = (x for x, mapped in zip(body.results, op["mapped"], strict=True) if not mapped)
-    by_lane = is_added_by_lane(body) if lanes != ONE_ROW else lambda _: False
-    cost: float = _BLOCK_COST + sum(x.size * (lanes.total if by_lane(x) else 1) for x in summed)
-    cost += 0 if refilled(body) is None else work / 2  # at its end, lanes wait for the slowest
-    ratio = (groups.to(F64) * (work / cost)).max(1).min(_MOST_BLOCKS**2).to(I64)
+    ratio = (groups.to(F64) * block_ratio(op)).max(1).min(MOST_BLOCKS**2).to(I64)
     exponent = 63 - ratio.call("ctlz", more=", i1 true")
     return (groups.like(1) << (exponent >> 1)).min(groups)

@@ -55,7 +55,7 @@ def _sweep(loops: Loops, a: Matrix, treat: Callable[[Expr, Index, Index], None])
     """Treat each pair of rows whose coupling matters, until there is none."""
     builder, size, info = loops.builder, a.shape[0], np.finfo(a.zero.real.dtype)
     sweeps = Variable.of(builder, _index.scalar(builder, 0))
-    with builder.loop(_MOST_SWEEPS) as go_on_if:
+    with builder.loop(_MOST_SWEEPS, 2 + math.log2(size + 1)) as go_on_if:
         changed = Variable.of(builder, builder.constant(False, BOOL), loops.varying)
 
         @loops.over(0, size - 1)

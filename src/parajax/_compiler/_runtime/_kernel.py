@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import json
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 
 from ..._base._arrays import DType, HostArray, Shape, aligned_with_address
 from ..._base._threads import interruptibly
+from .._ir._tally import Tally
 from .._llvm._lines import Lanes
 from .._llvm._machine_code import Library
 from .._llvm._target import Processor
@@ -21,7 +23,6 @@ from ._threads import runtime
 
 ENTRY_POINT = "enter"
 
-_FACTS = struct.Struct("=4q?")
 _BYTE = np.dtype(np.uint8)
 
 
@@ -30,19 +31,20 @@ class Code(NamedTuple):
 
     scratch: Scratch
     can_fail: bool
+    tally: Tally
     source: str
     table: bytes
     machine: bytes = b""  # once LLVM has made it
 
     def packed(self) -> list[bytes]:
-        facts = _FACTS.pack(*self.scratch, self.can_fail)
+        facts = json.dumps([self.scratch, self.can_fail, self.tally]).encode()
         return [facts, self.source.encode(), self.table, self.machine]
 
     @classmethod
     def unpacked(cls, parts: Sequence[bytes]) -> "Code":
         facts, source, table, machine = parts
-        *scratch, can_fail = _FACTS.unpack(facts)
-        return cls(Scratch(*scratch), can_fail, source.decode(), table, machine)
+        scratch, can_fail, tally = json.loads(facts)
+        return cls(Scratch(*scratch), can_fail, Tally(*tally), source.decode(), table, machine)
 
 
 class Kernel:
@@ -65,6 +67,7 @@ class Kernel:
         self._given, self._callbacks, self._keep = code, callbacks, keep
         self.source, self.can_fail, self.data = code.source, code.can_fail, data
         self.processor, self.lanes, self.scratch = processor, lanes.total, code.scratch
+        self.tally = code.tally
         self.table, self._table_address = aligned_with_address((len(code.table),), _BYTE)
         self.table[:] = np.frombuffer(code.table, np.uint8)
         self.calls_back = callbacks is not None and SYMBOL in code.source

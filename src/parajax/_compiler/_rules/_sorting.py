@@ -1,176 +1,259 @@
-"""Sorting by a network, whose comparisons are the same for all lanes."""
+"""The rule for `sort`. Its arrays are lines of items, which a network exchanges in pairs.
 
-import functools
+The lanes are rows, or lie across many short lines, or along one long line.
+"""
+
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Sequence
 
-import numpy as np
-
-from ..._base._arrays import ceil_div
-from .._codegen import _index
+from .._codegen import _folds, _index, _tensors, _vectors
 from .._codegen._emitter import Emitter, Mutable
+from .._codegen._folds import Merge, State
 from .._codegen._index import Index, Position
-from .._codegen._tensors import Lazy, Tensor
-from .._cost._instructions import SCATTERED, region_cost
-from .._ir._graph import I32, I64, Op, Region, Value, is_straight
+from .._codegen._tensors import Lazy, Registers, Stored, Tensor
+from .._cost._instructions import GATHER, SCATTERED
+from .._ir._graph import BOOL, I32, Op, is_straight
 from .._llvm._values import Expr
-from ._elementwise import total_order
-from ._networks import Stage, network
-
-Pairs = list[tuple[Expr, Expr]]  # of each array, the two elements that may change places
+from . import _networks
+from ._bitonic import Bitonic
+from ._orders import OfValues, Order, order_of
 
 _MOST_UNROLLED = 6  # elements
+_LEAST_ALONG = 16  # elements of a line
+_MOST_ACROSS = 64
 
 
 def sort(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-    if inputs[0].size > _MOST_UNROLLED and _compares_keys(op.regions[0]):
-        return _by_keys(emitter, op, inputs)
-    count = len(inputs)
-
-    def swaps(pairs: Pairs) -> Expr:
-        (swap,) = emitter.apply(op.regions[0], *(x for a, b in pairs[:count] for x in (b, a)))
-        if len(pairs) == count:
-            return swap
-        (ordered,) = emitter.apply(op.regions[0], *(x for pair in pairs[:count] for x in pair))
-        return swap | ~ordered & (pairs[-1][1] < pairs[-1][0])
-
-    # In a stable sort, ties are settled by the first position.
-    ties = [_positions(emitter, op)] if op.attributes.get("is_stable") else []
-    return _network(emitter, op, [*inputs, *ties], swaps)[:count]
-
-
-def _positions(emitter: Emitter, op: Op) -> Tensor:
-    def element(at: Position) -> Expr:
-        return _index.scalar(emitter.builder, at[op["dimension"]]).to(I32)
-
-    return Lazy(emitter.builder, op.shape, I32, False, element, [], 0)
-
-
-def _compares_keys(region: Region) -> bool:
-    """Whether the comparator computes one key from each side in the same way, and orders them."""
-    last = region.results[0].made_by("compare")
-    if last is None or last not in region.ops or not is_straight(region):
-        return False
-    if last["direction"] not in ("LT", "GT"):
-        return False
-    kind = last.inputs[0].dtype.kind
-
-    def recipe(x: Value, side: int) -> object:
-        if x in region.params[side::2]:
-            return region.params[side::2].index(x)
-        if x.op is None or x.op not in region.ops or x.op.regions:
-            return x if x not in region.params else object()
-        return x.op.name, x.op.attributes, x.dtype, [recipe(y, side) for y in x.op.inputs]
-
-    ordered = kind in "iu" or (kind == "f" and last["total_order"])
-    return ordered and recipe(last.inputs[0], 0) == recipe(last.inputs[1], 1)
-
-
-def _by_keys(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-    """Compute each key once, sort the keys with their positions, and look the elements up."""
-    builder, (region,), axis = emitter.builder, op.regions, op["dimension"] % len(op.shape)
-    last, varying = region.results[0].op, op.outputs[0].varying
-    assert last is not None
+    builder, varying = emitter.builder, op.outputs[0].varying
+    shape, axis = inputs[0].shape, op["dimension"] % len(op.shape)
+    length, others = shape[axis], shape[:axis] + shape[axis + 1 :]
+    unroll, selects = inputs[0].size <= _MOST_UNROLLED, op.shape != shape
+    has_lanes = not (varying or unroll or selects) and is_straight(op.regions[0])
+    is_across = has_lanes and length <= _MOST_ACROSS and max(others, default=0) >= 8
+    is_along = has_lanes and not is_across and length >= _LEAST_ALONG
+    order = order_of(emitter, op, padded=is_along or selects, in_registers=unroll)
     inputs = [emitter.reusable(x, strictly=True) for x in inputs]
 
-    def key(at: Position) -> Expr:
-        elements = (x.at(at) for x in inputs for _ in range(2))
-        (x,) = emitter.apply(Region(region.params, region.ops, last.inputs[:1]), *elements)
-        return total_order(x) if x.dtype.kind == "f" else x
+    def item(at: Position) -> State:
+        return order.item([x.at(at) for x in inputs], at[axis])
 
-    def swaps(pairs: Pairs) -> Expr:
-        (a, b), *places = pairs
-        swap = b.compare(last["direction"], a)
-        if places and op.attributes.get("is_stable"):
-            swap |= a.eq(b) & (places[0][1] < places[0][0])
-        return swap
+    def source(part: int, like: Expr) -> Tensor:
+        found = Lazy(
+            builder, shape, like.dtype, varying, lambda at: item(at)[part], inputs, order.cost
+        )
+        found.strides = _tensors.joint_strides(inputs)
+        return found
 
-    dtype = np.dtype(last.inputs[0].dtype.str.replace("f", "i"))
-    keys = Lazy(builder, op.shape, dtype, varying, key, inputs, region_cost(region))
-    if last.inputs == region.params and dtype == inputs[0].dtype:  # integers are their own keys
-        return _network(emitter, op, [keys], swaps)
-    order = _network(emitter, op, [keys, _positions(emitter, op)], swaps)[1]
-
-    def look_up(x: Tensor) -> Tensor:
-        def element(at: Position) -> Expr:
-            place = _index.within(order.at(at), 0, op.shape[axis] - 1)
-            return x.at((*at[:axis], place, *at[axis + 1 :]))
-
-        return Lazy(builder, op.shape, x.dtype, varying, element, [x, order], SCATTERED)
-
-    return list(map(look_up, inputs))
-
-
-def _network(
-    emitter: Emitter, op: Op, sources: list[Tensor], swaps: Callable[[Pairs], Expr]
-) -> list[Tensor]:
-    builder, axis = emitter.builder, op["dimension"] % len(op.shape)
-    length, unroll = op.shape[axis], sources[0].size <= _MOST_UNROLLED
-    arrays: list[Mutable] = []
-    for source in sources:
-        like = Value(op.shape, source.dtype)
-        like.varying = op.outputs[0].varying
-        arrays.append(emitter.mutable(source, like, in_registers=unroll))
-
-    def exchange(others: Position, i: Index, j: Index) -> None:
-        first, second = ((*others[:axis], index, *others[axis:]) for index in (i, j))
-        pairs = [(x.get(first), x.get(second)) for x in arrays]
-        swap = swaps(pairs)
-        for array, (a, b) in zip(arrays, pairs, strict=True):
-            array.set(first, swap.select(b, a))
-            array.set(second, swap.select(a, b))
-
-    stages = network(length)
-
-    def unrolled(others: Position) -> None:
-        for bit, match, distance, mirror, pairs in (x for stage in stages for x in stage.passes):
-            for n in range(pairs):
-                i = n + (n & -bit) + match
-                exchange(others, i ^ mirror, i + distance)
-
-    def looped(others: Position) -> None:
-        _for_each_pair(emitter, stages, length, functools.partial(exchange, others))
-
-    others = op.shape[:axis] + op.shape[axis + 1 :]
-    _index.for_each(builder, others, unrolled if unroll else looped, unroll=unroll)
-    return list(arrays)
-
-
-def _for_each_pair(
-    emitter: Emitter, stages: list[Stage], length: int, body: Callable[[Index, Index], None]
-) -> None:
-    """Loops that read the network from tables, so that their code is the same at any length."""
-    builder, passes = emitter.builder, [x for stage in stages for x in stage.passes]
-    ends = itertools.pairwise([0, *itertools.accumulate(len(x.passes) for x in stages)])
-    most = max((x.pairs for x in passes), default=0)
-    lines = [(*own, x.pairs, ceil_div(most, x.pairs)) for own, x in zip(ends, stages, strict=True)]
-    pass_table, stage_table = (emitter.memory.constant(np.array(x, I64)) for x in (passes, lines))
-    mirrors = any(x.mirror for x in passes)
-
-    def one_pass(number: Index, start: Index, stop: Index) -> None:
-        bit, match, distance, mirror, pairs = (pass_table.load(number * 5 + k) for k in range(5))
-
-        def step(index: Index) -> None:
-            n = _index.scalar(builder, index)
-            i = n + (n & -bit) + match
-            pair = i ^ mirror if mirrors else i, i + distance
-            body(*(_index.within(x, 0, length - 1) for x in pair))
-
-        last = pairs.min(_index.scalar(builder, stop))
-        _index.repeat(builder, start, _index.within(last, 0, length), step)
-
-    def one_stage(number: Index) -> None:
-        first, last, pairs, blocks = (stage_table.load(number * 4 + k) for k in range(4))
-
-        def one_block(block: Index) -> None:
-            start = _index.scalar(builder, block) * pairs
-            span = _index.within(start, 0, length), _index.within(start + pairs, 0, 2 * length)
-            low, high = (_index.within(x, 0, len(passes)) for x in (first, last))
-            _index.repeat(builder, low, high, lambda number: one_pass(number, *span))
-
-        _index.repeat(builder, 0, _index.within(blocks, 0, length), one_block)
-
-    if len(stages) == 1:
-        _index.repeat(builder, 0, len(passes), lambda number: one_pass(number, 0, length))
+    sources = list(itertools.starmap(source, enumerate(order.padding)))
+    if selects:
+        lines = _first_few(emitter, order, sources, axis, op.shape[axis])
+    elif is_along:
+        lines = _along(emitter, order, sources, axis)
     else:
-        _index.repeat(builder, 0, len(stages), one_stage)
+        lines = _Lines(emitter, sources, axis, length, is_last=not is_across, in_registers=unroll)
+        lines.fill(sources)
+        _by_network(emitter, order, lines, unroll=unroll)
+    if isinstance(order, OfValues) and inputs[0].dtype.kind == "f":
+        _restore_ties(emitter, inputs[0], lines)
+    views = lines.views()
+
+    def result(number: int, x: Tensor) -> Tensor:
+        def element(at: Position) -> Expr:
+            def look_up(place: Expr) -> Expr:
+                if op.inputs[number].made_by("iota") and x.size == length:
+                    return place.to(x.dtype)
+                return x.at((*at[:axis], _index.clamped(place, length - 1), *at[axis + 1 :]))
+
+            return order.element([y.at(at) for y in views], number, look_up)
+
+        if unroll:
+            return Registers(
+                emitter.memory,
+                op.shape,
+                x.dtype,
+                varying,
+                list(map(element, _tensors.positions(op.shape))),
+            )
+        cost = 0 if not order.looks_up else SCATTERED if varying else GATHER
+        found = Lazy(
+            builder, op.shape, x.dtype, varying, element, [*views, *[x] * order.looks_up], cost
+        )
+        found.strides = views[0].strides
+        return found
+
+    return [result(number, x) for number, x in enumerate(inputs)]
+
+
+class _Lines:
+    """Arrays for the items, with `room` for each line, whose axis is their last or their first."""
+
+    def __init__(
+        self,
+        emitter: Emitter,
+        like: Sequence[Tensor],
+        axis: int,
+        room: int,
+        *,
+        is_last: bool = True,
+        in_registers: bool = False,
+    ) -> None:
+        shape, self.is_last, self.axis = like[0].shape, is_last, axis
+        self.length, self.others = shape[axis], shape[:axis] + shape[axis + 1 :]
+        self._axes = sorted(range(len(shape)), key=lambda i: (i == axis) == is_last)
+        own = (*self.others, room) if is_last else (room, *self.others)
+        self.arrays: list[Mutable] = [
+            Registers(
+                emitter.memory,
+                own,
+                x.dtype,
+                x.varying,
+                [emitter.builder.constant(0, x.dtype)] * x.size,
+            )
+            if in_registers
+            else emitter.stored(x, own)
+            for x in like
+        ]
+
+    def _place(self, line: Position, index: Index) -> Position:
+        return (*line, index) if self.is_last else (index, *line)
+
+    def get(self, line: Position, index: Index) -> State:
+        return [x.get(self._place(line, index)) for x in self.arrays]
+
+    def set(self, line: Position, index: Index, item: State, mask: Expr | None = None) -> None:
+        for array, value in zip(self.arrays, item, strict=True):
+            array.set(self._place(line, index), value, mask)
+
+    def outside(self, line: Position, index: Index) -> Position:
+        """The position in the sort's own arrays."""
+        return *line[: self.axis], index, *line[self.axis :]
+
+    def fill(self, sources: Sequence[Tensor]) -> None:
+        moved = [_tensors.transposed(x, self._axes) for x in sources]
+
+        def copy(at: Position) -> None:
+            for array, value in zip(self.arrays, [x.at(at) for x in moved], strict=True):
+                array.set(at, value)
+
+        _tensors.for_each(moved, self.arrays, copy, unroll=isinstance(self.arrays[0], Registers))
+
+    def views(self) -> list[Tensor]:
+        """The arrays with the axes of the sort's own."""
+        back = sorted(range(len(self._axes)), key=self._axes.__getitem__)
+        return [_tensors.transposed(x, back) for x in self.arrays]
+
+
+def _by_network(emitter: Emitter, order: Order, lines: _Lines, *, unroll: bool) -> None:
+    builder = emitter.builder
+
+    def one_line(line: Position) -> None:
+        def exchange(i: Index, j: Index) -> None:
+            low, high = order.exchange(lines.get(line, i), lines.get(line, j))
+            lines.set(line, i, low)
+            lines.set(line, j, high)
+
+        _networks.for_each_pair(emitter.memory, lines.length, exchange, unroll=unroll)
+
+    vectorized, strides = None, [_vectors.row_major(lines.others)]
+    if not lines.is_last:
+        dtype = _tensors.widest(lines.arrays)
+        vectorized = _vectors.vectorization(builder, lines.others, dtype, 8, strides, strides)
+    if vectorized is None:
+        _index.for_each(builder, lines.others, one_line, unroll=unroll)
+    else:
+        _vectors.for_each(builder, lines.others, vectorized, one_line, 8, partition=False)
+
+
+def _pad(order: Order, lines: _Lines, line: Position, start: int) -> None:
+    builder, room = lines.arrays[0].builder, lines.arrays[0].shape[-1]
+    _index.repeat(builder, start, room, lambda i: lines.set(line, i, order.padding))
+
+
+def _along(emitter: Emitter, order: Order, sources: Sequence[Tensor], axis: int) -> _Lines:
+    network = Bitonic(emitter.builder, order, sources[0].shape[axis])
+    lines = _Lines(emitter, sources, axis, network.room)
+    lines.fill(sources)
+    buffers = [x.buffer for x in lines.arrays if isinstance(x, Stored)]
+
+    def one_line(line: Position) -> None:
+        _pad(order, lines, line, lines.length)
+        network.write(emitter, buffers, _index.flatten(line, lines.others) * network.room)
+
+    _index.for_each(emitter.builder, lines.others, one_line)
+    return lines
+
+
+def _first_few(
+    emitter: Emitter, order: Order, sources: Sequence[Tensor], axis: int, count: int
+) -> _Lines:
+    """Keep the first `count` items so far in order. Few later ones come before the last of them."""
+    builder, lines = emitter.builder, _Lines(emitter, sources, axis, count)
+    varying = sources[0].varying
+    items = sources if varying else emitter.computed(sources)
+    early = count * (builder.lanes.total if varying else 1)
+    chance = min(early * (1 + math.log(max(lines.length / early, 1))) / lines.length, 1)
+
+    def one_line(line: Position) -> None:
+        def insert(place: Index, item: State) -> State:
+            low, high = order.exchange(lines.get(line, place), item)
+            lines.set(line, place, low)
+            return high
+
+        def take(index: Index) -> None:
+            item = [x.at(lines.outside(line, index)) for x in items]
+            with builder.when(
+                builder.any(order.swaps(lines.get(line, count - 1), item)), chance=chance
+            ):
+                _folds.carry(builder, 0, count, item, insert, varying)
+
+        _pad(order, lines, line, 0)
+        _index.repeat(builder, 0, lines.length, take)
+
+    _index.for_each(builder, lines.others, one_line)
+    return lines
+
+
+def _restore_ties(emitter: Emitter, x: Tensor, lines: _Lines) -> None:
+    """Put back the zeros and the NaNs as they were, in their first order, if any has changed."""
+    builder = emitter.builder
+
+    def has_changed(at: Position, state: State) -> State:
+        value = x.at(at)
+        return [state[0] | value.ne(value) | value.eq(0) & value.view("i").ne(0)]
+
+    merge = Merge.each([builder.constant(False, BOOL)], Expr.__or__, False)
+    vectorized = (
+        None if x.varying else _vectors.vectorization(builder, x.shape, x.dtype, 4, x.strides)
+    )
+    if vectorized is None:
+        (found,) = _folds.fold(
+            builder, x.shape, merge.neutral, has_changed, 4, x.varying, unroll=False
+        )
+    else:
+        (found,) = _folds.across(builder, x.shape, vectorized, has_changed, 4, merge)
+
+    def one_line(line: Position) -> None:
+        def count(index: Index, counts: State) -> State:
+            value = x.at(lines.outside(line, index))
+            return [
+                n + flag.to(I32)
+                for n, flag in zip(counts, (value < 0, value.eq(value)), strict=True)
+            ]
+
+        def put(index: Index, places: State) -> State:
+            value = x.at(lines.outside(line, index))
+            is_zero, is_nan = value.eq(0), value.ne(value)
+            with builder.when(builder.any(is_zero | is_nan)):
+                place = _index.clamped(is_zero.select(*places), lines.length - 1)
+                lines.set(line, place, [value], is_zero | is_nan)
+            return [places[0] + is_zero.to(I32), places[1] + is_nan.to(I32)]
+
+        varying = lines.arrays[0].varying
+        firsts = _folds.carry(
+            builder, 0, lines.length, [builder.constant(0, I32)] * 2, count, varying
+        )
+        _folds.carry(builder, 0, lines.length, firsts, put, varying)
+
+    with builder.when(builder.any(found & builder.active), rarely=True):
+        _index.for_each(builder, lines.others, one_line)

@@ -96,3 +96,8 @@ def _of_region(emitter: Emitter, op: Op, start: State, running: tuple[int, bool]
     elif running or (op.name == "reduce" and (len(start) == 1 or "complex" in op.attributes)):
         merge = Merge(start, step, any(x.dtype.kind == "f" for x in start), commutes=False)
     return Reducer(start, step, max(region_cost(region), 1), merge)
+
+
+def narrowed(op: Op, state: State) -> State:
+    """A fold's state in the dtypes of its results."""
+    return [x.to(output.dtype) for x, output in zip(state, op.outputs, strict=True)]

@@ -6,24 +6,21 @@ from collections.abc import Callable
 
 from .._codegen import _folds, _index, _tensors, _vectors
 from .._codegen._emitter import Emitter
-from .._codegen._folds import RUN, Span, State
-from .._codegen._index import Index, Position
+from .._codegen._folds import State
+from .._codegen._index import Position
 from .._codegen._tensors import Lazy, Registers, Tensor
 from .._codegen._vectors import Strides
 from .._cost._instructions import running_axis
 from .._ir._graph import Op, Shape, is_straight
 from .._llvm._builder import Builder
 from . import _reducers
-from ._reducers import Reducer
+from ._cumulative import cumulative
+from ._reducers import Reducer, narrowed
 from ._shapes import locate_in_padded
 
 _MOST_UNROLLED_LOADS = 16
 _MOST_SCALAR_RESULTS = 3
 _MERGING_LANES = 8  # instructions
-
-
-def _narrowed(op: Op, state: State) -> State:
-    return [x.to(output.dtype) for x, output in zip(state, op.outputs, strict=True)]
 
 
 def _folded(
@@ -56,10 +53,10 @@ def _folded(
         step = functools.partial(take, reducer, position)
         if vectorized is not None and merge is not None:
             found = _folds.across(builder, window, vectorized, step, cost, merge)
-            return _narrowed(op, found if start == merge.neutral else merge(start, found))
+            return narrowed(op, found if start == merge.neutral else merge(start, found))
         varying = op.outputs[0].varying or any(map(_index.is_varying, position))
         found = _folds.fold(builder, window, start, step, cost, varying, merge, unroll=unroll)
-        return _narrowed(op, found)
+        return narrowed(op, found)
 
     if count == 1 and vectorized is None and all(map(is_straight, op.regions)):
         total = cost * (length if unroll else 16)
@@ -134,7 +131,7 @@ def window_attribute(op: Op, name: str, rank: int) -> tuple[int, ...]:
 def reduce_window(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     count, rank = len(op.outputs), len(op.shape)
     if (running := running_axis(op)) is not None:
-        return _cumulative(emitter, op, inputs, *running)
+        return cumulative(emitter, op, inputs, *running)
     inputs = [emitter.reusable(x) for x in inputs]
     names = "window_strides", "window_dilations", "base_dilations", "padding"
     strides, dilations, spacing, padding = (window_attribute(op, name, rank) for name in names)
@@ -152,56 +149,3 @@ def reduce_window(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor
     steps = [*enumerate(strides), *enumerate(dilations)]
     reads = _tensors.moved(_tensors.joint_strides(inputs[:count]), steps)
     return _folded(emitter, op, inputs, op["window_dimensions"], take, reads)
-
-
-def _cumulative(
-    emitter: Emitter, op: Op, inputs: list[Tensor], axis: int, backwards: bool
-) -> list[Tensor]:
-    builder, count, length = emitter.builder, len(op.outputs), op.shape[axis]
-    sources, varying = inputs[:count], op.outputs[0].varying
-    reducer = _reducers.reducer(emitter, op, [x.at(()) for x in inputs[count:]], length)
-    cost, merge = _tensors.joint_cost(sources) + reducer.cost, reducer.merge
-    unroll = _tensors.fits_registers(builder, sources[0].size, cost)
-    results = [] if unroll else [emitter.stored(x, op.shape) for x in op.outputs]
-    values: dict[Position, State] = {}
-
-    def line(others: Position) -> None:
-        def place(index: Index) -> Position:
-            return *others[:axis], length - 1 - index if backwards else index, *others[axis:]
-
-        def take(index: Index, state: State) -> State:
-            return reducer.step(state, [x.at(place(index)) for x in sources])
-
-        def put(index: Index, state: State) -> None:
-            values[place(index)] = _narrowed(op, state)
-            for result, value in zip(results, values[place(index)], strict=False):
-                result.set(place(index), value)
-
-        def step(index: Index, state: State) -> State:
-            put(index, state := take(index, state))
-            return state
-
-        span = Span.of(builder, 0, length, varying or any(map(_index.is_varying, others)))
-        if unroll:
-            functools.reduce(lambda state, i: step(i, state), range(length), reducer.start)
-        elif merge is not None and merge.rounds and length > RUN:
-            span.scan(reducer.start, take, merge, put)
-        else:
-            span.fold(reducer.start, step, None)
-
-    lines, vectorized = op.shape[:axis] + op.shape[axis + 1 :], None
-    if results and not varying and is_straight(op.regions[0]):
-        kept = [(i, 1) for i in range(len(op.shape)) if i != axis]
-        reads, writes = (
-            _tensors.moved(_tensors.joint_strides(x), kept) for x in (sources, results)
-        )
-        dtype = max((x.dtype for x in reducer.start), key=lambda dtype: dtype.itemsize)
-        vectorized = _vectors.vectorization(builder, lines, dtype, cost, reads, writes)
-    if vectorized is None:
-        _index.for_each(builder, lines, line, unroll=unroll)
-    else:
-        _vectors.for_each(builder, lines, vectorized, line, cost, partition=False)
-    return [*results] or [
-        emitter.registers(x, [values[at][i] for at in _tensors.positions(op.shape)])
-        for i, x in enumerate(op.outputs)
-    ]

@@ -1,15 +1,22 @@
-"""Reading and writing at computed positions. Reads clamp them, and a scatter drops bad ones."""
+"""Slices and gathers at computed positions, which are moved into the array if they lie outside."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
-from .._codegen import _index, _tensors, _vectors
+from ..._jaxprs._guesses import cache_level
+from .._codegen import _index, _lookups, _tensors, _vectors
 from .._codegen._emitter import Emitter, Mutable
 from .._codegen._index import Index, Position
 from .._codegen._tensors import Registers, Stored, Tensor
-from .._ir._graph import BOOL, Op, is_straight
+from .._cost._instructions import GATHER
+from .._ir._graph import BOOL, Op, Shape
+from .._ir._indices import WINDOW_ATTRIBUTES, IndexFacts
+from .._llvm._builder import Builder
 from .._llvm._values import Expr
+
+T = TypeVar("T")
 
 _MOST_SELECTS = 128  # for an update in registers
 
@@ -34,7 +41,7 @@ def dynamic_slice(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor
     return [emitter.lazy(op, lambda position: x.at(_shifted(position, starts)), [x], cost)]
 
 
-def _targets(emitter: Emitter, op: Op, indices: Sequence[Tensor], count: int) -> list[Mutable]:
+def targets_of(emitter: Emitter, op: Op, indices: Sequence[Tensor], count: int) -> list[Mutable]:
     """The arrays that an operation changes, at `count` positions."""
     known = all(
         isinstance(x, Registers) and all(v.const is not None for v in x.values) for x in indices
@@ -55,15 +62,15 @@ def _targets(emitter: Emitter, op: Op, indices: Sequence[Tensor], count: int) ->
     return targets
 
 
-def _current(emitter: Emitter, op: Op) -> list[Tensor]:
+def current_inputs(emitter: Emitter, op: Op) -> list[Tensor]:
     """The inputs once more: taking an array over has computed those that were to read it."""
     return [emitter.arrays[x].reshape(shape) for x, shape in zip(op.inputs, op.shapes, strict=True)]
 
 
 def dynamic_update_slice(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     starts = _starts(inputs[2:], op.shape, inputs[1].shape)
-    (target,) = _targets(emitter, op, inputs[2:], inputs[1].size)
-    update, guard = _current(emitter, op)[1], emitter.guard(target)
+    (target,) = targets_of(emitter, op, inputs[2:], inputs[1].size)
+    update, guard = current_inputs(emitter, op)[1], emitter.guard(target)
     unroll = isinstance(target, Registers) or isinstance(update, Registers)
     if unroll and update.pending:
         (update,) = emitter.computed([update])
@@ -75,96 +82,118 @@ def dynamic_update_slice(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list
     return [target]
 
 
-class _Windows:
-    """The layout that `gather` and `scatter` share, each under its own names."""
+class Windows:
+    """The layout that `gather` and `scatter` share."""
 
-    def __init__(self, op: Op, names: str) -> None:
-        self.axes, dropped, self._batch, self._index_batch, self._map = (
-            op[x] for x in names.split()
+    def __init__(self, op: Op) -> None:
+        self.axes, dropped, self._batch, self._index_batch, self.indexed = (
+            op[x] for x in WINDOW_ATTRIBUTES[op.name]
         )
-        self._vector: int = op["index_vector_dim"]
-        self._rank = len(op.shapes[0])
+        self._op, self._vector, self._rank = op, op["index_vector_dim"], len(op.shapes[0])
         self.inner = [i for i in range(self._rank) if i not in dropped and i not in self._batch]
+        self.facts: Sequence[IndexFacts] = op.attributes.get(
+            "facts", [IndexFacts()] * len(self.indexed)
+        )
 
-    def locate(self, position: Position, indices: Tensor) -> tuple[list[Index], dict[int, Expr]]:
-        """For an element of the windows, its offsets in the array and its window's starts."""
-        outer = [index for axis, index in enumerate(position) if axis not in self.axes]
+    def outer(self, position: Sequence[T]) -> list[T]:
+        """Of the items for each axis of the windows' array, those of the indices' axes."""
+        return [index for axis, index in enumerate(position) if axis not in self.axes]
+
+    def offsets(self, position: Position) -> list[Index]:
+        """For an element of the windows, how far it lies from its window's start."""
         offsets: list[Index] = [0] * self._rank
         for axis, own in zip(self.inner, self.axes, strict=True):
             offsets[axis] = position[own]
         for axis, own in zip(self._batch, self._index_batch, strict=True):
-            offsets[axis] = outer[own - (own > self._vector)]
+            offsets[axis] = self.outer(position)[own - (own > self._vector)]
+        return offsets
+
+    def start(
+        self, position: Position, indices: Tensor, part: int, last: int
+    ) -> tuple[Index, Expr]:
+        """A `part` of a window's start, moved into the range up to `last`, and if it was there."""
+        builder, outer, facts = indices.builder, self.outer(position), self.facts[part]
+        is_inside, fits = facts.is_within(last), builder.constant(True, BOOL)
+        if is_inside and facts.line is not None:
+            return sum(
+                (i * n for i, n in zip(outer, facts.line[1:], strict=True)), facts.line[0]
+            ), fits
         before, after = outer[: self._vector], outer[self._vector :]
         listed = self._vector < len(indices.shape)
-        return offsets, {
-            axis: indices.at((*before, i, *after) if listed else tuple(outer))
-            for i, axis in enumerate(self._map)
-        }
+        value = indices.at((*before, part, *after) if listed else tuple(outer))
+        # Lanes that are idle, or past an array's end, may hold anything.
+        if is_inside and not indices.varying and (not value.varying or builder.active.const):
+            return _index.within(value, 0, last), fits
+        unsigned = value.view("u")
+        if not is_inside:
+            fits = unsigned <= min(last, np.iinfo(value.dtype).max)
+        if self._op.name == "scatter":  # which drops it, so any place will do
+            return _index.within(
+                unsigned.min(min(last, np.iinfo(unsigned.dtype).max)), 0, last
+            ), fits
+        return _index.clamped(value, last), fits
 
 
 def gather(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-    x, indices = inputs
+    (x, indices), builder, windows = inputs, emitter.builder, Windows(op)
     x = emitter.reusable(x)
-    names = "offset_dims collapsed_slice_dims operand_batching_dims start_indices_batching_dims"
-    windows = _Windows(op, names + " start_index_map")
-    if any(op.shape[axis] > 1 for axis in windows.axes):
-        indices = emitter.reusable(indices)
+    has_windows = any(op.shape[axis] > 1 for axis in windows.axes)
+    indices = emitter.reusable(indices) if has_windows else indices
+    lasts = [x.shape[axis] - op["slice_sizes"][axis] for axis in windows.indexed]
+    width = _vectors.width(builder, x.dtype)
+    in_runs = (
+        [facts.in_runs for facts in windows.facts] == [True]
+        and x.shape[windows.indexed[0]] == x.size >= width
+        and not (has_windows or x.varying)
+        and x.size <= op.outputs[0].size
+        and _lookups.can_permute(builder, width, x.dtype)
+    )
+    if in_runs and not isinstance(x, Stored):
+        x = emitter.mutable(x, op.inputs[0], in_registers=False)
 
     def element(position: Position) -> Expr:
-        source, starts = windows.locate(position, indices)
-        for axis, start in starts.items():
-            source[axis] += _index.clamped(start, x.shape[axis] - op["slice_sizes"][axis])
+        source = windows.offsets(position)
+        for part, axis in enumerate(windows.indexed):
+            source[axis] += windows.start(position, indices, part, lasts[part])[0]
+        if not _index.is_computed_by_lane(flat := _index.flatten(tuple(source), x.shape)):
+            return x.at(tuple(source))
+        if in_runs and isinstance(x, Stored) and _are_neighbours(builder, windows.outer(position)):
+            return x.buffer.load_run(_index.scalar(builder, flat))
+        count_lookups(x, builder.lanes.total)
         return x.at(tuple(source))
 
-    # Outside its windows, each lane reads at a place of its own.
-    runs = dict(zip(windows.axes, windows.inner, strict=True))
-    strides = frozenset(
-        tuple(own[runs[axis]] if axis in runs else x.size for axis in range(len(op.shape)))
-        for own in x.strides
+    lines = [f.line if f.is_within(n) else None for f, n in zip(windows.facts, lasts, strict=True)]
+    strides = frozenset(_strides(op, windows, lines, own) for own in x.strides)
+    is_quick = has_windows or in_runs or all(lines) or not builder.one_row
+    is_quick |= _lookups.is_small_table(builder, x.size, x.dtype, width)
+    cost = 8 if indices.varying else 1 if is_quick else GATHER
+    return [emitter.lazy(op, element, [x, indices], cost, strides)]
+
+
+def _strides(
+    op: Op, windows: Windows, lines: Sequence[Shape | None], own: _vectors.Strides
+) -> _vectors.Strides:
+    """Those of a gather whose array has its `own`. Indices on no line may go anywhere."""
+    found = {axis: own[inner] for axis, inner in zip(windows.axes, windows.inner, strict=True)}
+    for place, axis in enumerate(windows.outer(range(len(op.shape))), 1):
+        steps = (x[place] * own[i] for x, i in zip(lines, windows.indexed, strict=True) if x)
+        found[axis] = sum(steps) if all(lines) else op.inputs[0].size
+    return tuple(found[axis] for axis in range(len(op.shape)))
+
+
+def _are_neighbours(builder: Builder, position: Sequence[Index]) -> bool:
+    """Whether whole registers of lanes take one element after another along the last axis."""
+    *others, last = (x for x in position if x != 0)
+    is_whole = builder.lanes.width * 4 == builder.processor.vector_bytes
+    return (
+        is_whole
+        and _index.are_neighbours(last, builder.live)
+        and not any(map(_index.is_varying, others))
     )
-    return [emitter.lazy(op, element, [x, indices], 8 if indices.varying else 1, strides)]
 
 
-def scatter(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-    count, builder = len(op.outputs), emitter.builder
-    shape = inputs[-1].shape
-    if inputs[-1].size == 0:
-        return inputs[:count]
-    targets = _targets(emitter, op, [inputs[count]], inputs[-1].size)
-    indices, *updates = _current(emitter, op)[count:]
-    names = "update_window_dims inserted_window_dims input_batching_dims"
-    windows = _Windows(op, names + " scatter_indices_batching_dims scattered_dims_to_operand_dims")
-    lengths = {axis: shape[own] for axis, own in zip(windows.inner, windows.axes, strict=True)}
-    unroll = any(isinstance(x, Registers) for x in targets) or inputs[-1].size <= 4
-    if unroll or any(length > 1 for length in lengths.values()):
-        indices = emitter.reusable(indices)
-    if unroll:
-        updates = [emitter.reusable(x) for x in updates]
-
-    def write(position: Position) -> None:
-        place, starts = windows.locate(position, indices)
-        fits = builder.constant(True, BOOL)
-        for axis, start in starts.items():
-            last = min(op.shape[axis] - lengths.get(axis, 1), np.iinfo(start.dtype).max)
-            fits &= (start >= 0) & (start <= last)
-            place[axis] += _index.clamped(start, last)
-        old = [target.get(tuple(place)) for target in targets]
-        new = emitter.apply(op.regions[0], *old, *(x.at(position) for x in updates))
-        for target, value in zip(targets, new, strict=True):
-            guard = emitter.guard(target)
-            target.set(tuple(place), value, fits if guard is None else fits & guard)
-
-    vectorized = None
-    if not unroll and not targets[0].varying and is_straight(op.regions[0]):
-        # The elements of one window cannot meet.
-        runs = {own: (axis, 1) for axis, own in zip(windows.inner, windows.axes, strict=True)}
-        writes = _tensors.moved(targets[0].strides, list(map(runs.get, range(len(shape)))))
-        cost, reads = _tensors.joint_cost(updates) + 1, _tensors.joint_strides(updates)
-        vectorized = _vectors.vectorization(
-            builder, shape, _tensors.widest(updates), cost, reads, writes, along=runs
-        )
-    if vectorized is None:
-        _index.for_each(builder, shape, write, unroll=unroll)
-    else:
-        _vectors.for_each(builder, shape, vectorized, write, cost, partition=False)
-    return list(targets)
+def count_lookups(x: Tensor, count: int) -> None:
+    """Note accesses that go anywhere in an array, and so may miss a cache."""
+    size = x.size * x.dtype.itemsize * (x.builder.lanes.total if x.varying else 1)
+    if (level := cache_level(size)) is not None:
+        x.builder.scope.unseen[f"lookup in {level}"] += count

@@ -91,6 +91,8 @@ def concatenate(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         builder, max(x.size for x in pieces), cost
     ):
         pieces = [emitter.registers(x, x.elements()) for x in pieces]
+    elif "is_index" in op.attributes:
+        pass  # each piece is read by itself
     elif len(pieces) > 4 or cost > 8 or copies > _MOST_COPIES:
         # A loop that cannot be partitioned would compute every piece at every position.
         whole = emitter.stored(op.outputs[0], op.shape)

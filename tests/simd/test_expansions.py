@@ -10,6 +10,7 @@ from helpers import assert_same, check_simd, normal, on_simd
 from jax import lax
 
 import parajax
+from parajax._compiler._runtime import _lapack
 
 pytestmark = pytest.mark.usefixtures("each_engine")
 
@@ -86,7 +87,9 @@ def test_sorting_complex_numbers():
     check_simd(lambda z: lax.sort((z.imag, z), num_keys=1), z)
 
 
-def test_a_refusal_names_everything_in_the_user_s_words():
+def test_a_refusal_names_everything_in_the_user_s_words(monkeypatch):
+    monkeypatch.setattr(_lapack, "targets", frozenset)
+
     def row(a):
         values = jnp.linalg.eigvals(a)
         form = jax.scipy.linalg.schur(a)[0]

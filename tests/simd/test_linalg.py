@@ -131,13 +131,12 @@ def test_svd(shape, dtype):
     check(row, a)
 
 
-def test_auto_leaves_large_matrices_and_signs_to_lapack():
-    def plan(row, side):
-        return parajax.vmap(row).plan(jax.ShapeDtypeStruct((5000, side, side), "f4"))
+def test_auto_lays_lanes_across_small_matrices_only():
+    def engine(row, side):
+        return parajax.vmap(row).plan(jax.ShapeDtypeStruct((5000, side, side), "f4")).engine
 
-    assert plan(jnp.linalg.inv, 6).engine == plan(jnp.linalg.eigvalsh, 4).engine == "simd"
-    assert "LAPACK is faster" in plan(jnp.linalg.cholesky, 300).reason
-    assert "in sign" in plan(jnp.linalg.eigh, 4).reason
+    assert engine(jnp.linalg.inv, 6) == engine(jnp.linalg.eigvalsh, 4) == "simd"
+    assert engine(jnp.linalg.cholesky, 300) != "simd"
 
 
 def test_a_large_matrix_still_compiles():

@@ -4,7 +4,9 @@ A guess rests on no public interface, so each has a test that fails when it stop
 """
 
 import contextlib
+import ctypes
 import functools
+import importlib
 import inspect
 import logging
 import os
@@ -52,6 +54,9 @@ CHOLESKY_FAILS_AT_NAN = JAX_VERSION >= (0, 12)
 # Whether XLA takes `tile(constants, 2)` for a constant, and so multiplies by its reciprocal in
 # place of dividing. Ends with support for 0.11.
 TILES_ARE_FOLDED = JAX_VERSION < (0, 12)
+
+# The functions that get and set the threads of the libraries that SciPy comes with.
+_BLAS_THREADS = "scipy_openblas_{}et_num_threads", "openblas_{}et_num_threads"
 
 # A wrapper around `Jaxpr` until 0.12, which merges the two. Ends with support for 0.11.
 ClosedJaxpr: Any = vars(jax.extend.core).get("ClosedJaxpr", jax.extend.core.Jaxpr)
@@ -175,6 +180,41 @@ def _direct_put(device: Any) -> Callable[[Any, bool, bool], jax.Array] | None:
         if (y.tolist(), y.weak_type, y.committed) == (probe.tolist(), True, False):
             return put
     return None
+
+
+@functools.cache
+def lapack_handlers() -> dict[str, int]:
+    """The addresses of jaxlib's FFI handlers for LAPACK, by the targets that JAX lowers to."""
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    address_of = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))
+    name_of = name(("PyCapsule_GetName", ctypes.pythonapi))
+    with _signals.suppress(Exception):
+        from jaxlib import lapack
+
+        found = lapack.registrations()["cpu"]
+        return {target: address_of(x, name_of(x)) for target, x, is_ffi in found if is_ffi}
+    return {}
+
+
+def start_lapack() -> tuple[int, int]:
+    """Prepare the handlers. Gives the functions that get and set their BLAS's threads, or zeros.
+
+    Until 0.12 they use SciPy's LAPACK, and from then on one that has no threads.
+    """
+    from jaxlib import lapack
+
+    prepare: Any = lapack.prepare_lapack_call
+    prepare("potrf_ffi", np.dtype(np.float32))
+    if JAX_VERSION < (0, 12):
+        with _signals.suppress(Exception):
+            blas = ctypes.CDLL(importlib.import_module("scipy.linalg.cython_blas").__file__)
+            for pattern in _BLAS_THREADS:
+                if hasattr(blas, pattern.format("s")):
+                    found = (blas[pattern.format(x)] for x in "gs")
+                    first, second = (ctypes.cast(x, ctypes.c_void_p).value or 0 for x in found)
+                    return first, second
+    return 0, 0
 
 
 def is_checkifying() -> bool:

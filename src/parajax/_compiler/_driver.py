@@ -18,7 +18,7 @@ from ._ir._program import Program
 from ._llvm import _target
 from ._llvm._lines import ONE_ROW, Lanes
 from ._pipeline import across_rows, as_map, read_program
-from ._runtime import _ffi
+from ._runtime import _ffi, _lapack
 from ._runtime._cache import Memo
 from ._runtime._callbacks import Callbacks
 from ._runtime._kernel import Code, Kernel
@@ -48,7 +48,7 @@ class Compiler:
         lowered = lower(func, types)
         self.results, self._data = lowered.results, lowered.data
         self._callbacks = Callbacks(lowered.callbacks) if lowered.callbacks else None
-        self._memo = Memo(lowered.text(), self._roles, self._processor)
+        self._memo = Memo(lowered.text(), self._roles, self._processor, bool(_lapack.targets()))
         self._lowered: StableHlo | None = lowered  # until it is read
         self._kernels: dict[Lanes, Kernel] = {}
         self._lock = threading.RLock()
@@ -58,7 +58,8 @@ class Compiler:
         """The program. Reading is slow, so it waits for a question that the memo cannot answer."""
         with self._lock:
             if self._lowered is not None:
-                self._program, self._lowered = read_program(self._lowered, *self._roles), None
+                self._program = read_program(self._lowered, *self._roles, _lapack.targets())
+                self._lowered = None
             return self._program
 
     @functools.cached_property
@@ -74,10 +75,13 @@ class Compiler:
         return CostModel(self._across_rows, self._processor, self._widths)
 
     def has_other_signs(self) -> bool:
-        """Whether it uses eigenvectors or singular vectors, whose signs may not be LAPACK's."""
+        """Whether the signs of eigenvectors or singular vectors show, with no way to LAPACK's."""
         return self._memo.answer(
             ("signs",),
-            lambda: any(op.attributes.get("vectors") for op in self._read().graph.walk()),
+            lambda: any(
+                op.attributes.get("shows_signs") and "reaches_lapack" not in op.attributes
+                for op in self._read().graph.walk()
+            ),
         )
 
     def seconds(self, rows: int, threads: int, in_trace: bool) -> dict[str, float]:

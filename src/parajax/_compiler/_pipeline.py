@@ -1,13 +1,14 @@
 """The way from StableHLO through the passes to a program."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from . import _passes
 from ._frontend._refusals import Refusal, refuse
 from ._frontend._stablehlo import StableHlo, read
 from ._ir._graph import F32, F64, HALVES, I64, Op, Region, Value, clone
 from ._ir._maps import ANY_ROWS, map_op
+from ._ir._operations import CALLED
 from ._ir._program import Program
 from ._llvm._lines import Lanes
 from ._passes._complex import can_split
@@ -20,9 +21,13 @@ def read_program(
     mapped: Sequence[bool],
     mapped_outputs: Sequence[bool],
     constants: Sequence[int] = (),
+    lapack: Collection[str] = (),
 ) -> Program:
-    """The row's graph after the common passes. Raises `UnsupportedError`."""
-    graph, refusals = read(lowered, RULES, _compiles)
+    """The row's graph after the common passes. Raises `UnsupportedError`.
+
+    `lapack` has the targets that its kernels can call.
+    """
+    graph, refusals = read(lowered, RULES, _compiles, lapack)
     summed = (x.dtype for x, own in zip(graph.results, mapped_outputs, strict=True) if not own)
     refusals += [Refusal(f"a sum over the rows in {dtype}") for dtype in summed if dtype in HALVES]
     for place in constants:  # a pass keeps no mark on a value, but it does keep an operation
@@ -56,6 +61,8 @@ def as_map(program: Program, lanes: Lanes) -> Region:
 def _compiles(op: Op) -> bool:
     if op.name in EXPANSIONS:
         return True
+    if op.name in CALLED and "reaches_lapack" not in op.attributes:
+        return False
     if any(x.dtype.kind == "c" for x in (*op.inputs, *op.outputs)):
         return can_split(op)
     return op.name in RULES or op.name in ("real", "imag")

@@ -12,6 +12,7 @@ from ._llvm._target import Processor
 from ._llvm._values import POINTER, Expr
 from ._rules import RULES
 from ._rules._map import block_ratio
+from ._runtime import _lapack
 from ._runtime._callbacks import KEY_BYTES
 from ._runtime._kernel import ENTRY_POINT, Code
 
@@ -47,7 +48,7 @@ def write_code(graph: Region, processor: Processor, lanes: Lanes) -> Code:
     attributes = f'nounwind "prefer-vector-width"="{width}" "min-legal-vector-width"="{width}"'
     lines = [*builder.definitions.values(), _tasks.runtime_calls(processor)]
     source = "\n".join([*lines, f"attributes #0 = {{ {attributes} }}"])
-    can_fail = any(op.can_fail for op in graph.ops)
+    can_fail = any(op.can_fail for op in graph.ops) or _lapack.CALL in builder.definitions
     ratio = max((block_ratio(op) for op in graph.walk() if op.name == "map"), default=0)
     counted = tally(builder.root, processor.vector_bytes, ratio)
     return Code(memory.scratch, can_fail, counted, source, bytes(memory.table) or b"\0")

@@ -56,7 +56,7 @@ _FIELDS = {
         "output_batch_dimension output_feature_dimension output_spatial_dimensions",
     ),
 }
-_REAL_NAMES = {"heevd": "syevd", "ungqr": "orgqr", "unmqr": "ormqr"}
+_REAL_NAMES = {"heevd": "syevd", "hetrd": "sytrd", "ungqr": "orgqr", "unmqr": "ormqr"}
 _CHOICES = {"fft": "fft_type", "rng_bit_generator": "rng_algorithm"}
 _MOST_OPERATIONS = 200_000  # with calls inlined; the largest solver in the tests has 20,000
 
@@ -95,19 +95,23 @@ def lower(func: Callable[..., object], types: Sequence[object]) -> StableHlo:
 
 
 def read(
-    lowered: StableHlo, known: Container[str], compiles: Callable[[Op], bool]
+    lowered: StableHlo,
+    known: Container[str],
+    compiles: Callable[[Op], bool],
+    lapack: Container[str] = (),
 ) -> tuple[Region, list[Refusal]]:
     """The graph, and what rules the engine out even if no result depends on it.
 
     CHLO operations whose names are `known` are kept. An operation that the engine does not compile
-    is named `refused`, and has its `refusal` as an attribute.
+    is named `refused`, and has its `refusal` as an attribute. A call of one of the targets in
+    `lapack` is marked `reaches_lapack`.
     """
     with lowered.module.context:
         try:
-            return _Reader(lowered, known, compiles).main()
+            return _Reader(lowered, known, compiles, lapack).main()
         except _NeedsLegalizingError:
             _legalize(lowered.module, known)
-            return _Reader(lowered, known, compiles).main()
+            return _Reader(lowered, known, compiles, lapack).main()
 
 
 class _NeedsLegalizingError(Exception):
@@ -149,8 +153,13 @@ def _is_kept(op: Mlir, known: Container[str]) -> bool:
 
 class _Reader:
     def __init__(
-        self, lowered: StableHlo, known: Container[str], compiles: Callable[[Op], bool]
+        self,
+        lowered: StableHlo,
+        known: Container[str],
+        compiles: Callable[[Op], bool],
+        lapack: Container[str],
     ) -> None:
+        self._lapack = lapack
         self._known, self._compiles, self._count = known, compiles, 0
         self._functions = {
             ir.StringAttr(op.attributes["sym_name"]).value: op
@@ -203,7 +212,8 @@ class _Reader:
             self._type(op.result)  # which may be one that is refused
             return [data]
         if name == "custom_call":
-            name = _custom_name(attributes["call_target_name"])
+            name = _custom_name(target := attributes["call_target_name"])
+            attributes.update({"reaches_lapack": True} if target in self._lapack else {})
         if name in _IDENTITIES:
             return inputs
         if name == "optimization_barrier":
@@ -308,6 +318,8 @@ def _custom_name(target: str) -> str:
         return target.removeprefix(_KEPT)
     if target == "ApproxTopK":
         return "approx_top_k"
+    if target == "cpu_csr_sparse_dense_ffi":
+        return "csr_product"
     routine = re.fullmatch(r"lapack_[sdcz](\w+)_ffi|cpu_(lgamma|digamma)_ffi", target)
     return _REAL_NAMES.get(routine[1], routine[1] or routine[2]) if routine else "custom_call"
 
@@ -325,6 +337,8 @@ def _attributes(op: Mlir, name: str) -> Attributes:
         entry = op.attributes[i]
         if entry.name == "mhlo.backend_config":
             found.update((item.name, _plain(item.attr)) for item in entry.attr)
+            if name == "custom_call" and "lapack_" in str(op.attributes["call_target_name"]):
+                found["options"] = tuple((item.name, _scalar(item.attr)) for item in entry.attr)
         elif (value := _plain(entry.attr)) is not None:
             found[entry.name] = value
     if name in _CHOICES:
@@ -336,6 +350,12 @@ def _attributes(op: Mlir, name: str) -> Attributes:
             value = getattr(numbers, field)
             found[field] = value if isinstance(value, int) else tuple(value)
     return found
+
+
+def _scalar(attribute: Mlir) -> np.generic:
+    dtype = "bool" if isinstance(attribute, ir.BoolAttr) else _DTYPES[str(attribute.type)]
+    scalar: np.generic = np.dtype(dtype).type(attribute.value)
+    return scalar
 
 
 def _plain(attribute: Mlir) -> object:

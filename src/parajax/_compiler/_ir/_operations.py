@@ -53,6 +53,8 @@ CONTROL = ("while", "case")
 
 # Operations whose region takes two states, each with a scalar for each output, and joins them.
 FOLDS = ("reduce", "reduce_window")
-# LAPACK's routines on dense matrices, and all whose rules take a complex array as its two parts.
-DENSE = ("geqrf", "gesdd", "getrf", "orgqr", "ormqr", "potrf", "syevd", "trsm")
+# LAPACK's routines on dense matrices: those that are always called, and then all of them.
+CALLED = ("geev", "gees", "gehrd", "geqp3", "gesvd", "sytrd")
+DENSE = (*CALLED, "geqrf", "gesdd", "getrf", "orgqr", "ormqr", "potrf", "syevd", "trsm")
+# Operations whose rules take a complex array as its two parts.
 ROUTINES = (*DENSE, "gttrf", "gttrs")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from ._graph import BOOL, F32, HALVES, U16, Op, Region, Type, Value, squeezed
+from ._graph import BOOL, F32, HALVES, I32, U16, Op, Region, Type, Value, squeezed
 from ._operations import CONTROL, DENSE, ELEMENTWISE, FOLDS, MOVES
 
 
@@ -77,6 +77,8 @@ def _scalars(values: Sequence[Value]) -> list[Type]:
 
 def _flows(op: Op) -> list[tuple[Value, Value]]:
     """Pairs of values, the second of which depends on the first."""
+    if op.name == "over_rows":
+        return []
     if op.name not in CONTROL:
         return [(x, y) for x in op.uses for y in op.outputs]
     if op.name == "case":
@@ -198,9 +200,11 @@ def _sum_of_products(op: Op) -> bool:
 
 
 def _sort(op: Op) -> bool:
-    (region,) = op.regions
+    """Check a sort, which may give only the first elements along its axis."""
+    (region,), axis = op.regions, op["dimension"] % len(op.shape)
+    whole = (*op.shape[:axis], max(op.shape[axis], op.shapes[0][axis]), *op.shape[axis + 1 :])
     return (
-        _types(op.inputs) == _types(op.outputs)
+        _types(op.inputs) == [Type(squeezed(whole), x.dtype) for x in op.outputs]
         and _types(region.params) == [x for x in _scalars(op.inputs) for _ in range(2)]
         and _types(region.results) == [Type((), BOOL)]
     )
@@ -263,7 +267,7 @@ def _butterflies(op: Op) -> bool:
 
 
 def _routine(op: Op) -> bool:
-    return len(op.shapes[0]) >= 2 and all(x.dtype == op.outputs[0].dtype for x in op.inputs)
+    return len(op.shapes[0]) >= 2 and all(x.dtype in (op.outputs[0].dtype, I32) for x in op.inputs)
 
 
 _TYPES: dict[str, Callable[[Op], bool]] = {
@@ -287,6 +291,7 @@ _TYPES: dict[str, Callable[[Op], bool]] = {
     "gttrs": lambda op: op.shape == op.shapes[0] and op.shape[:-1] == op.shapes[-1],
     "iota": lambda op: not op.inputs and op["iota_dimension"] < len(op.shape),
     "map": _map,
+    "over_rows": lambda op: _types(op.inputs) == _types(op.outputs),
     "pad": _pad,
     "scatter": _scatter,
     "sort": _sort,

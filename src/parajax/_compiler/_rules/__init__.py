@@ -1,7 +1,7 @@
 """The table of rules: for each operation, the function that writes its code."""
 
 from .._codegen._emitter import Rule
-from .._ir._operations import ELEMENTWISE
+from .._ir._operations import CALLED, ELEMENTWISE
 from . import (
     _control,
     _convolution,
@@ -9,6 +9,7 @@ from . import (
     _elementwise,
     _fourier,
     _indexing,
+    _lapack,
     _linalg,
     _map,
     _products,
@@ -48,6 +49,7 @@ RULES: dict[str, Rule] = {
     "map": _map.map_,
     "while": _control.while_,
     "callback": _effects.callback,
+    **dict.fromkeys(CALLED, _lapack.call),
     "geqrf": _linalg.routine(_linalg.qr),
     "gesdd": _linalg.routine(_spectral.svd, workspace=_spectral.svd_workspace),
     "getrf": _linalg.routine(_linalg.lu),

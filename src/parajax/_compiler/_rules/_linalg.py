@@ -14,9 +14,11 @@ from .._codegen._index import Index, Position
 from .._codegen._matrices import Loops, Matrix
 from .._codegen._numbers import Number
 from .._codegen._tensors import Lazy, Tensor
+from .._cost._routines import calls_lapack
 from .._ir._graph import Op, Shape, Value, grouped_by_array
 from .._llvm._values import Expr
 from .._math import _functions
+from . import _lapack
 
 _MOST_UNROLLED = 300  # multiplications, roughly
 
@@ -27,7 +29,7 @@ def routine(
     workspace: Callable[[int, int], list[tuple[int, ...]]] | None = None,
     by_columns: Callable[[Op], bool] = lambda _: False,
 ) -> Rule:
-    """A rule that runs `algorithm` on each matrix of a stack.
+    """A rule that runs `algorithm` on each matrix of a stack, unless LAPACK itself is called.
 
     The first output starts as a copy of the input `overwritten`. The algorithm gets the loops, the
     operation, and matrices for the outputs, the other inputs and the shapes of its `workspace`.
@@ -35,6 +37,8 @@ def routine(
     """
 
     def rule(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
+        if calls_lapack(op, op.outputs[0].varying):
+            return _lapack.call(emitter, op, inputs)
         builder, stack, sides = emitter.builder, op.shape[:-2], op.shape[-2:]
         values = grouped_by_array(op, [*op.inputs, *op.outputs])
         count = sum(parts[0] not in op.outputs for parts in values)

@@ -16,7 +16,6 @@ import threading
 import weakref
 import zlib
 from collections.abc import Sequence
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +25,8 @@ from ..._base._arrays import Array, DType, HostArray, Shape
 from ..._base._cpu import most_threads
 from .._llvm._machine_code import Library
 from .._llvm._target import Processor
-from ._ffi_header import version_if_fitting
+from . import _lapack
+from ._ffi_header import header, version_if_fitting
 from ._kernel import ENTRY_POINT, Kernel
 from ._threads import FFI_VERSION, runtime
 
@@ -49,8 +49,7 @@ _reloaded: dict[int, Library] = {}
 @functools.cache
 def version() -> tuple[int, int] | None:
     """The version of jaxlib's FFI, if it has our major version and our handler fits it."""
-    header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h")
-    found = version_if_fitting(header.read_text(encoding="utf-8") if header.exists() else "")
+    found = version_if_fitting(header())
     return found if found and found[0] == FFI_VERSION[0] else None
 
 
@@ -63,8 +62,8 @@ def call(
 ) -> tuple[list[Array], Array]:
     """`Kernel.run` as a step of a traced program, with a flag for a row's error."""
     runtime().start_threads(threads)
-    header = np.frombuffer(kernel.header(len(inputs) + len(outputs), threads), np.uint32)
-    operands = [_payload(kernel), header, jnp.asarray(rows, jnp.int32)]
+    sizes = np.frombuffer(kernel.header(len(inputs) + len(outputs), threads), np.uint32)
+    operands = [_payload(kernel), sizes, jnp.asarray(rows, jnp.int32)]
     types = [*outputs, kernel.scratch_type(threads), ((), np.int32)]
     results = [jax.ShapeDtypeStruct(*type_) for type_ in types]
     target = jax.ffi.ffi_call(_TARGET, results, has_side_effect=kernel.calls_back)
@@ -116,6 +115,7 @@ def _load_payload(address: int) -> bool:
             convention, processor, source = json.loads(content)
             if convention != _CONVENTION:
                 return False
+            _lapack.link(source)
             _reloaded[key] = Library(source, Processor(*processor))
             runtime().start_threads(most_threads())
             _publish(key, _reloaded[key])

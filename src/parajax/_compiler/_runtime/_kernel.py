@@ -18,6 +18,7 @@ from .._llvm._lines import Lanes
 from .._llvm._machine_code import Library
 from .._llvm._target import Processor
 from .._llvm._tasks import Scratch
+from . import _lapack
 from ._callbacks import SYMBOL, Callbacks
 from ._threads import runtime
 
@@ -83,6 +84,7 @@ class Kernel:
         runtime()
         with self._lock:  # a second library would free the first under a running thread
             if self._library is None:
+                _lapack.link(self.source)
                 self._library = Library(self.source, self.processor, self._given.machine)
                 if not self._given.machine:
                     self._keep(self._given._replace(machine=self._library.code))

@@ -108,6 +108,13 @@ def add(
     return [Term(writer, x, shape) for x, (shape, _) in zip(outputs, types, strict=True)]
 
 
+def combining(like: Term, name: str) -> Region:
+    """The region that applies one operation to two elements."""
+    with like.writer.region([Type((), like.dtype)] * 2) as region:
+        region.results = [like.writer.apply(name, *region.params)]
+    return region
+
+
 def iota(writer: Writer, length: int, dtype: DType) -> Term:
     (value,) = writer.add("iota", [], [Type((length,), dtype)], {"iota_dimension": 0})
     return Term(writer, value, (length,))

@@ -12,29 +12,34 @@ from ._expand import expand
 from ._halves import widen_halves
 from ._hoist import hoist_shared
 from ._increments import add_in_place
+from ._indices import study_indices
 from ._interiors import select_interiors
 from ._order import delay_updates
-from ._prune import drop_unused, skip_unused_vectors
+from ._prune import drop_unused, shorten_sorts
 from ._refill import choose_refilled
 from ._rounding import fuse_products, use_constants
+from ._signs import find_signs
 from ._simplify import simplify
 from ._variance import find_varying
 
 Pass: TypeAlias = Callable[[Region], Region]
 
+FIRST: list[Pass] = [drop_unused]
+# After `_sums.sum_early`, which must know what is mapped and what is summed:
 COMMON: list[Pass] = [
-    drop_unused,
     expand,
+    find_signs,
     add_in_place,
     widen_halves,
     split_complex,
     use_constants,
     simplify,
-    skip_unused_vectors,
     select_interiors,
     fuse_products,
     recover_branches,
     delay_updates,
+    shorten_sorts,
+    study_indices,
 ]
 # Then, with one row in each lane:
 ACROSS_ROWS: list[Pass] = [find_varying, choose_refilled]

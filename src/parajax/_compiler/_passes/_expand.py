@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._ir._graph import BOOL, I32, Op, Region, Type
-from .._ir._terms import Rewriter, Rule, Term, add, iota
+from .._ir._indices import WINDOW_ATTRIBUTES
+from .._ir._terms import Rewriter, Rule, Term, add, combining, iota
 from ._fourier import fft
 from ._generators import rng_bit_generator
 
@@ -83,8 +84,49 @@ def _gtsv(rewriter: Rewriter, op: Op, inputs: list[Term]) -> list[Term]:
     return [*bands, *add("gttrs", [b, *factored], [Type(b.shape, b.dtype)]), info]
 
 
+def _scattered_sum(start: Term, places: Term, updates: Term) -> Term:
+    """`start.at[places].add(updates)`."""
+    region = combining(start, "add")
+    values = tuple(range(1, len(start.shape))), (0,), (), (), (0,)
+    layout = dict(zip(WINDOW_ATTRIBUTES["scatter"], values, strict=True))
+    types = [Type(start.shape, start.dtype)]
+    return add("scatter", [start, places, updates], types, [region], index_vector_dim=1, **layout)[
+        0
+    ]
+
+
+def _csr_product(rewriter: Rewriter, op: Op, inputs: list[Term]) -> list[Term]:
+    """Find the row of each entry, which a loop does only once, and add the products up by row."""
+    entries, starts, columns, x = inputs
+    (count,), rows = entries.shape, op.shape[0]
+    zeros = entries.like(0).spread(op.shape)
+    if not count or not math.prod(x.shape):
+        return [zeros]
+    marks = _scattered_sum(
+        starts.like(0).spread((count,)), starts.part(0, 1, rows + 1), starts.like(1).spread((rows,))
+    )
+    region = combining(marks, "add")
+    window = {"window_dimensions": (count,), "padding": (count - 1, 0)}
+    (places,) = add(
+        "reduce_window", [marks, marks.like(0)], [Type((count,), marks.dtype)], [region], **window
+    )
+    values = tuple(range(1, len(x.shape))), (0,), (), (), (0,)
+    layout = dict(zip(WINDOW_ATTRIBUTES["gather"], values, strict=True))
+    shape, sizes = (count, *x.shape[1:]), (1, *x.shape[1:])
+    (read,) = add(
+        "gather",
+        [x, columns],
+        [Type(shape, x.dtype)],
+        index_vector_dim=1,
+        slice_sizes=sizes,
+        **layout,
+    )
+    return [_scattered_sum(zeros, places, (entries.spread(shape, 0) * read).reshape(*shape))]
+
+
 EXPANSIONS: dict[str, Rule] = {
     "approx_top_k": _approx_top_k,
+    "csr_product": _csr_product,
     "fft": fft,
     "gtsv": _gtsv,
     "rng_bit_generator": rng_bit_generator,

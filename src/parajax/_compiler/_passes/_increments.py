@@ -12,7 +12,7 @@ import numpy as np
 from .._cost._instructions import update_of
 from .._ir._graph import I32, Op, Region, Type, Value, aliases, invariants, simple_reducer
 from .._ir._operations import CONTROL, MOVES, UPDATES
-from .._ir._terms import Rewriter, Term, add
+from .._ir._terms import Rewriter, Term, add, combining
 
 Increment: TypeAlias = Callable[[Term], Term]  # adds to a part of the array that it is given
 
@@ -21,14 +21,15 @@ _LEAST_RATIO = 4  # of an array's size to its part's
 
 
 def add_in_place(graph: Region) -> Region:
-    zeros = _zeros(graph, set())
+    zeros = find_zeros(graph, set())
     parts = {op for op in graph.walk() if _writes_a_part(op)}
     if not any(_base(op) in zeros for op in parts):
         return graph
     return Rewriter(_Increments(zeros, parts).rule).run(graph)
 
 
-def _zeros(region: Region, found: set[Value]) -> set[Value]:
+def find_zeros(region: Region, found: set[Value]) -> set[Value]:
+    """Add to `found` the values that are all zeros."""
     for op in region.ops:
         is_zero = op.name == "constant" and not op["value"].any()
         if is_zero or (op.name in (*MOVES, "convert") and op.inputs[0] in found):
@@ -36,7 +37,7 @@ def _zeros(region: Region, found: set[Value]) -> set[Value]:
         elif op.name == "while":
             found.update(param for value, param in invariants(op) if value in found)
         for inner in op.regions:
-            _zeros(inner, found)
+            find_zeros(inner, found)
     return found
 
 
@@ -114,9 +115,7 @@ def _overwrites_once(op: Op) -> bool:
 def _added(op: Op, x: Term, inputs: list[Term]) -> Term:
     writer, whole = x.writer, [Type(x.shape, x.dtype)]
     if op.name == "scatter":
-        with writer.region([Type((), x.dtype)] * 2) as region:
-            region.results = [writer.apply("add", *region.params)]
-        return add("scatter", [x, *inputs[1:]], whole, [region], **op.attributes)[0]
+        return add("scatter", [x, *inputs[1:]], whole, [combining(x, "add")], **op.attributes)[0]
     part, *starts = inputs[1:]
     if op.name == "pad":
         edges = (writer.constant(np.array(edge, I32)) for edge in op["edge_padding_low"])

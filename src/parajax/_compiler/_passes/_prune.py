@@ -1,10 +1,12 @@
 """Removing operations, loop state and branch results that nothing needs."""
 
-from .._ir._graph import Op, Region, Value, grouped_by_array
-from .._ir._operations import CONTROL
+import math
 
-# Counted from the end, the outputs that hold vectors, whose signs may differ from LAPACK's.
-_VECTORS = {"syevd": slice(-3, -2), "gesdd": slice(-3, -1)}
+from .._ir._graph import Op, Region, Shape, Type, Value
+from .._ir._operations import CONTROL
+from .._ir._terms import with_axis
+
+_MOST_SELECTED = 32  # elements; each new one is compared with all of them
 
 
 def drop_unused(graph: Region) -> Region:
@@ -80,18 +82,28 @@ class _Pruner:
         return Op(op.name, inputs, [x.type for x in outputs], op.attributes, regions, None, outputs)
 
 
-def skip_unused_vectors(graph: Region) -> Region:
-    """Tell `eigh` and `svd` whether anything reads their vectors."""
-    used = {*graph.results, *(x for op in graph.walk() for x in op.inputs)}
-    used.update(x for op in graph.walk() for region in op.regions for x in region.results)
+def shorten_sorts(region: Region) -> Region:
+    """Let a sort give only its first few elements, if no others are read, as in `top_k`."""
+    ops = [op.within(shorten_sorts) for op in region.ops]
+    sorts = {x: op for op in ops if op.name == "sort" for x in op.outputs}
+    needed = {sorts[x]: math.inf for x in region.results if x in sorts}
+    for op in ops:
+        for sort in (sorts[x] for x in op.uses if x in sorts):
+            axis, end = sort["dimension"], math.inf
+            if op.name == "slice" and op.shapes[0] == sort.shape:
+                end = op["start_indices"][axis] + (op.shape[axis] - 1) * op["strides"][axis] + 1
+            needed[sort] = max(needed.get(sort, 0), end)
+    shorter: dict[Value, tuple[Value, Shape]] = {}
 
-    def marked(op: Op) -> Op:
-        if op.name not in _VECTORS:
-            return op.within(lambda region: region.with_ops(map(marked, region.ops)))
-        wanted = op["mode"] != ord("N") and any(
-            not used.isdisjoint(parts)
-            for parts in grouped_by_array(op, [*op.inputs, *op.outputs])[_VECTORS[op.name]]
-        )
-        return op.but(attributes={**op.attributes, "vectors": wanted})
+    def shortened(op: Op) -> Op:
+        if op.name == "slice" and op.inputs[0] in shorter:
+            value, shape = shorter[op.inputs[0]]
+            return op.but(inputs=[value], shapes=[shape])
+        if op not in needed or needed[op] > min(_MOST_SELECTED, op.shape[op["dimension"]] / 8):
+            return op
+        shape = with_axis(op.shape, op["dimension"] % len(op.shape), int(needed[op]))
+        new = op.but(types=[Type(shape, x.dtype) for x in op.outputs], outputs=None)
+        shorter.update((old, (x, shape)) for old, x in zip(op.outputs, new.outputs, strict=True))
+        return new
 
-    return graph.with_ops(map(marked, graph.ops))
+    return region.with_ops(map(shortened, ops))

@@ -50,7 +50,7 @@ def unused_check(x):
     ]
 
 
-LISTS = ("COMMON", "ACROSS_ROWS", "WITH_MAPS")
+LISTS = ("FIRST", "COMMON", "ACROSS_ROWS", "WITH_MAPS")
 # For each pass: a row, its shape, and what must hold of its graph.
 CLAIMS = {
     "hoist_shared": (
@@ -91,7 +91,7 @@ CLAIMS = {
         (),
         lambda g: names(g)["sine"] == 1 and not names(g)["while"],
     ),
-    "skip_unused_vectors": (
+    "find_signs": (
         jnp.linalg.eigvalsh,
         (3, 3),
         lambda g: [op.attributes.get("vectors") for op in g.ops if op.name == "syevd"] == [False],
@@ -110,6 +110,16 @@ CLAIMS = {
         lambda x: jnp.where(x > 0, costly(x), 0),
         (),
         lambda g: names(g)["case"] == 1 and all(op.name != "sine" for op in g.ops),
+    ),
+    "shorten_sorts": (
+        lambda x: lax.top_k(x, 3)[0],
+        (100,),
+        lambda g: [op.shape for op in g.ops if op.name == "sort"] == [(3,)],
+    ),
+    "study_indices": (
+        lambda x: x[np.arange(3, 30, 2)],
+        (50,),
+        lambda g: any(op.attributes.get("facts") == (((3, 29), (3, 2), False),) for op in g.ops),
     ),
     "delay_updates": (update_then_read, (50,), lambda g: order(g) == ["reduce", "scatter"]),
     "find_varying": (

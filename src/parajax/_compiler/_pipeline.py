@@ -13,6 +13,7 @@ from ._ir._program import Program
 from ._llvm._lines import Lanes
 from ._passes._complex import can_split
 from ._passes._expand import EXPANSIONS
+from ._passes._sums import sum_early
 from ._rules import RULES
 
 
@@ -34,9 +35,11 @@ def read_program(
         if (old := graph.params[place]).dtype in (F32, F64):
             graph.params[place] = new = Value(*old.type)
             graph.ops.insert(0, Op("barrier", [new], [new.type], {"constant": True}, outputs=[old]))
-    graph = _passes.run(_passes.checked(graph, "reading"), _passes.COMMON)
+    graph = _passes.run(_passes.checked(graph, "reading"), _passes.FIRST)
+    graph = _passes.run(sum_early(graph, mapped, mapped_outputs), _passes.COMMON)
     refuse([*refusals, *(op["refusal"] for op in graph.walk() if "refusal" in op.attributes)])
-    refuse(Refusal(f"`{op.name}`") for op in graph.walk() if op.name not in RULES)
+    names = dict.fromkeys(op.name for op in graph.walk() if op.name != "over_rows")
+    refuse(Refusal(f"`{name}`") for name in names if name not in RULES)
     return Program(graph, (*mapped, *[False] * len(lowered.data)), tuple(mapped_outputs))
 
 
@@ -49,12 +52,41 @@ def across_rows(program: Program) -> Program:
 
 
 def as_map(program: Program, lanes: Lanes) -> Region:
-    """The graph for a batch, from its number of rows and the inputs to the outputs."""
+    """The graph for a batch, from its number of rows and the inputs to the outputs.
+
+    What follows from an `over_rows` comes after the map, and what that needs besides before it.
+    """
     row, count = program.graph, Value((), I64)
-    pairs = list(zip(row.params, program.mapped_inputs, strict=True))
+    sums = [op for op in row.ops if op.name == "over_rows"]
+    if sums:  # the map takes their outputs over, and the program may be needed again
+        row = clone(row)
+        sums = [op for op in row.ops if op.name == "over_rows"]
+    later, needed, before, after = (
+        {op.outputs[0] for op in sums},
+        set[Value](),
+        set[Op](),
+        set[Op](),
+    )
+    for op in row.ops if sums else ():
+        if not later.isdisjoint(op.uses):
+            after.add(op)
+            later.update(op.outputs)
+    for op in reversed(row.ops) if sums else ():
+        if op in after or (op not in sums and not needed.isdisjoint(op.outputs)):
+            before.update({op} - after)
+            needed.update(op.uses)
+    pairs = zip(row.params, program.mapped_inputs, strict=True)
     batches = {x: Value((ANY_ROWS, *x.shape), x.dtype) for x, mapped in pairs if mapped}
-    op = map_op(count, [*batches.values()], row.with_params(batches), program.mapped_outputs, lanes)
-    graph = Region([count, *(batches.get(x, x) for x in row.params)], [op], op.outputs)
+    own = [x for x in zip(row.results, program.mapped_outputs, strict=True) if x[0] not in later]
+    own += ((op.inputs[0], False) for op in sums)
+    outside = {*before, *after, *sums}
+    body = Region([*batches], [op for op in row.ops if op not in outside], [x for x, _ in own])
+    op = map_op(count, [*batches.values()], body, [mapped for _, mapped in own], lanes)
+    outputs = op.outputs[: len(own) - len(sums)]
+    op, made = op.but(outputs=[*outputs, *(x.outputs[0] for x in sums)]), iter(outputs)
+    ops = [*(x for x in row.ops if x in before), op, *(x for x in row.ops if x in after)]
+    results = [x if x in later else next(made) for x in row.results]
+    graph = Region([count, *(batches.get(x, x) for x in row.params)], ops, results)
     return _passes.run(graph, _passes.WITH_MAPS)
 
 

@@ -90,7 +90,7 @@ def _assign(region: Region, whole: _Side) -> tuple[dict[Op, _Side], dict[Op, _Ch
     places, choices = {}, {}
     for op in reversed(region.ops):
         side, *others = [needed[x] for x in op.outputs if x in needed] or [whole]
-        for other in [whole] if op.can_fail else others:
+        for other in [whole] if op.can_fail or op.name == "over_rows" else others:
             side = side.around(other)
         places[op], sides = side, [side] * len(op.uses)
         if op in groups and side.depth < _DEEPEST:

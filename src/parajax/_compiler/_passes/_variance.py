@@ -21,6 +21,8 @@ def find_varying(region: Region) -> Region:
             for i, value in enumerate(op.outputs):
                 results = (inner.results[i] for inner in op.regions)
                 value.varying |= op.inputs[0].varying or any(x.varying for x in results)
+        elif op.name == "over_rows":
+            continue
         elif any(x.varying for x in op.uses) or not all(map(is_straight, op.regions)):
             for value in op.outputs:
                 value.varying = True

@@ -5,29 +5,39 @@ from .._codegen._emitter import Emitter
 from .._codegen._index import Index
 from .._codegen._memory import advance
 from .._codegen._tensors import Stored, array_at
-from .._ir._graph import Value
+from .._ir._graph import Region, Value
 from .._llvm._values import Expr
-from ._map_sums import Reduction
+from ._map_sums import Reduction, ScatterReduction, scattered, uses_in
 from ._map_tasks import Work, anywhere, materialized_together
 
 
 def write_task(emitter: Emitter, work: Work) -> None:
     builder, body = emitter.builder, work.body.with_params([])
-    reductions = {place: Reduction(x) for place, x in work.sums.items()}
+    uses = uses_in(body)
+    scatters = {i: op for i in work.sums if (op := scattered(body.results[i], uses))}
+    reductions = {
+        i: ScatterReduction(emitter, total, scatters[i]) if i in scatters else Reduction(total)
+        for i, total in work.sums.items()
+    }
+    groups = [scatters[i].inputs[1:] if i in scatters else [x] for i, x in enumerate(body.results)]
+    ops = [op for op in body.ops if op not in scatters.values()]
+    region = Region([], ops, [x for group in groups for x in group])
 
     def row_of(value: Value, first: Expr, row: Index) -> Stored:
         pointer = advance(builder, first, row, value.size * value.dtype.itemsize)
         return array_at(builder, value, pointer)
 
     def compute(row: Index) -> None:
+        builder.scope.role = "group"
         emitter.arrays.update({x: row_of(x, first, row) for x, first in work.inputs.items()})
-        for place, array in enumerate(materialized_together(emitter, emitter.run(body, []))):
+        arrays = iter(materialized_together(emitter, emitter.run(region, [])))
+        for place, group in enumerate(groups):
             if place in reductions:
-                reductions[place].add([array], builder.active)
+                reductions[place].add([next(arrays) for _ in group], builder.active)
             else:
-                row_of(body.results[place], work.outputs[place], row).fill(array)
+                row_of(group[0], work.outputs[place], row).fill(next(arrays))
 
     with builder.loop() as go_on_if:
         start, stop = work.stripes.claim(builder)
         go_on_if(start < stop)
-        _index.repeat(builder, anywhere(start), anywhere(stop), compute)
+        _index.repeat(builder, anywhere(start), anywhere(stop), compute, expected=1)

@@ -19,7 +19,15 @@ from .._ir._maps import refilled
 from .._llvm._builder import Variable
 from .._llvm._values import Expr
 from ._control import Carried, Loop
-from ._map_sums import LaneReduction, ProductReduction, Reduction, factored, uses_in
+from ._map_sums import (
+    LaneReduction,
+    ProductReduction,
+    Reduction,
+    ScatterReduction,
+    factored,
+    scattered,
+    uses_in,
+)
 from ._map_tasks import Stripes, Work, anywhere, materialized_together
 
 # From the lanes that have new rows, to those that have finished and their results.
@@ -38,12 +46,13 @@ def write_task(emitter: Emitter, work: Work) -> None:
         inputs.append(Operand(emitter, value, first, outlined=outlined))
         emitter.arrays[value] = inputs[-1].stage()
     outputs, ops = _outputs(emitter, work, outlined)
-    feed = _Feed(emitter, work.stripes, inputs, [x for x in outputs if isinstance(x, Operand)])
+    loop, operands = refilled(body), [x for x in outputs if isinstance(x, Operand)]
+    feed = _Feed(emitter, work.stripes, inputs, operands, refills=loop is not None)
     region = Region([], ops, [value for values in outputs.values() for value in values])
     compute: Compute = lambda fresh: (fresh, emitter.run(region, []))  # noqa: E731
-    if (loop := refilled(body)) is not None:
+    if loop is not None:
         compute = _refilling(emitter, feed, region, loop)
-    with builder.loop() as go_on_if:
+    with builder.loop(role="group") as go_on_if:
         fresh = feed.fill()
         go_on_if(feed.occupied.get().ne(0))
         builder.active = builder.mask(fresh)
@@ -69,6 +78,9 @@ def _outputs(
     for place, value in enumerate(work.body.results):
         if place in work.outputs:
             outputs[Operand(emitter, value, work.outputs[place], outlined=outlined)] = [value]
+        elif (op := scattered(value, uses)) is not None:
+            outputs[ScatterReduction(emitter, work.sums[place], op)] = op.inputs[1:]
+            left_out.add(op)
         elif (found := factored(value, uses)) is None:
             outputs[LaneReduction(emitter, work.sums[place])] = [value]
         else:
@@ -81,8 +93,15 @@ class _Feed:
     """Hands rows to lanes, and remembers where each lane's results belong."""
 
     def __init__(
-        self, emitter: Emitter, stripes: Stripes, inputs: list[Operand], outputs: list[Operand]
+        self,
+        emitter: Emitter,
+        stripes: Stripes,
+        inputs: list[Operand],
+        outputs: list[Operand],
+        *,
+        refills: bool,
     ) -> None:
+        self._singly = float(refills)  # the chance that rows come and go one by one
         self._builder = builder = emitter.builder
         self._stripes, self._inputs, self._outputs = stripes, inputs, outputs
         self._full = builder.constant((1 << builder.lanes.total) - 1, np.dtype(np.uint64)).view(I64)
@@ -107,7 +126,8 @@ class _Feed:
     def _each(self, bits: Expr) -> Iterator[tuple[Index, Expr, Callable[[Expr], None]]]:
         """A loop over the lanes in `bits`, each with its own bit."""
         left = Variable.of(self._builder, bits)
-        with self._builder.loop(self._builder.lanes.total) as go_on_if:
+        total = self._builder.lanes.total
+        with self._builder.loop(total, total * self._singly) as go_on_if:
             go_on_if((rest := left.get()).ne(0))
             left.set(rest & rest - 1)
             lane = rest.call("cttz", more=", i1 true")
@@ -121,7 +141,7 @@ class _Feed:
         first = self._next.get()
         together = before.eq(0) & (self._stop.get() - first >= width)
         self._together.set(together)
-        with builder.when(together):
+        with builder.when(together, chance=1 - self._singly):
             for operand in self._inputs:
                 operand.copy(anywhere(first), None, inward=True)
             self._first.set(first)
@@ -144,7 +164,7 @@ class _Feed:
         """Write out the rows of the lanes in `done`."""
         builder = self._builder
         together = self._together.get() & done.eq(self._full)
-        with builder.when(together):
+        with builder.when(together, chance=1 - self._singly):
             for operand in self._outputs:
                 operand.copy(anywhere(self._first.get()), None, inward=False)
         with builder.when(~together), self._each(done) as (lane, _, _):

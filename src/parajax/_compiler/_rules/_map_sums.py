@@ -16,14 +16,14 @@ from .._llvm._builder import Builder, Variable
 from .._llvm._values import Expr
 from .._math import _functions
 from ._products import Factor, factors_of, uniform_product
+from ._scatter import Scatter
 
 _LEAST_PRODUCT = 64  # elements
 _GROUPS_AT_A_TIME = 32  # of rows, whose products are added in their own precision
 
 
 def _zeros(like: Tensor) -> Lazy:
-    zero = like.builder.constant(0, like.dtype)
-    return Lazy(like.builder, like.shape, like.dtype, False, lambda _: zero, [], 0)
+    return _tensors.filled(like, like.builder.constant(0, like.dtype))
 
 
 def _plus(total: State, value: Expr) -> State:
@@ -132,6 +132,52 @@ class Reduction:
         """Add what has been kept elsewhere so far."""
 
 
+def scattered(value: Value, uses: dict[Value, int]) -> Op | None:
+    """The scatter that adds a row's few terms to zeros, if `value` is that and nothing more."""
+    op = value.made_by("scatter")
+    return op if op is not None and uses[value] == 1 and "is_summed" in op.attributes else None
+
+
+class ScatterReduction(Reduction):
+    """Each row's terms go straight to their places in the total."""
+
+    def __init__(self, emitter: Emitter, total: list[Stored], op: Op) -> None:
+        super().__init__(total)
+        self._emitter, self._op = emitter, op
+
+    def add(self, arrays: Sequence[Tensor], mask: Expr) -> None:
+        emitter, builder, total = self._emitter, self._builder, self._total[0]
+        arrays = [x.reshape(shape) for x, shape in zip(arrays, self._op.shapes[1:], strict=True)]
+
+        def add(indices: Tensor, terms: Tensor) -> None:
+            wide = Lazy(
+                builder,
+                terms.shape,
+                total.dtype,
+                False,
+                lambda at: terms.at(at).to(total.dtype),
+                [terms],
+                1,
+            )
+            Scatter(emitter, self._op, indices, [wide]).apply(
+                [Stored(builder, self._op.shape, total.buffer)]
+            )
+
+        if builder.one_row:
+            add(*arrays)
+            return
+        copies = [emitter.stored(x, varying=True) for x in arrays]
+        for copy, array in zip(copies, arrays, strict=True):
+            copy.fill(array)
+        active = builder.bits(mask)
+
+        def add_lane(lane: Index) -> None:
+            with builder.when((active >> _index.scalar(builder, lane) & 1).ne(0)):
+                add(*(_tensors.in_lane(x, lane) for x in copies))
+
+        _index.repeat(builder, 0, builder.lanes.total, add_lane)
+
+
 class LaneReduction(Reduction):
     """Each lane has a sum of its own, and those are added at the block's end."""
 
@@ -182,7 +228,7 @@ def uses_in(body: Region) -> dict[Value, int]:
 
 def is_added_by_lane(body: Region) -> Callable[[Value], bool]:
     uses = uses_in(body)
-    return lambda value: factored(value, uses) is None
+    return lambda value: factored(value, uses) is None and scattered(value, uses) is None
 
 
 def factored(value: Value, uses: dict[Value, int]) -> Factored | None:
@@ -251,5 +297,5 @@ class ProductReduction(Reduction):
             emitter, both, op.shape, (*inner, lanes), op.outputs[0].dtype, lambda _: put, dense
         )
         self._groups.set(groups := self._groups.get() + 1)
-        with self._builder.when((groups % _GROUPS_AT_A_TIME).eq(0)):
+        with self._builder.when((groups % _GROUPS_AT_A_TIME).eq(0), chance=1 / _GROUPS_AT_A_TIME):
             self._pass_on()

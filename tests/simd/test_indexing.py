@@ -113,6 +113,28 @@ def test_gathers_at_any_indices(dtype):
         check_simd(row, whole_numbers(3, 300, dtype=dtype), integers(-400, 400, 3, 77))
 
 
+@pytest.mark.parametrize("groups", [1, 5, 40])
+def test_functions_of_a_short_table(groups):
+    first, second = integers(-2, groups + 2, 2, 403)
+
+    def row(a, b, scale):
+        def density(a):
+            logits = scale * a[first] + b[first]
+            return jnp.sum(
+                jax.nn.log_sigmoid(logits) * (second > 1) + jnp.sin(a[first] * b[second])
+            )
+
+        lines = jnp.stack([a, b], 1)[first]
+        exponent = a[first] * scale + 1
+        return (
+            jax.value_and_grad(density)(a),
+            jnp.exp(lines),
+            jnp.exp(exponent - exponent.max()).max(),
+        )
+
+    check_simd(row, normal(3, groups), normal(3, groups, seed=1), normal(3), rtol=1e-4, atol=1e-4)
+
+
 def test_a_large_warp_with_shared_coordinates():
     def row(image, coordinates):
         return jax.scipy.ndimage.map_coordinates(image, coordinates, 1), image[0, 0] + coordinates[

@@ -111,6 +111,11 @@ CLAIMS = {
         (),
         lambda g: names(g)["case"] == 1 and all(op.name != "sine" for op in g.ops),
     ),
+    "tabulate": (
+        lambda x: jnp.exp(x[np.arange(200) ** 2 % 7]).sum(),
+        (7,),
+        lambda g: [op.shape for op in g.ops if op.name == "exponential"] == [(7,)],
+    ),
     "shorten_sorts": (
         lambda x: lax.top_k(x, 3)[0],
         (100,),

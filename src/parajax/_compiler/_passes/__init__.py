@@ -20,6 +20,7 @@ from ._refill import choose_refilled
 from ._rounding import fuse_products, use_constants
 from ._signs import find_signs
 from ._simplify import simplify
+from ._tabulate import tabulate
 from ._variance import find_varying
 
 Pass: TypeAlias = Callable[[Region], Region]
@@ -36,6 +37,7 @@ COMMON: list[Pass] = [
     simplify,
     select_interiors,
     fuse_products,
+    tabulate,
     recover_branches,
     delay_updates,
     shorten_sorts,

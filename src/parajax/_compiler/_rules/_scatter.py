@@ -144,7 +144,9 @@ class Scatter:
         vectorized = _vectors.vectorization(builder, self._shape, dtype, cost, reads, interleave=1)
         if vectorized is None:
             return False
-        merge = self._merge(bins)
+        exact = self._merge(bins)
+        # A zero without its sign is quicker to choose. It gets the sign back in the end.
+        merge = exact._replace(neutral=[x.like(0) if x.const == 0 else x for x in exact.neutral])
 
         def step(position: Position, state: State) -> State:
             place, fits = self._locate(position)
@@ -156,9 +158,10 @@ class Scatter:
 
         totals = _folds.across(builder, self._shape, vectorized, step, cost, merge)
         places = [(x, at) for x in targets for at in _tensors.positions(self._op.shape)]
-        for (target, at), value in zip(
-            places, merge([x.get(at) for x, at in places], totals), strict=True
-        ):
+        old = [x.get(at) for x, at in places]
+        pairs = zip(totals, exact.neutral, strict=True)
+        totals = [x.eq(y).select(y, x) if x.dtype.kind == "f" else x for x, y in pairs]
+        for (target, at), value in zip(places, exact(old, totals), strict=True):
             target.set(at, value)
         return True
 

@@ -1,4 +1,4 @@
-"""Programs of many kinds, on which `engine="auto"` is fitted and judged.
+"""Programs of many kinds, on which `engine="auto"` is fitted, and others on which it is judged.
 
 Each takes `jit(vmap)` about 1 to 60 ms on two cores.
 
@@ -10,10 +10,21 @@ Each takes `jit(vmap)` about 1 to 60 ms on two cores.
 import importlib.util
 from collections.abc import Callable
 
-from . import arrays, awkward, libraries, matrices, networks, shortened, transformed
+from . import (
+    arrays,
+    awkward,
+    judged_many,
+    judged_one,
+    libraries,
+    losses,
+    matrices,
+    networks,
+    shortened,
+    transformed,
+)
 from .program import Program, jit_vmap
 
-__all__ = ["CORPUS", "HELD_OUT", "SLOW_TO_COMPILE", "Program", "jit_vmap"]
+__all__ = ["CORPUS", "JUDGED", "LOSSES", "Program", "jit_vmap"]
 
 CORPUS: dict[str, Callable[[], Program]] = {
     **shortened.PROGRAMS,
@@ -21,15 +32,12 @@ CORPUS: dict[str, Callable[[], Program]] = {
     **matrices.PROGRAMS,
     **transformed.PROGRAMS,
     **{name: make for found in libraries.PROGRAMS.values() for name, make in found.items()},
+    **networks.PROGRAMS,
+    **awkward.PROGRAMS,
+    **losses.PROGRAMS,
 }
-# Chosen before any is skipped, so that it is the same third on every machine.
-HELD_OUT = frozenset(sorted(CORPUS)[2::3])
-# The model was shaped on these, so they cannot judge it.
-CORPUS |= networks.PROGRAMS | awkward.PROGRAMS
-# XLA compiles each of these in 4 to 8 s, and any other in under 4.
-SLOW_TO_COMPILE = frozenset(
-    ["MJX: falling arm", "ODE gradient", "chains x 4", "eight schools", "tau leaping"]
-)
+LOSSES = list(losses.PROGRAMS)
+JUDGED = judged_one.PROGRAMS | judged_many.PROGRAMS
 
 for _library, _programs in libraries.PROGRAMS.items():
     if importlib.util.find_spec(_library) is None:

@@ -11,6 +11,21 @@ Call = Callable[[], Any]
 Check = Callable[[str, Any, Any], None]
 
 
+def jit_vmap(row, in_axes=0):
+    return jax.jit(jax.vmap(row, in_axes=in_axes))
+
+
+def lax_map(row, in_axes=0):
+    """One row after another. Each of `in_axes` is 0 or None."""
+
+    def loop(*args):
+        axes = in_axes if isinstance(in_axes, tuple) else (in_axes,) * len(args)
+        own = {i: x for i, x in enumerate(args) if axes[i] is not None}
+        return jax.lax.map(lambda own: row(*(own.get(i, x) for i, x in enumerate(args))), own)
+
+    return jax.jit(loop)
+
+
 class Program(NamedTuple):
     """A piece of work with one map in it."""
 
@@ -22,11 +37,8 @@ class Program(NamedTuple):
     x64: bool = False
     # Whether the map is under the program's own `jit`.
     jitted: bool = False
-
-
-def jit_vmap(row, in_axes=0):
-    """The rival: `program.run(jit_vmap)`."""
-    return jax.jit(jax.vmap(row, in_axes=in_axes))
+    # The plain JAX to beat: `program.run(program.rival)`.
+    rival: Callable[..., Any] = jit_vmap
 
 
 def within(tolerance: float) -> Check:

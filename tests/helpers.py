@@ -18,7 +18,7 @@ from parajax import _compiler, parallelize
 from parajax._base._cache import RecentCache
 from parajax._compiler._llvm import _machine_code
 from parajax._compiler._runtime import _cache, _threads
-from parajax._core import _chunks, _planner, _shared
+from parajax._core import _choice, _chunks, _fitted, _model, _shared
 from parajax._vectorize import _grid
 
 # With these flags, XLA makes machine code for the same programs in half the time.
@@ -51,7 +51,9 @@ def assert_same(actual, expected, rtol=1e-5, atol=1e-6):
 def always_divided():
     """Import this, and even the small jobs of that module's tests are divided over the devices."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_planner, "_is_too_small_to_divide", lambda *_: False)
+        patch.setattr(_choice, "_may_use_one_device", lambda *_: False)
+        for kind in ("device", "array on devices", "collective"):  # or an engine would take them
+            patch.setitem(_fitted.NANOSECONDS[_model.XLA], kind, 0)
         yield
 
 

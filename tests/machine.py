@@ -5,7 +5,7 @@ It enters choices alone. Code is still made for the processor at hand.
 
 from parajax._base import _cpu
 from parajax._compiler import _driver
-from parajax._compiler._cost._model import CostModel
+from parajax._compiler._cost._estimate import Estimator
 from parajax._compiler._cost._widths import Widths
 from parajax._compiler._llvm import _target
 
@@ -20,7 +20,7 @@ def widths(program, _):
 
 def fix_estimates():
     """For auto's choice of an engine and of a chunk size."""
-    _driver.CostModel = lambda program, *_: CostModel(
+    _driver.Estimator = lambda program, *_: Estimator(
         program, PROCESSOR, Widths(program, PROCESSOR)
     )
     _cpu.cache_bytes = lambda: CACHE_BYTES

@@ -102,16 +102,17 @@ def test_one_device_warns_at_the_callers_line_if_xla_could_use_more():
 
         parajax._base._cpu.usable_cores = lambda: 8
         x = jnp.ones(500_000)
-        costly = lambda x: jnp.sin(x.astype("float8_e5m2").astype(float)) ** x
+        light = lambda x: jnp.sin(x.astype("float8_e5m2").astype(float)) ** x
+        costly = jax.vmap(lambda x: light(jax.lax.while_loop(lambda v: v > 1, jnp.sqrt, x)))
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             assert np.allclose(parajax.parallelize(costly, engine="xla")(x), np.sin(1))
             jax.jit(parajax.parallelize(costly, engine="xla"))(x)
-            parajax.parallelize(costly)(x)  # auto leaves it whole, to XLA's own threads
+            parajax.parallelize(light)(x)  # which stays whole, for XLA's own threads
             parajax.stream(costly)(x)
             parajax.parallelize(costly, max_devices=1)(x)
             parajax.vectorize(jnp.negative)(x)
-            parajax.parallelize(costly)(x[:3])
+            parajax.parallelize(light)(x[:3])
             parajax.vmap(jnp.sin, engine="simd")(x)
         assert [warning.filename for warning in caught] == ["<string>"] * 3
         assert 'jax.config.update("jax_num_cpu_devices", 8)' in str(caught[0].message)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import Spy, assert_same, compiles, halvings, normal, on_simd, rows, xla_spoilt
+from helpers import assert_same, compiles, halvings, normal, on_simd, rows, xla_spoilt
 from jax import lax
 from jax.experimental import checkify, io_callback
 
@@ -46,8 +46,8 @@ def test_auto_takes_the_engine_where_it_pays():
     assert_same(result, plain(W, X), 1e-4)
 
 
-def spectrum(x):
-    return jnp.linalg.eigvals(jnp.diag(lax.fori_loop(0, 40, lambda _, v: jnp.sin(v), x)))
+def outside(x):
+    return jax.pure_callback(np.negative, x, row(W, x) * x, vmap_method="expand_dims")
 
 
 @pytest.mark.parametrize(
@@ -56,9 +56,8 @@ def spectrum(x):
         (jax.vmap(halvings), {"chunk_size": 8}, "chunk size was given"),
         (jax.vmap(halvings), {"engine": "xla"}, 'engine="xla"'),
         (jnp.square, {}, "so cheap"),
-        (lambda x: jax.vmap(spectrum)(x[:, None] * W), {}, r"`eig` at .*test_engines.py"),
+        (lambda x: jax.vmap(outside)(x[:, None] * W), {}, r"callback.* at .*test_engines.py"),
         (lambda x: jax.vmap(halvings)(x.astype("float8_e5m2")), {}, "type float8_e5m2"),
-        (lambda x: jax.vmap(halvings)(Spy()(x)), {}, "callback"),
     ],
 )
 def test_auto_says_why_it_stays_on_xla(func, options, words):
@@ -69,13 +68,17 @@ def test_auto_says_why_it_stays_on_xla(func, options, words):
 
 
 def test_simd_never_falls_back():
-    line = spectrum.__code__.co_firstlineno + 1
-    with pytest.raises(ValueError, match=rf"cannot compile `eig`.*test_engines.py:{line} \(return"):
-        on_simd(spectrum, X)
+    line = outside.__code__.co_firstlineno + 1
+    with pytest.raises(
+        ValueError, match=rf"cannot compile .*callback.*test_engines.py:{line} \(return"
+    ):
+        on_simd(outside, X)
     with pytest.raises(ValueError, match=r"not shown to be independent.*test_engines.py"):
         parallelize(lambda x: x - x.mean(0), engine="simd")(X)
     with pytest.raises(ValueError, match="cannot compile"):
         on_simd(lambda x: io_callback(print, None, x) or x, X[:2])
+    with pytest.raises(ValueError, match="cannot compile a print or a callback with ordered=True"):
+        on_simd(lambda x: jax.debug.print("{}", x, ordered=True) or x, X[:2])
     with pytest.raises(ValueError, match="invalid engine"):
         parallelize(engine="fast")
 
@@ -331,8 +334,8 @@ def test_the_environment_says_what_auto_means(monkeypatch):
         assert f"PARAJAX_ENGINE={setting} is set" in func.plan(W, x).reason
         assert_same(result, plain(W, x), 1e-4)
     assert simd(engine="xla").plan(W, X).engine == "xla"
-    with pytest.raises(ValueError, match=r"PARAJAX_ENGINE=simd is set, but .* `eig`"):
-        parajax.vmap(spectrum)(X)
+    with pytest.raises(ValueError, match=r"PARAJAX_ENGINE=simd is set, but .* callback"):
+        parajax.vmap(outside)(X)
     monkeypatch.setenv("PARAJAX_ENGINE", "fast")
     with pytest.raises(ValueError, match=r"PARAJAX_ENGINE.*'fast'. Choose one of 'auto', 'xla'"):
         parajax.vmap(jnp.sin)(X)
@@ -416,8 +419,10 @@ def test_a_printed_plan_has_estimates_and_says_what_would_change_it():
     assert min(times, key=lambda engine: float(times[engine].replace(",", ""))) == "simd"
     assert len(times) == 3
     assert re.search(r"memory: +\d+.* of scratch for each thread", str(plan))
-    rows, engine = re.search(r"with (\d+) rows?, (\w+) would be ahead", str(plan)).groups()
-    assert parajax.vmap(pendulum, max_devices=1).plan(jnp.ones(int(rows))).engine == engine
+    func = parajax.vmap(functools.partial(row, W), max_devices=1)
+    rows, engine = re.search(r"with ([\d,]+) rows, (\w+) would be", str(func.plan(X[:2]))).groups()
+    assert func.plan(X[:2]).engine != engine
+    assert func.plan(jnp.ones((int(rows.replace(",", "")), 3))).engine == engine
 
 
 def test_a_plan_under_grad_has_the_gradient_s_too():

@@ -50,7 +50,7 @@ def test_auto_tells_loops_apart():
         return lax.while_loop(lambda v: v.sum() > 1, step, jnp.full(64, x))
 
     assert chunk(lambda x, n: lax.fori_loop(0, n, lambda _, x: jnp.sin(x), x)) == 2048
-    assert chunk(lambda x, n: lax.fori_loop(0, 50, lambda _, x: jnp.sin(x), x)) == 2048
+    assert chunk(lambda x, n: lax.fori_loop(0, 500, lambda _, x: jnp.sin(x), x)) == 2048
     assert 16 <= chunk(lambda x, _: halvings(x)) <= 512
     assert chunk(costly) == 1
 

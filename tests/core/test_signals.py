@@ -59,7 +59,7 @@ def test_a_handler_that_raises_ends_any_long_operation():
             return (a @ a).max()
 
         def sort(x):
-            return jnp.sort(jnp.sin(x * jnp.arange(5e6)))[5]
+            return jnp.argsort(jnp.sin(x * jnp.arange(1e7)))[::1000]
 
         def second_time_out(*_):
             # Only a call that has heard the first signal is still running at the second.
@@ -188,8 +188,8 @@ def test_a_time_out_while_tracing_is_raised(decorate, time_out):
 
 
 def test_a_time_out_while_compiling_is_not_taken_for_a_bug(time_out, monkeypatch):
-    seconds = Compiler.seconds
-    monkeypatch.setattr(Compiler, "seconds", lambda *x: time_out() or seconds(*x))
+    estimates = Compiler.estimates
+    monkeypatch.setattr(Compiler, "estimates", lambda *x: time_out() or estimates(*x))
     func = parajax.vmap(lambda x: jax.lax.fori_loop(0, 300, lambda _, v: jnp.cos(v), x))
     with pytest.raises(TimeoutError):
         func(rows(5000))

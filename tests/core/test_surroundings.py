@@ -18,6 +18,7 @@ from parajax._base._cpu import usable_cores
 from parajax._compiler import Compiler, _driver
 from parajax._compiler._llvm import _machine_code, _target
 from parajax._compiler._runtime._ffi_header import version_if_fitting
+from parajax._core import _fitted, _model
 
 HOST = _target.host.__wrapped__
 
@@ -82,14 +83,15 @@ def test_a_shared_value_that_sets_a_shape(row, shared, words):
 
 @pytest.mark.parametrize("broken", ["simd", "row"])
 def test_one_engine_s_fault_leaves_the_other(broken, monkeypatch):
-    kernel, times = Compiler.kernel, {"simd": 2, "row": 2, "xla": 9, broken: 1}
+    kernel, prices = Compiler.kernel, _fitted.NANOSECONDS
 
     def fragile(self, engine, *args, **options):
         assert engine != broken, "out of order"
         return kernel(self, engine, *args, **options)
 
     monkeypatch.setattr(Compiler, "kernel", fragile)
-    monkeypatch.setattr(Compiler, "seconds", lambda *_: times)
+    monkeypatch.setitem(prices, broken, dict.fromkeys(prices[broken], 0))
+    monkeypatch.setitem(prices[_model.XLA], "trip", 1e6)
     func, x = parajax.vmap(halvings), 100 * rows(5000)
     with pytest.warns(RuntimeWarning, match="has a bug.*out of order") as caught:
         assert_same(func(x), jax.vmap(halvings)(x))
@@ -143,6 +145,7 @@ def test_an_ffi_whose_fields_have_moved(tmp_path, monkeypatch):
     (tmp_path / place).parent.mkdir(parents=True)
     (tmp_path / place).write_text(header.replace("void* data;", "void* new; void* data;"))
     monkeypatch.setattr(jax.ffi, "include_dir", lambda: str(tmp_path))
+    monkeypatch.setattr(_driver._ffi, "header", _driver._ffi.header.__wrapped__)
     monkeypatch.setattr(_driver._ffi, "version", _driver._ffi.version.__wrapped__)
     monkeypatch.setattr(_driver, "_ffi_works", _driver._ffi_works.__wrapped__)
     with pytest.raises(ValueError, match="FFI"):

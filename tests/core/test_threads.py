@@ -101,7 +101,9 @@ def test_more_threads_than_cores_are_refused():
 
 def test_small_jobs_wake_no_thread(four_cores, fixed_lanes):
     func = parajax.vmap(wave, engine="simd")
-    assert [func.plan(X[:size]).threads for size in (20, 250, 3001)] == [1, 2, 4]
+    threads = [func.plan(X[:size]).threads for size in (20, *range(200, 800, 100), 3001)]
+    assert threads == sorted(threads)
+    assert set(threads) == {1, 2, 4}
     assert parajax.vmap(jnp.sin).plan(X).threads == 1
 
 

@@ -171,7 +171,7 @@ INDEPENDENT = {
 def test_independent_code_stays_on_all_devices(name):
     func, x = INDEPENDENT[name], rows(9, 4, 4)
     expected, variants = jax.jit(func)(x), [parallelize(func, chunk_size=n) for n in ("auto", 1, 2)]
-    assert variants[0].plan(x).devices == 4
+    assert parallelize(func, engine="xla").plan(x).devices == 4
     for parallel in variants:
         assert_same(parallel(x), expected, 1e-3, 1e-4)
 

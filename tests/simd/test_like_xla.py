@@ -98,7 +98,7 @@ def test_a_sum_over_rows_that_cancel(dtype, each_engine):
     large = 3 / np.finfo(dtype).eps
     x = np.concatenate([np.full(5000, large), np.full(1000, 0.25), np.full(5000, -large)])
     func = parajax.vmap(lambda x: x, out_axes="sum", engine=each_engine)
-    with jax.enable_x64(), mock.patch("parajax._core._planner.threads_for", return_value=3):
+    with jax.enable_x64(), mock.patch("parajax._core._choice.thread_counts", return_value=[3]):
         assert func.plan(x.astype(dtype)).threads == 3
         assert func(x.astype(dtype)) == jax.jit(func)(x.astype(dtype)) == 250
 

@@ -183,7 +183,7 @@ def test_the_bits_of_a_sum_do_not_depend_on_the_threads(name, dtype, each_engine
             results = []
             for threads in (1, 2, 3, 16):
                 func = parajax.vmap(SUMS[name], (None, 0), "sum", engine=each_engine)
-                with mock.patch("parajax._core._planner.threads_for", return_value=threads):
+                with mock.patch("parajax._core._choice.thread_counts", return_value=[threads]):
                     assert func.plan(w, rows).threads >= min(threads, 3)
                     results += [func(w, rows), jax.jit(func)(w, rows)][: 1 + (threads == 3)]
             assert_same(results, results[:1] * len(results), 0, 0)

@@ -197,7 +197,7 @@ def test_a_parallelized_function():
     fast = tune(parallel, repeats=1)
     assert_same((fast(x), jax.jit(fast)(x)), (jax.vmap(halvings)(x),) * 2)
     tried = [row.values for row in fast.report.rows]
-    assert {"chunk_size": parallel.plan(x).chunk_size, "max_devices": 4} in tried
+    assert {"chunk_size": "auto", "max_devices": 4} in tried
     assert {row["max_devices"] for row in tried} == {1, 2, 4}
     assert {1, 8} <= {row["chunk_size"] for row in tried}
     assert "own arguments" in fast.report.note

@@ -42,10 +42,8 @@ BATCHED_LAPACK_CAN_HANG = (0, 10) <= JAX_VERSION < (0, 11, 2)
 # seen to leave it is 7 times as much: `eigh` of four 24 x 24 matrices.
 MATRIX_WORK_LIMIT = 1 << 13
 
-# From 0.12, XLA compiles a CPU loop over small arrays into one kernel, so the best chunk for a
-# cheap loop body is smaller. Ends with support for 0.11.
-SMALL_LOOPS_ARE_FUSED = JAX_VERSION >= (0, 12)
-
+# Whether XLA gives the lines of a sort to several threads. Ends with support for 0.11.
+SORTS_IN_PARALLEL = JAX_VERSION >= (0, 12)
 
 # JAX's own LAPACK takes a pivot that is NaN for a failure, and SciPy's goes on with it. Ends with
 # support for 0.11.
@@ -68,6 +66,15 @@ def open_jaxpr(value: Any) -> Any:
     if isinstance(value, ClosedJaxpr):
         return value.jaxpr
     return value if isinstance(value, jax.extend.core.Jaxpr) else None
+
+
+def expanded(jaxpr: Any) -> Any:
+    """A jaxpr with functions such as `einsum` written out, which from 0.12 are one equation."""
+    if JAX_VERSION >= (0, 12) and jaxpr.is_high:
+        with _signals.suppress(Exception), without_trace_or_mesh():
+            found = vars(partial_eval)["lower_jaxpr2"](jaxpr)
+            return found if len(found.invars) == len(jaxpr.invars) else jaxpr
+    return jaxpr
 
 
 # Calls a function. JAX cannot see into it, so it drops none of its arguments.

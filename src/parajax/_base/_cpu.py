@@ -13,7 +13,7 @@ import jax
 
 from ._checks import check_count
 
-TYPICAL_CACHE_BYTES = 1 << 20
+_TYPICAL_CACHE_BYTES = 1 << 20
 
 _NOTE = "PARAJAX_HAS_SET_"
 _WEEK = 7 * 24 * 3600
@@ -162,6 +162,11 @@ def _quotas(root: Path) -> Iterator[float]:
                     yield quota / period
 
 
+def agreed_cache_bytes() -> int:
+    """Processes must agree without talking, so they do not look at their own caches."""
+    return cache_bytes() if jax.process_count() == 1 else _TYPICAL_CACHE_BYTES
+
+
 @functools.cache
 def cache_bytes() -> int:
     """The size of a core's level-2 cache, where the system tells it."""
@@ -171,4 +176,4 @@ def cache_bytes() -> int:
                 size = int((folder / "size").read_text().strip().removesuffix("K")) << 10
                 # A larger one is shared between cores.
                 return min(max(size, 256 << 10), 2 << 20)
-    return TYPICAL_CACHE_BYTES
+    return _TYPICAL_CACHE_BYTES

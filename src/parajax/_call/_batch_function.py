@@ -125,7 +125,7 @@ class BatchFunction(FrontEnd):
     def job(self, outputs: Sequence[Output], *, at_top_level: bool) -> Job:
         cost: Cost = read_cost(self._examined.jaxpr, self._sizes)
         if self._is_unrolled:
-            cost = dataclasses.replace(cost, calls_out=True, bounded=False)
+            cost = dataclasses.replace(cost, bounded=False)
         return self._job(
             outputs,
             functools.partial(self._function, outputs),

@@ -3,10 +3,11 @@
 It knows no device and no option. docs/compiler.md follows a program through it.
 """
 
-from ._cost._model import fastest
 from ._driver import Compiler, unavailable
 from ._ir._dump import DumpError
 from ._ir._graph import UnsupportedError
+from ._ir._tally import Tally
+from ._llvm._lines import Lanes
 from ._runtime._ffi import call
 from ._runtime._kernel import Kernel
 
@@ -14,8 +15,9 @@ __all__ = [
     "Compiler",
     "DumpError",
     "Kernel",
+    "Lanes",
+    "Tally",
     "UnsupportedError",
     "call",
-    "fastest",
     "unavailable",
 ]

@@ -11,10 +11,12 @@ import jax
 import numpy as np
 
 from .._base._arrays import ceil_div
-from ._cost._model import CostModel
+from .._jaxprs._guesses import Counts
+from ._cost._estimate import Estimator
 from ._cost._widths import Widths, scratch_budget
 from ._frontend._stablehlo import StableHlo, lower
 from ._ir._program import Program
+from ._ir._tally import Tally
 from ._llvm import _target
 from ._llvm._lines import ONE_ROW, Lanes
 from ._pipeline import across_rows, as_map, read_program
@@ -26,10 +28,11 @@ from ._source import write_code
 
 # In bytes. The factors of a long Fourier transform are computed sooner than they are compressed.
 _MOST_KEPT_TABLE = 2 << 20
+_PLENTY = 512  # rows for a thread, from which on more make no difference to the lanes
 
 
 class Compiler:
-    """The kernels for one function of a row, and estimates of their times.
+    """The kernels for one function of a row, and estimates of their work.
 
     An input that is not mapped is shared, and an output that is not mapped is summed. The inputs at
     the places `constants` are rounded as constants would be. Raises `UnsupportedError`.
@@ -71,8 +74,8 @@ class Compiler:
         return Widths(self._across_rows, self._processor)
 
     @functools.cached_property
-    def _model(self) -> CostModel:
-        return CostModel(self._across_rows, self._processor, self._widths)
+    def _estimator(self) -> Estimator:
+        return Estimator(self._across_rows, self._processor, self._widths)
 
     def has_other_signs(self) -> bool:
         """Whether the signs of eigenvectors or singular vectors show, with no way to LAPACK's."""
@@ -84,10 +87,34 @@ class Compiler:
             ),
         )
 
-    def seconds(self, rows: int, threads: int, in_trace: bool) -> dict[str, float]:
-        """How long each engine is expected to take."""
-        question = rows, threads, in_trace
-        return self._memo.answer(("seconds", *question), lambda: self._model.seconds(*question))
+    def operations(self) -> int:
+        """The size of the program, from which the time to write a kernel follows."""
+        return self._memo.answer(("size",), lambda: sum(1 for _ in self._read().graph.walk()))
+
+    def plain_work(self) -> Counts:
+        """A row's work apart from products, transforms and factorizations, for any compiler."""
+        return self._memo.answer(("plain work",), lambda: self._estimator.plain_work())
+
+    def estimates(self, engine: str, rows: int, threads: int) -> dict[Lanes, Tally]:
+        """The lanes that a kernel could have, each with what it is then expected to do."""
+        choices, (share, _) = [ONE_ROW], self._share(rows, threads)
+        if engine != "row":
+            choices = self._memo.answer(("choices", share), lambda: self._widths.choices(share))
+
+        def tally(lanes: Lanes) -> Tally:
+            return Tally(
+                *self._memo.answer(("tally", *lanes), lambda: self._estimator.tally(lanes))
+            )
+
+        # The lanes set the order of a sum, which the threads must not.
+        kept = choices if all(self._roles[1]) else choices[:1]
+        return {Lanes(*x): tally(Lanes(*x)) for x in kept}
+
+    def _share(self, rows: int, threads: int) -> tuple[int, int]:
+        """The rows of a thread, and the threads, as far as those bear on the lanes."""
+        if not all(self._roles[1]):
+            return min(rows, _PLENTY), os.cpu_count() or 1
+        return min(ceil_div(rows, threads), _PLENTY), threads
 
     def kernel(
         self,
@@ -96,24 +123,23 @@ class Compiler:
         most_bytes: int | None = None,
         *,
         threads: int = 1,
+        lanes: Lanes | None = None,
         narrow: bool = False,
     ) -> Kernel:
-        """The kernel for `rows` rows on `threads` threads.
+        """The kernel for `rows` rows on `threads` threads, with the usual lanes or with `lanes`.
 
         If a thread's scratch memory would pass `most_bytes`, it has fewer lanes, and with `narrow`
         even part of one register. So it has if all threads together would pass their budget.
         """
         if engine == "row":
             return self._with_lanes(ONE_ROW)
-        share = ceil_div(rows, threads)
-        if not all(self._roles[1]):  # the lanes set the order of a sum, which the threads must not
-            share, threads = rows, os.cpu_count() or 1
-        question = rows, share, most_bytes, threads, narrow
+        share, threads = self._share(rows, threads)
+        question = rows, lanes or self._widths.choices(share)[0], most_bytes, threads, narrow
         # The budget depends on the machine, and machines may share the answers.
-        lanes = self._memo.answer(
+        found = self._memo.answer(
             ("lanes", *question, scratch_budget(sys.maxsize)), lambda: self._lanes(*question)
         )
-        return self._with_lanes(Lanes(*lanes))
+        return self._with_lanes(Lanes(*found))
 
     def _with_lanes(self, lanes: Lanes) -> Kernel:
         memo, name = self._memo, f"{lanes.width}x{lanes.interleave}"
@@ -140,9 +166,8 @@ class Compiler:
             return self._kernels[lanes]
 
     def _lanes(
-        self, rows: int, share: int, most_bytes: int | None, threads: int, narrow: bool
+        self, rows: int, lanes: Lanes, most_bytes: int | None, threads: int, narrow: bool
     ) -> Lanes:
-        lanes = self._widths.lanes(share)
         while True:
             scratch, (width, interleave) = self._with_lanes(lanes).scratch, lanes
             each, busy = scratch.for_thread(1), min(threads, ceil_div(rows, lanes.total))

@@ -1,4 +1,4 @@
-"""The one place where a chunk size is chosen. docs/chunks.md explains the rule."""
+"""The chunk sizes that a job may have on XLA, and the fastest of them by the cost model."""
 
 import math
 from typing import NamedTuple
@@ -7,22 +7,21 @@ import jax
 
 from .._base import _compat, _cpu
 from .._base._arrays import ceil_div
-from .._base._messages import format_bytes
-from .._jaxprs._estimate import Cost, MainLoop
-from ._job import Job, row_bytes
+from .._jaxprs._estimate import Cost
+from . import _model
+from ._job import Job, kept_with_job, row_bytes
 
-# A few values of this size fit a level-1 cache.
-_LOOP_VALUE_BYTES = 1 << 14
-# A row with a value of this size repays the fixed cost of an operation alone. Given several, XLA
-# hands parts of each operation to other threads, for which the busy cores have no time.
-_WIDE_ROW_BYTES = 1 << 16
-_ROWS_FOR_A_MATRIX = 32  # that repay reading a large shared one
+_MOST_CHUNK_BYTES = 1 << 27  # of the largest array
+_MOST_CHUNK_SECONDS = 20  # for which a chunk's work goes on after Ctrl-C
 _MOST_STREAMED_BYTES = 1 << 26
-# In additions: about a second's work, so that a chunk does not outlast a block.
-_MOST_STREAMED_WORK_ON_CPU, _MOST_STREAMED_WORK = 4e9, 1e12
+# On one core, so that a chunk does not outlast a block. An accelerator is far faster.
+_MOST_STREAMED_SECONDS_ON_CPU, _MOST_STREAMED_SECONDS = 1, 250
+# Where times are this close, a whole shard wins, and else the chunk that needs less memory.
+_WHOLE_MARGIN, _TIE = 1.15, 1.03
 # Padding so few rows would cost a call that is this small a good part of its time.
 _MOST_UNPADDED_ROWS = 64
 _CLASSES_PER_DOUBLING = 16
+_TYPICAL_ROWS = 256
 
 
 class ChunkChoice(NamedTuple):
@@ -30,16 +29,14 @@ class ChunkChoice(NamedTuple):
     reason: str
 
 
-def choose(job: Job, platform: str, shard: int) -> ChunkChoice:
-    """The chunk size before any limit on memory."""
+def choose(job: Job, platform: str, shard: int, cores: int = 1) -> ChunkChoice:
+    """The chunk size before any limit on memory, if XLA has so many `cores` for one operation."""
     if job.division.whole:
         return ChunkChoice(shard, "the batch runs whole")
     if job.division.only_chunk is not None:
         return ChunkChoice(
             job.division.only_chunk, "the function is traced for this number of rows only"
         )
-    # Going by the function itself spares tracing a solver's derivative twice.
-    cost = job.root.cost if job.root.cost.uneven or job.root.cost.branches else None
     if job.chunk_size is None:
         choice = ChunkChoice(shard, "chunk_size=None asks for the whole shard")
     elif job.chunk_size != "auto":
@@ -47,7 +44,7 @@ def choose(job: Job, platform: str, shard: int) -> ChunkChoice:
     elif platform != "cpu":
         choice = ChunkChoice(shard, "an accelerator is fastest on the whole shard")
     else:
-        choice = _for_cpu(cost or job.cost, shard)
+        choice = _fastest(job, shard, cores)
     if (most := matrix_limit(job, platform)) < choice.chunk_size:
         return ChunkChoice(int(most), "larger batches of matrices can deadlock this version of JAX")
     return choice
@@ -61,7 +58,7 @@ def matrix_limit(job: Job, platform: str) -> float:
     return max(_compat.MATRIX_WORK_LIMIT // work, 1) if work else math.inf
 
 
-def size_class(job: Job, rows: int, devices: int) -> tuple[int | None, ChunkChoice]:
+def size_class(job: Job, rows: int, devices: int, cores: int) -> tuple[int | None, ChunkChoice]:
     """The largest batch that shares a program with `rows` rows on a CPU, if any, and its chunk.
 
     Where the chunk is small, all sizes up to a power of two can share it. Where it follows the
@@ -69,13 +66,15 @@ def size_class(job: Job, rows: int, devices: int) -> tuple[int | None, ChunkChoi
     """
     top = 1 << (rows - 1).bit_length()
     least = ceil_div(top // 2 + 1, devices)
-    choice = choose(job, "cpu", least)
-    small = job.chunk_size != "auto" or job.root.cost.uneven or 16 * choice.chunk_size <= least
+    is_uneven = job.root.cost.uneven  # and so it loses nothing by smaller chunks
+    halves = is_uneven and job.chunk_size == "auto" and least > _TYPICAL_ROWS
+    choice = choose(job, "cpu", least // 2 if halves else least, cores)
+    small = job.chunk_size != "auto" or is_uneven or 16 * choice.chunk_size <= least
     if small and choice.chunk_size < least:
         return top, choice
     step = top // (2 * _CLASSES_PER_DOUBLING)
     capacity = ceil_div(rows, step) * step if step > 1 else None
-    return capacity, choose(job, "cpu", ceil_div(capacity or rows, devices))
+    return capacity, choose(job, "cpu", ceil_div(capacity or rows, devices), cores)
 
 
 def small_class(rows: int) -> int | None:
@@ -93,9 +92,10 @@ def streamed_shard(job: Job, platform: str, rows: int, devices: int, block: int)
     if job.chunk_size is None:
         block = min(block, ceil_div(rows, devices))
     elif job.chunk_size == "auto":
-        work = _MOST_STREAMED_WORK_ON_CPU if platform == "cpu" else _MOST_STREAMED_WORK
+        most = _MOST_STREAMED_SECONDS_ON_CPU if platform == "cpu" else _MOST_STREAMED_SECONDS
         chunks = max(16, 4 * devices * jax.process_count())
-        block = min(block, ceil_div(rows, chunks), int(work / max(job.cost.row_work, 1)))
+        each = _model.rough_seconds(job, _TYPICAL_ROWS) / _TYPICAL_ROWS
+        block = min(block, ceil_div(rows, chunks), int(most / each))
     if not isinstance(job.chunk_size, int):
         block = min(block, _MOST_STREAMED_BYTES // row_bytes([*job.inputs, *job.outputs]))
     return max(block, 1)
@@ -105,7 +105,7 @@ def worth_trying(cost: Cost, shard: int, auto: int) -> list[int]:
     """For a search: powers of two, from a vector register's worth of rows to several caches'."""
     width = max(cost.row_bytes, 1)
     least = 1 if cost.uneven else 64 // width
-    most = max(16 * _cache_bytes() // width, 2 * auto)
+    most = max(16 * _cpu.agreed_cache_bytes() // width, 2 * auto)
     powers = [2**n for n in range(31) if n <= 10 or n % 2 == 0]
     sizes = [size for size in powers if least <= size < shard] + [shard]
     return [size for size in sizes if size <= most and size != auto]
@@ -115,54 +115,31 @@ def lapack_can_hang(platform: str) -> bool:
     return _compat.BATCHED_LAPACK_CAN_HANG and platform == "cpu"
 
 
-def _cache_bytes() -> int:
-    # Processes must agree without talking, so they do not look at their own caches.
-    return _cpu.cache_bytes() if jax.process_count() == 1 else _cpu.TYPICAL_CACHE_BYTES
+@kept_with_job
+def _fastest(job: Job, shard: int, cores: int) -> ChunkChoice:
+    """Of the whole shard and of chunks near each power of two, the one with the least time."""
+    times: dict[int, float] = {}
+    for power in (1 << k for k in range((shard - 1).bit_length() + 1)):
+        # A chunk shrinks if the last one would add more than a few percent of padding.
+        chunks = ceil_div(shard, power)
+        size = power if chunks >= 32 else ceil_div(shard, chunks)
+        time = _model.seconds(_model.XLA, _model.xla_work(job, shard, size, cores))
+        is_large = (
+            size * job.cost.row_bytes > _MOST_CHUNK_BYTES or time > chunks * _MOST_CHUNK_SECONDS
+        )
+        if times and is_large:
+            break
+        times[size] = time
+    best = min(times.values())
+    if times.get(shard, math.inf) <= best * (_WHOLE_MARGIN if cores > 1 else _TIE):
+        return ChunkChoice(shard, "no smaller chunk is expected to be clearly faster")
+    size = next(size for size, time in times.items() if time <= _TIE * best)
+    return ChunkChoice(size, f"this chunk is expected to be the fastest{_gain(job.cost, size)}")
 
 
-def _for_cpu(cost: Cost, shard: int) -> ChunkChoice:
-    if cost.branches:
-        return ChunkChoice(1, "a single row skips the costly branches that it does not take")
-    size = _power_of_two(max(_cache_bytes(), cost.shared_bytes) / max(cost.row_bytes, 1))
-    reason = "a chunk fits the cache"
-    if cost.row_bytes >= max(_WIDE_ROW_BYTES, cost.shared_bytes):
-        size, reason = 1, "one row keeps a core busy"
-    reason = f"a row's largest value takes {format_bytes(cost.row_bytes)}; {reason}"
-    loop = cost.loop
-    if loop is not None and loop.uneven:
-        rows, body = _rows_for_uneven_loop(loop)
-        # With several chunks each, the devices get equal shares of a sorted sweep.
-        size = min(size, rows, _power_of_two(shard / 4))
-        return ChunkChoice(size, f"a loop runs longer for some rows than for others, and {body}")
-    if loop is not None and loop.matrix_bytes > _LOOP_VALUE_BYTES and size < _ROWS_FOR_A_MATRIX:
-        size, reason = _ROWS_FOR_A_MATRIX, "a loop reads a large matrix, which its rows can share"
-    elif loop is not None:
-        rows = _power_of_two(max(_LOOP_VALUE_BYTES, loop.matrix_bytes) / max(loop.row_bytes, 1))
-        if rows < size and 2 * rows < shard:
-            size, reason = rows, "a loop is as long for all rows; its state fits the fastest cache"
-    if size >= shard:
-        return ChunkChoice(shard, "the whole shard fits the cache, and all rows take the same time")
-    # Shrink the chunks if the last one would add more than a few percent of padding.
-    chunks = ceil_div(shard, size)
-    return ChunkChoice(size if chunks >= 32 else ceil_div(shard, chunks), reason)
-
-
-def _rows_for_uneven_loop(loop: MainLoop) -> tuple[int, str]:
-    """The fewest rows that make a chunk efficient, since it runs as long as its slowest."""
-    cheap = loop.work_per_operation < 16
-    if not loop.matrix_bytes:
-        worth = 48 if _compat.SMALL_LOOPS_ARE_FUSED else 512  # the fixed cost of an operation
-        body = "its cheap body needs several rows" if cheap else "its costly body needs few rows"
-        return _power_of_two(worth / loop.work_per_operation), body
-    # A matrix times one vector is compiled inline. Times several, it is a library call, whose
-    # fixed cost a few rows do not repay.
-    if cheap:
-        return 256, "its small matrix product needs many rows"
-    if loop.matrix_bytes <= _LOOP_VALUE_BYTES:
-        return 1, "its matrix product is efficient for a single row"
-    return _ROWS_FOR_A_MATRIX, "a few rows can share the reading of its large matrix"
-
-
-def _power_of_two(limit: float) -> int:
-    """The largest power of two up to `limit`, and at least 1."""
-    return 1 << int(math.log2(max(limit, 1)))
+def _gain(cost: Cost, size: int) -> str:
+    if cost.branches and size == 1:
+        return ": a single row skips the branches that it does not take"
+    if cost.uneven:
+        return ": a loop runs longer for some rows than for others"
+    return ": its arrays fit the caches"

@@ -14,9 +14,9 @@ from jax.experimental import checkify
 
 from .._base import _signals
 from .._base._arrays import Array
-from .._base._compat import jax_vmap
+from .._base._compat import expanded, jax_vmap
 from .._jaxprs import _context, _sizes
-from .._jaxprs._estimate import Cost, read_cost
+from .._jaxprs._estimate import Cost, of_row, read_cost
 from .._jaxprs._fingerprint import fingerprint
 from .._jaxprs._walk import Jaxpr
 from ._chunks import ChunkFunction
@@ -192,7 +192,12 @@ def _derive(
     def cost() -> Cost:
         if division.only_chunk is not None or division.mixing is not None or division.whole:
             return parent.cost
-        return read_cost(trace(PROBE)[0], _sizes.guessed(PROBE))
+        if parent.root.cost.uneven or parent.root.cost.branches:
+            # A kernel needs this trace anyway, and that of a solver's chunk takes seconds.
+            with _signals.suppress(Exception):
+                jaxpr, consts = trace(None)
+                return of_row(jaxpr, [*[False] * len(consts), *(x.mapped for x in inputs)])
+        return read_cost(expanded(trace(PROBE)[0]), _sizes.guessed(PROBE))
 
     return dataclasses.replace(
         parent,

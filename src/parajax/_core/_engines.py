@@ -1,8 +1,7 @@
-"""Choosing between XLA and parajax's own compiler, and guarding against faults in the latter."""
+"""The way to parajax's own compiler: what keeps a job from it, and a guard against its faults."""
 
 import contextlib
 import dataclasses
-import math
 import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -16,21 +15,6 @@ from . import _log, _native
 from ._devices import Context
 from ._job import COMPILED, ENGINES, Job, argument_types, kept_with_job
 from ._shared import shared
-
-# In additions. XLA does this much in about the time that a call takes anyway.
-_LEAST_WORK: float = 200_000
-_LARGE_MATRIX_WORK = 32**3
-_WORK_PER_ARRAY = 40_000  # the same, for each array that passes through Python
-# A call in a user's program costs next to nothing, and is likely to be repeated many times.
-_LEAST_WORK_IN_TRACE = 5_000
-# Where the speed of memory is the limit, an engine gains less.
-_LEAST_WORK_OF_A_COPY = 4_000_000
-
-
-class EngineChoice(NamedTuple):
-    engine: str
-    kernel: _compiler.Kernel | None  # None for XLA
-    reason: str
 
 
 class Request(NamedTuple):
@@ -52,7 +36,7 @@ class RefusalError(ValueError):
         return f"{self.args[0]}, but {self.cause}. {remedy}"
 
 
-class _ObstacleError(Exception):
+class ObstacleError(Exception):
     """Why one engine cannot run a job."""
 
 
@@ -64,33 +48,13 @@ def requested(engine: str) -> Request:
     return Request(engine, f'engine="{engine}" was given')
 
 
-def choose(job: Job, rows: int, threads: int, context: Context) -> EngineChoice:
-    """The engine for `rows` rows on `threads` threads. Nothing is run to decide."""
-    engine, source = requested(job.engine)
-    if engine == "xla":
-        return EngineChoice("xla", None, source)
-    try:
-        if context.place == "map":
-            cause = "a collective" if "axis" in job.effects else "inside shard_map or pmap"
-            raise _ObstacleError(f"parajax's compiler cannot run {cause}")
-        in_program = context.keeps_mesh or context.place != "call"
-        _check_setting(job, context.layout.platform, in_program, forced=engine != "auto")
-        if engine == "auto":
-            return _auto(job, rows, threads, context)
-        return _compiled(job, engine, rows, threads, source, context, forced=True)
-    except _ObstacleError as error:
-        if engine != "auto":
-            raise RefusalError(source, str(error)) from None
-        return EngineChoice("xla", None, str(error))
-
-
 def refusal(job: Job, platform: str) -> str | None:
     """What the engines cannot compile. That tells a user more than any other reason."""
     try:
         if requested(job.engine).engine == "auto":
-            _check_setting(job, platform, in_program=False, forced=False)
-            _compiler_of(job, forced=False)
-    except _ObstacleError as error:
+            _check_job(job, platform, in_program=False, forced=False)
+            compiler_of(job, forced=False)
+    except ObstacleError as error:
         return str(error)
     return None
 
@@ -99,91 +63,71 @@ def compiler_if_any(job: Job, platform: str) -> _compiler.Compiler | None:
     """The job's compiler, where an engine could run it."""
     if requested(job.engine).engine == "xla" or refusal(job, platform) is not None:
         return None
-    return _compiler_of(job, forced=False)
+    return compiler_of(job, forced=False)
 
 
-def _auto(job: Job, rows: int, threads: int, context: Context) -> EngineChoice:
-    """The engine that the cost model expects to be fastest."""
-    if (reason := _preference_for_xla(job, rows, context)) is not None:
-        return EngineChoice("xla", None, reason)
-    compiler = _compiler_of(job, forced=False)
-    with _guard(job, forced=False):
-        if compiler.has_other_signs():
-            reason = "the engines' vectors from `eigh` or `svd` could differ from XLA's in sign"
-            return EngineChoice("xla", None, reason)
-        times = dict(compiler.seconds(rows, threads, context.place == "trace"))
-    obstacle = ""
-    while (engine := _compiler.fastest(times)) != "xla":
-        why = "it is expected to be the fastest" + f" that is left, as {obstacle}" * bool(obstacle)
-        try:
-            return _compiled(job, engine, rows, threads, why, context, forced=False)
-        except _ObstacleError as error:
-            obstacle = str(error)
-            del times[engine]
-    if not obstacle and job.root.cost.matrix_work >= _LARGE_MATRIX_WORK:
-        return EngineChoice("xla", None, "LAPACK is faster, or as fast, on matrices of this size")
-    return EngineChoice("xla", None, obstacle or "no other engine is expected to be clearly faster")
+def check_setting(job: Job, context: Context, *, forced: bool) -> None:
+    """Raise if no engine can run the job where it is."""
+    if context.place == "map":
+        cause = "a collective" if "axis" in job.effects else "inside shard_map or pmap"
+        raise ObstacleError(f"parajax's compiler cannot run {cause}")
+    in_program = context.keeps_mesh or context.place != "call"
+    _check_job(job, context.layout.platform, in_program, forced=forced)
 
 
-def _check_setting(job: Job, platform: str, in_program: bool, *, forced: bool) -> None:
+def check_signs(job: Job) -> None:
+    compiler = compiler_of(job, forced=False)
+    with guard(job, forced=False):
+        has_other_signs = compiler.has_other_signs()
+    if has_other_signs:
+        raise ObstacleError(
+            "the engines cannot call this JAX's LAPACK, and their own vectors from `eigh` or `svd` "
+            "could differ from XLA's in sign"
+        )
+
+
+def _check_job(job: Job, platform: str, in_program: bool, *, forced: bool) -> None:
     if platform != "cpu":
-        raise _ObstacleError(
+        raise ObstacleError(
             f"parajax's compiler is for CPUs, and this call runs on a {platform.upper()}"
         )
     if job.division.mixing is not None:
-        raise _ObstacleError(
+        raise ObstacleError(
             f"the rows are not shown to be independent, because of {job.division.mixing}"
         )
     if job.division.whole:
-        raise _ObstacleError("the function has a derivative rule that must see the whole batch")
-    with _guard(job, forced=forced):
+        raise ObstacleError("the function has a derivative rule that must see the whole batch")
+    with guard(job, forced=forced):
         problem = _compiler.unavailable(in_program)
     if problem is not None:
-        raise _ObstacleError(problem)
-
-
-def _preference_for_xla(job: Job, rows: int, context: Context) -> str | None:
-    in_trace = context.place == "trace"
-    if job.chunk_size != "auto":
-        return "a chunk size was given, which only XLA has"
-    if context.nested:
-        return "the call is inside another parallel function"
-    if _context.looks_for_nans():
-        return "JAX is looking for NaNs or infinities"
-    cost, least = job.root.cost, _LEAST_WORK_IN_TRACE if in_trace else _LEAST_WORK
-    if job.is_copy and cost.bounded:  # in a user's program, XLA fuses it with its neighbours
-        least = math.inf if in_trace else _LEAST_WORK_OF_A_COPY
-    arrays = 0 if in_trace else sum(not x.is_constant for x in (*job.inputs, *job.outputs))
-    if rows * cost.row_work < max(least, arrays * _WORK_PER_ARRAY):
-        return "the function is so cheap that compiling it for another engine would not pay"
-    return None
+        raise ObstacleError(problem)
 
 
 def _name(engine: str) -> str:
     return "the SIMD engine" if engine == "simd" else f"the {engine} engine"
 
 
-def _compiled(
-    job: Job, engine: str, rows: int, threads: int, why: str, context: Context, *, forced: bool
-) -> EngineChoice:
-    compiler, limit = _compiler_of(job, forced=forced), job.max_memory
+def written(
+    job: Job, engine: str, rows: int, threads: int, lanes: _compiler.Lanes | None, *, forced: bool
+) -> _compiler.Kernel:
+    """The engine's kernel, which may have no machine code yet."""
+    compiler, limit = compiler_of(job, forced=forced), job.max_memory
     if (problem := _found(job).problems.get(engine)) is not None:
-        raise _ObstacleError(problem)
-    with _guard(job, [engine], forced=forced):
-        kernel = compiler.kernel(engine, rows, limit, threads=threads, narrow=forced)
-        fits = limit is None or kernel.scratch.total(1) <= limit
-        if fits and context.compiles:
-            _log.compiled.programs += not kernel.has_machine_code
-            kernel.compile()
-    if not fits:
-        allowed = format_bytes(limit or 0)
-        raise _ObstacleError(
+        raise ObstacleError(problem)
+    with guard(job, [engine], forced=forced):
+        kernel = compiler.kernel(engine, rows, limit, threads=threads, lanes=lanes, narrow=forced)
+    if limit is not None and kernel.scratch.total(1) > limit:
+        allowed = format_bytes(limit)
+        raise ObstacleError(
             f"{_name(engine)} needs more scratch memory than max_memory allows, {allowed}"
         )
-    how = f"the SIMD engine computes {kernel.lanes} rows at once"
-    if engine == "row":
-        how = "the row engine computes one row at a time, with the lanes along its arrays"
-    return EngineChoice(engine, kernel, f"{how}; {why}")
+    return kernel
+
+
+def make_machine_code(job: Job, engine: str, kernel: _compiler.Kernel, *, forced: bool) -> None:
+    with guard(job, [engine], forced=forced):
+        _log.compiled.programs += not kernel.has_machine_code
+        kernel.compile()
 
 
 @dataclasses.dataclass
@@ -200,18 +144,20 @@ def _found(job: Job) -> _Findings:
     return _Findings()
 
 
-def _compiler_of(job: Job, *, forced: bool) -> _compiler.Compiler:
+def compiler_of(job: Job, *, forced: bool) -> _compiler.Compiler:
     found = _found(job)
     if len(found.problems) == len(COMPILED):
-        raise _ObstacleError(next(iter(found.problems.values())))
+        raise ObstacleError(next(iter(found.problems.values())))
     if found.compiler is None:
-        with _guard(job, forced=forced):
+        with guard(job, forced=forced):
             found.compiler = _read(job)
     return found.compiler
 
 
 def _read(job: Job) -> _compiler.Compiler:
-    if job.effects - {"callback", "ordered"}:
+    if "ordered" in job.effects:
+        raise _compiler.UnsupportedError("a print or a callback with ordered=True")
+    if job.effects - {"callback"}:
         raise _compiler.UnsupportedError("checks, or other effects")
     try:
         row = job.function(None)
@@ -232,11 +178,11 @@ def _read(job: Job) -> _compiler.Compiler:
             raise TypeError(f"a row has the results {compiler.results}, and room for {room}")
         return compiler
 
-    return shared(make, _compiler_of, row.key, inputs, outputs, _context.settings_key())
+    return shared(make, compiler_of, row.key, inputs, outputs, _context.settings_key())
 
 
 @contextlib.contextmanager
-def _guard(job: Job, engines: Sequence[str] = COMPILED, *, forced: bool) -> Iterator[None]:
+def guard(job: Job, engines: Sequence[str] = COMPILED, *, forced: bool) -> Iterator[None]:
     """Catch a fault in the compiler, and rule `engines` out, with one warning for a job."""
     found = _found(job)
     try:
@@ -265,4 +211,4 @@ def _guard(job: Job, engines: Sequence[str] = COMPILED, *, forced: bool) -> Iter
                 f"right result, later. {report}",
                 RuntimeWarning,
             )
-        raise _ObstacleError(problem) from None
+        raise ObstacleError(problem) from None

@@ -1,11 +1,13 @@
 """The plan that users see, with what the estimates say beyond the choice itself."""
 
+import contextlib
 import dataclasses
+import itertools
 import math
+from collections.abc import Iterable, Iterator
 
-from .. import _compiler
 from .._base._messages import counted, format_bytes
-from . import _derive, _engines, _planner
+from . import _choice, _derive, _engines, _planner
 from ._devices import Context
 from ._job import COMPILED, Job, Task
 from ._plan import Details, Plan, Schedule
@@ -38,28 +40,38 @@ def _details(job: Job, rows: int, context: Context, schedule: Schedule) -> Detai
         scratch, threads = schedule.kernel.scratch, schedule.threads
         memory = f"{format_bytes(scratch.total(threads) / threads)} of scratch for each thread"
     lines = [("memory", memory)]
-    if (compiler := _engines.compiler_if_any(job, context.layout.platform)) is None:
+    if _engines.compiler_if_any(job, context.layout.platform) is None:
         return tuple(lines)
-
-    def seconds(rows: int) -> dict[str, float]:
-        return compiler.seconds(
-            rows, _planner.threads_for(job, rows, context), context.place == "trace"
-        )
-
-    times = ", ".join(
-        f"{engine} {_rounded(1e3 * time)} ms" for engine, time in seconds(rows).items()
-    )
+    options = _options(job, rows, context)
+    if schedule.kernel is not None:
+        options[schedule.engine] = _choice.choose(job, rows, context)
+    times = ", ".join(f"{engine} {_rounded(1e3 * x.seconds)} ms" for engine, x in options.items())
     guess = "" if job.root.cost.bounded else "; the length of a loop is a guess"
     lines.append(("estimates", times + guess))
-    now, changes = _compiler.fastest(seconds(rows)), []
-    fewer = [rows >> k for k in range(1, rows.bit_length())]
-    more = [rows << k for k in range(1, (_MOST_ROWS // rows).bit_length())]
-    for sizes in (fewer, more):
-        choices = ((size, _compiler.fastest(seconds(size))) for size in sizes)
-        if (other := next((x for x in choices if x[1] != now), None)) is not None:
-            changes.append(f"with {counted(other[0], 'row')}, {other[1]} would be ahead")
-    lines.append(("other sizes", "; ".join(changes) or f"{now} is ahead for any number of rows"))
+
+    now = min(options.values(), key=lambda x: x.rank).engine
+
+    def overtakers(sizes: Iterable[int]) -> Iterator[str]:
+        """No code is written for other sizes, so a lead must exceed the error of an estimate."""
+        for size in sizes:
+            others = _options(job, size, context)
+            best = min(others.values(), key=lambda x: x.rank)
+            if now in others and best.rank * _choice.ESTIMATE_ERROR < others[now].rank:
+                yield f"with {counted(size, 'row')}, {best.engine} would be ahead"
+
+    fewer = (rows >> k for k in range(1, rows.bit_length()))
+    more = (rows << k for k in range(1, (_MOST_ROWS // rows).bit_length()))
+    changes = [x for sizes in (fewer, more) for x in itertools.islice(overtakers(sizes), 1)]
+    lines.append(("other sizes", "; ".join(changes) or f"no engine is clearly ahead of {now}"))
     return tuple(lines)
+
+
+def _options(job: Job, rows: int, context: Context) -> dict[str, _choice.Option]:
+    """Each engine's fastest way, before any code is written."""
+    found: dict[str, _choice.Option] = {}
+    with contextlib.suppress(_engines.ObstacleError):
+        found = _choice.estimates(job, rows, context, _choice.thread_counts(context))
+    return found | {"xla": _choice.with_hidden_work(job, rows, _choice.on_xla(job, rows, context))}
 
 
 def close_rivals(job: Job, rows: int, context: Context, chosen: str) -> list[str]:
@@ -67,8 +79,8 @@ def close_rivals(job: Job, rows: int, context: Context, chosen: str) -> list[str
     compiler = _engines.compiler_if_any(job, context.layout.platform)
     if compiler is None or job.engine != "auto" or compiler.has_other_signs():
         return []
-    times = compiler.seconds(rows, _planner.threads_for(job, rows, context), False)
-    if times[chosen] < _WORTH_A_RIVAL:
+    times = {engine: x.seconds for engine, x in _options(job, rows, context).items()}
+    if times.get(chosen, 0) < _WORTH_A_RIVAL:
         return []
     return [x for x in COMPILED if x != chosen and times.get(x, math.inf) < _CLOSE * times[chosen]]
 

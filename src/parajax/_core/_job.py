@@ -26,8 +26,6 @@ ENGINES = ("auto", "xla", *COMPILED)
 
 # Traces and compiled programs that a job keeps of each kind.
 _KEPT = 64
-# With less work for each element that a row reads or writes, the speed of memory is the limit.
-_LEAST_WORK_PER_ELEMENT = 8
 
 
 class ArgumentSpec(NamedTuple):
@@ -128,19 +126,6 @@ class Job:
     @property
     def root(self) -> "Job":
         return self if self.parent is None else self.parent.root
-
-    @functools.cached_property
-    def _elements(self) -> int:
-        return sum(math.prod(spec.shape) for spec in (*self.inputs, *self.outputs) if spec.mapped)
-
-    def work(self, rows: int) -> float:
-        """The work in additions, as far as that can be told without tracing a derivative."""
-        return rows * (self.effort * self.root.cost.row_work + self._elements)
-
-    @property
-    def is_copy(self) -> bool:
-        """Whether it does so little with its rows that it is as fast as copying them."""
-        return self.root.cost.row_work < _LEAST_WORK_PER_ELEMENT * self.root._elements
 
     def traced_for(self, chunk: int, others: Sequence[int | None]) -> "Job":
         """This job with its functions traced now, so that it no longer needs the function."""

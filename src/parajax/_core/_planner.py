@@ -1,4 +1,4 @@
-"""The one place that decides how a job runs.
+"""From the choice of a way to run a job to its schedule, with its size class and its memory.
 
 A schedule follows from the job, its number of rows and its context, and from nothing else: not
 from earlier calls, and not from timing.
@@ -11,23 +11,15 @@ import jax
 from .._base import _cpu, _processes
 from .._base._arrays import ceil_div
 from .._base._messages import format_bytes
-from . import _chunk_size, _engines, _shard
+from . import _choice, _chunk_size, _shard
 from ._chunk_size import ChunkChoice
 from ._devices import Context, Layout, Resources, mesh_of
 from ._job import Job, Task, kept_with_job, row_bytes
 from ._plan import Schedule
 
-# All of these are in additions, of which XLA does some 5,000 in a microsecond on one core.
-_WORK_PER_THREAD = 300_000  # for a kernel; with less, waking the thread takes longer
-_WORK_PER_THREAD_IN_TRACE = 100_000  # in a user's loop, it is still awake from the last step
-_WORK_FOR_DEVICES = 500_000  # with less, starting several devices and joining takes longer
-_WORK_FOR_COLLECTIVES = 4_000_000  # the same in a user's program, where they must also meet
-_MOST_UNWATCHED_WORK = 50_000_000  # under a second, even for a scalar loop
-_GAIN_WITHOUT_LOOPS = 10  # XLA then works on whole arrays
-_MOST_WHOLE_WORK = 1e11  # dividing a batch can double its time, so only one that takes seconds
-_MOST_WHOLE_BYTES = 1 << 27  # of the largest array
-# A few seconds even for a scalar loop. XLA waits 40 for a device, and then aborts.
-_MOST_WORK_BEFORE_A_COLLECTIVE = 1e9
+_SMALL_SECONDS = 1e-4  # of a call, beside which padding its rows costs nothing
+_MOST_UNWATCHED_SECONDS = 0.05
+_MOST_SECONDS_BEFORE_A_COLLECTIVE = 1  # XLA waits 40 for a device, and then aborts
 _MOST_PIECE_BYTES = 1 << 21
 
 
@@ -43,30 +35,22 @@ def task(job: Job, rows: int, resources: Resources, *, nested: bool, is_tied: bo
     return Task(job, rows, devices, threads, nested)
 
 
-def threads_for(job: Job, rows: int, context: Context) -> int:
-    """The most threads that a kernel gets."""
-    if context.keeps_mesh:
-        return context.layout.devices
-    each = _WORK_PER_THREAD_IN_TRACE if context.place == "trace" else _WORK_PER_THREAD
-    worth = int(job.work(rows) / each) if job.root.cost.bounded else rows
-    return max(min(context.threads, worth), 1)
-
-
 def schedule(job: Job, rows: int, context: Context) -> Schedule:
-    layout, threads = _layout(job, context), threads_for(job, rows, context)
-    engine, kernel, reason = _engines.choose(job, rows, threads, context)
+    option = _choice.choose(job, rows, context)
+    layout, (engine, seconds, threads, *_) = _layout(job, context), option
+    kernel, reason = option.kernel, option.reason
     if kernel is None:
-        return on_xla(job, rows, context, reason)
+        return _on_xla(job, rows, context, option)
     if context.keeps_mesh:
         chunk = exact_chunk(job, rows, layout, agreed=context.compiles).chunk_size
-        stoppable = _may_take_long(job, rows, context)
+        stoppable = _may_take_long(job, seconds, context)
         return Schedule(rows, layout, chunk, reason, engine, kernel, stoppable=stoppable)
     threads, in_program = min(threads, ceil_div(rows, kernel.lanes)), context.place != "call"
     if job.max_memory is not None:  # which is for each device, and a program has just one
         total = job.max_memory * (1 if in_program else layout.devices)
         threads = max(n for n in range(1, threads + 1) if kernel.scratch.total(n) <= total)
     chunk = exact_chunk(job, rows, layout.alone()).chunk_size if in_program else kernel.lanes
-    is_short = job.root.cost.bounded and job.work(rows) < _MOST_WORK_BEFORE_A_COLLECTIVE
+    is_short = job.root.cost.bounded and seconds * threads < _MOST_SECONDS_BEFORE_A_COLLECTIVE
     found = Schedule(rows, layout.alone(), chunk, reason, engine, kernel, threads)
     return found._replace(avoids_collectives=not (is_short or _cpu.collectives_can_wait()))
 
@@ -80,45 +64,66 @@ def _layout(job: Job, context: Context) -> Layout:
 
 def on_xla(job: Job, rows: int, context: Context, why: str) -> Schedule:
     """The schedule if XLA computes, for the reason `why`."""
+    return _on_xla(job, rows, context, _choice.on_xla(job, rows, context)._replace(reason=why))
+
+
+def _on_xla(job: Job, rows: int, context: Context, option: _choice.Option) -> Schedule:
     if context.place == "map":
         choice = exact_chunk(job, rows, context.layout)
-        return Schedule(rows, context.layout, choice.chunk_size, f"{why}\n{choice.reason}")
-    layout, is_small = _layout(job, context), _is_too_small_to_divide(job, rows, context)
-    may_share = context.place != "trace" and not context.keeps_mesh and _may_share(job, rows)
-    capacity: int | None = None
-    like_vmap = None
-    if is_small:
-        layout = layout.alone()
-        capacity = _chunk_size.small_class(rows) if may_share else None
-        choice = ChunkChoice(
-            job.division.only_chunk or capacity or rows, "it is too little work to divide"
+        return Schedule(
+            rows, context.layout, choice.chunk_size, f"{option.reason}\n{choice.reason}"
         )
-    elif like_vmap := _like_vmap(job, rows, context):
-        choice = like_vmap
+    layout = _layout(job, context)
+    layout = layout.alone() if option.workers < layout.devices else layout
+    cores = _choice.cores_of_a_device(context, layout.devices)
+    may_share = (
+        context.place != "trace"
+        and not context.keeps_mesh
+        and _may_share(job, rows, option.seconds)
+    )
+    is_whole = (
+        layout.devices == 1
+        and option.chunk >= rows
+        and job.chunk_size == "auto"
+        and not job.max_memory
+        and layout.platform == "cpu"
+        and not (may_share and job.root.cost.uneven)
+    )
+    capacity: int | None = None
+    if is_whole and not job.division.whole:
+        is_small = job.root.cost.bounded and option.seconds < _SMALL_SECONDS
+        capacity = _chunk_size.small_class(rows) if may_share and is_small else None
+        how = (
+            "it is too little work to divide"
+            if is_small
+            else "it runs as under jit(vmap), where XLA spreads large operations over the cores"
+        )
+        choice = ChunkChoice(job.division.only_chunk or capacity or rows, how)
     elif may_share:
-        capacity, choice = _chunk_size.size_class(job, rows, layout.devices)
+        capacity, choice = _chunk_size.size_class(job, rows, layout.devices, cores)
     else:
-        choice = exact_chunk(job, rows, layout, agreed=context.compiles)
+        choice = exact_chunk(job, rows, layout, agreed=context.compiles, cores=cores)
     if context.place == "lowering":  # the same chunks, in a program for this batch alone
         capacity = None
     return Schedule(
         capacity or rows,
         layout,
         choice.chunk_size,
-        f"{why}\n{choice.reason}",
+        f"{option.reason}\n{choice.reason}",
         takes_row_count=capacity is not None,
-        stoppable=_may_take_long(job, rows, context),
-        leaves_cores_idle=_leaves_cores_idle(context)
-        and not (is_small or like_vmap or job.division.whole),
+        stoppable=_may_take_long(job, option.seconds, context),
+        leaves_cores_idle=not job.division.whole
+        and _choice.wants_devices(job, rows, context, option),
     )
 
 
 def streamed(task: Task, platform: str, block: int) -> Schedule:
     """The code that each thread of a `stream` calls, for blocks of at most `block` rows."""
-    job, rows = task.job, max(task.rows, 1)
-    shares = max(task.threads, ceil_div(rows, block))
+    job, rows = task.job, min(max(task.rows, 1), block * task.threads)
     layout = Layout.one(platform)
-    engine, kernel, reason = _engines.choose(job, rows, shares, Context(layout, 1, False, "call"))
+    context = Context(layout._replace(devices=task.devices), task.threads, False, "call")
+    option = _choice.choose(job, rows, context, [task.threads])
+    engine, kernel, reason = option.engine, option.kernel, option.reason
     if kernel is None:
         return streamed_on_xla(task, platform, block)._replace(reason=reason)
     capacity = _piece_rows(job, kernel.lanes, block)
@@ -158,56 +163,7 @@ def traced_now(task: Task, context: Context) -> Task:
     return task._replace(job=job.traced_for(chunk, [size for size in others if size != 0]))
 
 
-def _is_too_small_to_divide(job: Job, rows: int, context: Context) -> bool:
-    """Whether XLA is fastest on one device with all rows at once, as under `jax.vmap`."""
-    cost = job.root.cost
-    if (
-        context.keeps_mesh
-        or job.chunk_size != "auto"
-        or job.max_memory
-        or job.effects
-        or job.division.whole
-    ):
-        return False
-    if _chunk_size.matrix_limit(job, "cpu") < rows:
-        return False
-    if context.place != "trace":
-        return cost.bounded and job.work(rows) < _WORK_FOR_DEVICES
-    # Here a loop of unknown length counts with its guess, and gathering the rows costs a pass.
-    known = cost.bounded or (cost.loop is not None and not cost.calls_out)
-    return known and not cost.branches and (job.work(rows) < _WORK_FOR_COLLECTIVES or job.is_copy)
-
-
-def _leaves_cores_idle(context: Context) -> bool:
-    return context.layout.devices == 1 < context.threads
-
-
-def _like_vmap(job: Job, rows: int, context: Context) -> ChunkChoice | None:
-    """The chunk of plain `jit(vmap)`, where only large operations would reach XLA's threads.
-
-    So auto runs plain `jit(vmap)`, unless small chunks would let rows skip work. It still divides
-    what would take too much memory, or would go on for long after Ctrl-C.
-    """
-    cost, given = (
-        job.root.cost,
-        job.chunk_size != "auto" or job.max_memory or job.division.only_chunk,
-    )
-    if (
-        given
-        or job.division.whole
-        or not _leaves_cores_idle(context)
-        or _engines.requested(job.engine).engine != "auto"
-    ):
-        return None
-    if not cost.bounded or cost.branches or context.layout.platform != "cpu":
-        return None
-    shares = max(rows * job.cost.row_bytes / _MOST_WHOLE_BYTES, job.work(rows) / _MOST_WHOLE_WORK)
-    shares = max(shares, rows / _chunk_size.matrix_limit(job, "cpu"))
-    reason = "as under jit(vmap), XLA spreads large operations over the cores"
-    return ChunkChoice(ceil_div(rows, max(math.ceil(shares), 1)), reason)
-
-
-def _may_share(job: Job, rows: int) -> bool:
+def _may_share(job: Job, rows: int, seconds: float) -> bool:
     """Whether a program for a class of sizes will do, whose arrays are filled by copying."""
     rigid = (
         job.effects
@@ -220,37 +176,37 @@ def _may_share(job: Job, rows: int) -> bool:
         return False
     sizes = [math.prod(spec.shape) for spec in (*job.inputs, *job.outputs) if spec.mapped]
     # The copies may take 20 microseconds, and a thirtieth of the time.
-    copying = sum(20_000 + 4 * rows * size for size in sizes)
-    return copying <= 100_000 + job.work(rows) / 30
+    copying = sum(4e-6 + 8e-10 * rows * size for size in sizes)
+    return copying <= 2e-5 + seconds / 30
 
 
-def _may_take_long(job: Job, rows: int, context: Context) -> bool:
+def _may_take_long(job: Job, seconds: float, context: Context) -> bool:
     """Whether the caller must be kept free to hear Ctrl-C."""
     waits = context.place == "call" and context.layout.platform == "cpu"
-    cost = job.root.cost
-    most = _MOST_UNWATCHED_WORK * (1 if cost.loop else _GAIN_WITHOUT_LOOPS)
-    short = cost.bounded and job.work(rows) < most
+    short = job.root.cost.bounded and seconds < _MOST_UNWATCHED_SECONDS
     return waits and not short and jax.process_count() == 1
 
 
-def exact_chunk(job: Job, rows: int, layout: Layout, *, agreed: bool = True) -> ChunkChoice:
+def exact_chunk(
+    job: Job, rows: int, layout: Layout, *, agreed: bool = True, cores: int = 1
+) -> ChunkChoice:
     """XLA's chunk for this very batch. Of processes with unlike memory, the smallest wins."""
     measured = job.max_memory is not None or layout.platform != "cpu"
     if not agreed or layout.mesh is None or not measured or jax.process_count() == 1:
-        return _local_chunk(job, rows, layout)
+        return _local_chunk(job, rows, layout, cores)
     return _agreed_chunk(job, rows, layout)
 
 
 @kept_with_job
 def _agreed_chunk(job: Job, rows: int, layout: Layout) -> ChunkChoice:
     with _processes.fail_together():
-        choice = _local_chunk(job, rows, layout)
+        choice = _local_chunk(job, rows, layout, 1)
     return choice._replace(chunk_size=int(_processes.gather(choice.chunk_size).min()))
 
 
 @kept_with_job
-def _local_chunk(job: Job, rows: int, layout: Layout) -> ChunkChoice:
-    choice = _chunk_size.choose(job, layout.platform, ceil_div(rows, layout.devices))
+def _local_chunk(job: Job, rows: int, layout: Layout, cores: int) -> ChunkChoice:
+    choice = _chunk_size.choose(job, layout.platform, ceil_div(rows, layout.devices), cores)
     limit, setting = job.max_memory, "max_memory"
     if (
         limit is None

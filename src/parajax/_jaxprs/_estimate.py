@@ -1,109 +1,84 @@
-"""What a traced function costs: its loops, its bytes and its work for each row."""
+"""What a traced function costs XLA: its loops, its bytes and its work for each row."""
 
+import collections
 import dataclasses
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._base import _compat
-from . import _dependence, _sizes, _walk
+from . import _dependence, _sizes, _trips, _walk, _work
 from ._axes import LAPACK
+from ._guesses import Counts
 from ._sizes import Sizes
-from ._walk import Atom, Equation, Jaxpr, shape_of
+from ._walk import Atom, Equation, Jaxpr
 
-# Operations that XLA folds into their neighbours.
-_FREE = frozenset(
-    """
-    bitcast_convert_type broadcast_in_dim convert_element_type copy expand_dims iota random_unwrap
-    random_wrap reshape slice split squeeze stop_gradient unstack
-    """.split()
-)
-# Rough costs for one element, in additions.
-_COSTS = {
-    **dict.fromkeys("exp exp2 expm1 log log1p tanh logistic sin cos tan erf erfc".split(), 8),
-    **dict.fromkeys("pow atan2 erf_inv lgamma digamma".split(), 16),
-    **dict.fromkeys("random_bits random_split random_fold_in threefry2x32 sort fft".split(), 32),
-    **dict.fromkeys("random_gamma igamma igammac regularized_incomplete_beta".split(), 1000),
-}
-# A guess at the length of a `while_loop`, only to weigh it against the rest of the program.
-_WHILE_STEPS = 100
-# In additions: what it costs XLA to take a branch for each row, many times over.
-_COSTLY_BRANCH = 500
+_LIVE_ARRAYS = 4  # of its largest, that a loop's body or a function needs at one time
 
 
-class MainLoop(NamedTuple):
-    """The loop that matters most in a program."""
+class Setting(NamedTuple):
+    """What a group of operations have in common. Sizes are rounded to powers of two."""
 
-    uneven: bool  # its length depends on the row
-    work_per_operation: float  # for one row, in additions
-    row_bytes: int  # of the largest value that its body makes
-    matrix_bytes: int  # of the largest shared matrix by which it multiplies the rows
+    own: bool  # they run for each row, and not once for a chunk
+    size: int  # their elements, for one row
+    working_bytes: int  # of the arrays among which they work, for one row
+    uneven: bool  # they lie in a loop whose length depends on the row
+    chance: float  # that a row takes the branches in which they lie, if it chooses for itself
 
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
     """What the traced program says about one row."""
 
-    row_bytes: int = 0  # of the largest value
-    total_row_bytes: int = 0  # of all values together
-    shared_bytes: int = 0  # of the largest matrix that each chunk reads or updates whole
-    row_work: float = 0.0  # in additions
-    bounded: bool = False  # no loop or callback can make a row take longer than `row_work` says
-    calls_out: bool = False  # to Python or other foreign code
-    loop: MainLoop | None = None
-    matrix_work: int = 0  # of the largest LAPACK call
-    matrix_stacks: bool = False  # one row alone makes a large batched LAPACK call
-    branches: bool = False  # a single row can skip most of the work
-
-    @property
-    def uneven(self) -> bool:
-        return self.loop is not None and self.loop.uneven
+    work: dict[Setting, Counts]
+    row_bytes: int  # of the largest value
+    total_row_bytes: int  # of all values together
+    bounded: bool  # no loop or callback can make a row take longer than its `work` says
+    opaque: bool  # it has equations whose work shows only once they are lowered
+    uneven: bool  # a good part of the work is in loops whose length depends on the row
+    branches: bool  # a single row can skip a good part of it
+    matrix_work: int  # of the largest LAPACK call
+    matrix_stacks: bool  # one row alone makes a large batched LAPACK call
 
 
 def read_cost(jaxpr: Jaxpr, sizes: Sizes) -> Cost:
     widest = max((_row_bytes(var, sizes) for var in jaxpr.invars), default=0)
-    total = shared = matrix_work = 0
-    matrix_stacks, calls_out, bounded = False, False, True
+    total, matrix_work, matrix_stacks = 0, 0, False
     for eqn in _walk.all_equations(jaxpr):
-        name, row_bytes = eqn.primitive.name, [_row_bytes(var, sizes) for var in eqn.outvars]
-        total += sum(row_bytes)
-        widest = max([widest, *row_bytes])
-        shared = max(shared, _shared_matrix_bytes(eqn, sizes))
-        calls_out |= _compat.calls_out(eqn)
-        bounded &= name != "while" and not calls_out
-        if name == "scan":
-            bounded &= not sizes.runs_over_rows(eqn)
-        if name in LAPACK:
-            matrix_work = max(matrix_work, work := _matrix_work(eqn, sizes))
+        row_bytes = [_row_bytes(var, sizes) for var in eqn.outvars]
+        total, widest = total + sum(row_bytes), max([widest, *row_bytes])
+        if eqn.primitive.name in LAPACK:
+            matrix_work = max(matrix_work, work := _work.matrix_work(eqn, sizes))
             stacked = math.prod(sizes.row_shape(eqn.invars[0])[:-2]) > 1
             matrix_stacks |= stacked and work > _compat.MATRIX_WORK_LIMIT
-    shared = max([shared, *(sizes.bytes(x) for x in jaxpr.outvars if not sizes.of(x))])
     meter = _Meter(sizes)
-    _, work_per_row = meter.measure(jaxpr, 1)
-    loops, uneven = meter.loops, [entry for entry in meter.loops if entry[1].uneven]
-    # An uneven loop sets the chunk unless it is a small part of the work.
-    if sum(weight for weight, _ in uneven) * 10 > work_per_row:
-        loops = uneven
-    weight, loop = max(loops, key=lambda entry: entry[0], default=(0.0, None))
-    loop = loop if weight * 10 > work_per_row or loops is uneven else None
+    meter.add(jaxpr, _Place(1, False, 1), is_outermost=True)
+    amounts = {x: sum(counts.values()) for x, counts in meter.work.items() if x.own}
+    uneven = 10 * sum(n for x, n in amounts.items() if x.uneven) > sum(amounts.values())
+    branches = 4 * sum(n * (1 - x.chance) for x, n in amounts.items()) > sum(amounts.values())
     return Cost(
-        widest, total, shared, work_per_row, bounded, calls_out, loop, matrix_work, matrix_stacks
+        dict(meter.work),
+        widest,
+        total,
+        meter.bounded and not meter.opaque,
+        meter.opaque,
+        uneven,
+        branches,
+        matrix_work,
+        matrix_stacks,
     )
 
 
 def of_row(jaxpr: Jaxpr, mapped: Sequence[bool]) -> Cost:
     """The cost in the trace of one row. What depends on no `mapped` input is done once for all."""
+    jaxpr = _compat.expanded(jaxpr)
     own = set(map(id, [*itertools.compress(jaxpr.invars, mapped), *jaxpr.outvars]))
     for eqn, operands, results in _dependence.labelled(jaxpr, mapped):
         own.update(map(id, itertools.compress([*eqn.invars, *eqn.outvars], [*operands, *results])))
         if eqn.primitive.name == "while" and any(results):
             own.update(map(id, itertools.compress(_state_of(eqn), [*results, *results])))
-    meter = _Meter(_sizes.of_one_row())
-    has_costly_branches = meter.measure(jaxpr, 1)[1] * 0.75 < meter.avoidable
-    cost = read_cost(jaxpr, _sizes.of_one_row(own))
-    return dataclasses.replace(cost, branches=has_costly_branches)
+    return read_cost(jaxpr, _sizes.of_one_row(own))
 
 
 def _state_of(loop: Equation) -> list[Atom]:
@@ -115,92 +90,139 @@ def _row_bytes(atom: Atom, sizes: Sizes) -> int:
     return sizes.bytes(atom) if sizes.of(atom) else 0
 
 
-def _shared_matrix_bytes(eqn: Equation, sizes: Sizes) -> int:
-    """The size of the matrix that a product applies to all rows, or adds them all into."""
-    if eqn.primitive.name not in ("dot_general", "conv_general_dilated"):
-        return 0
-    shared = [x for x in (*eqn.invars, *eqn.outvars) if not sizes.of(x)]
-    return sizes.bytes(shared[0]) if len(shared) == 1 and len(shape_of(shared[0])) > 1 else 0
+def _rounded(size: float) -> int:
+    return 1 << round(math.log2(max(size, 1)))
 
 
-def _matrix_work(eqn: Equation, sizes: Sizes) -> int:
-    matrices = [shape for x in eqn.invars if len(shape := sizes.row_shape(x)) >= 2]
-    side = max((min(shape[-2:]) for shape in matrices), default=0)
-    return side * max((sizes.size(x) for x in eqn.invars if sizes.of(x)), default=0)
+class _Place(NamedTuple):
+    """Where a function's or a loop's body lies. The last two are those of `Setting`."""
+
+    times: float
+    uneven: bool
+    chance: float
+
+
+@dataclasses.dataclass(eq=False)
+class _Node:
+    """An equation, once all calls are written out."""
+
+    eqn: Equation
+    sources: "list[_Node]"
+    users: int = 0
+    is_stored: bool = False  # something needs its result in memory
 
 
 class _Meter:
-    """Collects a program's loops, each with its work in the whole program."""
-
     def __init__(self, sizes: Sizes) -> None:
-        self._sizes = sizes
-        self.loops: list[tuple[float, MainLoop]] = []
-        self.avoidable = 0.0  # the work in costly branches
+        self._sizes, self.bounded, self.opaque = sizes, True, False
+        self.work: dict[Setting, Counts] = collections.defaultdict(
+            lambda: collections.defaultdict(float)
+        )
 
-    def measure(self, jaxpr: Jaxpr, repeats: float) -> tuple[float, float]:
-        """The operations of `jaxpr`, which runs `repeats` times, and its work for one row."""
-        operations = work = 0.0
-        for eqn in jaxpr.eqns:
-            name, inner = eqn.primitive.name, _walk.inner_jaxprs(eqn)
-            if not inner or name.startswith(("scatter", "reduce")):
-                operations += name not in _FREE
-                work += self._work(eqn)
-                continue
-            steps = _WHILE_STEPS if name == "while" else 1
-            if name == "scan" and not self._sizes.runs_over_rows(eqn):
-                steps = eqn.params["length"]
-            parts = [self.measure(part, repeats * steps) for part in inner]
-            step_operations, step_work = map(sum, zip(*parts, strict=True))
-            operations += steps * step_operations
-            work += steps * step_work
-            if name == "cond" and step_work > _COSTLY_BRANCH:
-                self.avoidable += repeats * (step_work - min(part[1] for part in parts))
-            if name in _walk.LOOPS and step_work:
-                body = [e for part in inner for e in _walk.all_equations(part)]
-                widest = max(
-                    (_row_bytes(x, self._sizes) for e in body for x in e.outvars), default=0
-                )
-                uneven = name == "while" and self._length_depends_on_rows(eqn)
-                matrix = max(_shared_matrix_bytes(e, self._sizes) for e in body)
-                loop = MainLoop(uneven, step_work / max(step_operations, 1), widest, matrix)
-                self.loops.append((repeats * steps * step_work, loop))
-        return operations, work
+    def add(self, jaxpr: Jaxpr, place: _Place, *, is_outermost: bool = False) -> None:
+        sizes, nodes = self._sizes, list[_Node]()
+        results = [x for x in _written_out(jaxpr, [None] * len(jaxpr.invars), nodes) if x]
+        for node in results:
+            node.users, node.is_stored = 1, True
+        for node in reversed(nodes):
+            node.users += bool(node.eqn.effects)
+            needs_memory = not _work.is_fused(node.eqn) or bool(_walk.inner_jaxprs(node.eqn))
+            node.is_stored |= needs_memory
+            for source in dict.fromkeys(node.sources) if node.users else ():
+                source.users += 1
+                source.is_stored |= needs_memory
+        nodes = [x for x in nodes if x.users]
+        # A job's own results are counted as its outputs.
+        stored = {x: self._stored_bytes(x) for x in nodes if not (is_outermost and x in results)}
+        working = min(sum(stored.values()), _LIVE_ARRAYS * max(stored.values(), default=0))
+        for node in nodes:
+            eqn = node.eqn
+            own = any(map(sizes.of, (*eqn.invars, *eqn.outvars)))
+            size = max(map(sizes.size, self._touched(eqn)), default=1)
+            setting = Setting(own, _rounded(size), _rounded(working), *place[1:])
+            if eqn.primitive.name in (*_walk.LOOPS, "cond"):
+                counts = self._of_control(eqn, place)
+            elif _compat.calls_out(eqn):
+                self.bounded, counts = False, {"callback": 1, "called row": 1}
+            else:
+                self.opaque |= _work.is_opaque(eqn) and not _compat.may_raise(eqn)
+                counts = _work.work_of(eqn, sizes)
+            is_kernel = node.is_stored or (node.users > 1 and bool(counts))
+            counts = counts | {"kernel" if is_kernel else "fused": 1, "stored": stored.get(node, 0)}
+            if matrix := _work.shared_matrix_bytes(eqn, sizes):
+                counts["shared matrix"] = matrix
+            for kind, count in counts.items():
+                self.work[setting][kind] += place.times * count
 
-    def _work(self, eqn: Equation) -> float:
+    def _touched(self, eqn: Equation) -> Sequence[Atom]:
         name, sizes = eqn.primitive.name, self._sizes
-        own = [sizes.size(x) for x in (*eqn.invars, *eqn.outvars) if sizes.of(x)]
-        if name in _FREE or not own:
-            return 0
-        if name == "dot_general":
-            shape, contracted = (
-                sizes.row_shape(eqn.invars[0]),
-                eqn.params["dimension_numbers"][0][0],
-            )
-            return sizes.size(eqn.outvars[0]) * math.prod(shape[axis] for axis in contracted)
-        if name == "conv_general_dilated":
-            features = sizes.row_shape(eqn.invars[1])[eqn.params["dimension_numbers"].rhs_spec[0]]
-            return sizes.size(eqn.outvars[0]) * sizes.size(eqn.invars[1]) / max(features, 1)
-        if name in LAPACK:
-            return 8 * _matrix_work(eqn, sizes)
-        if "window_dimensions" in eqn.params:
-            windows = own[0] if name.startswith("select_and_scatter") else own[-1]
-            return max(*own, windows * math.prod(eqn.params["window_dimensions"]))
-        if name in ("gather", "dynamic_slice"):
-            return sizes.size(eqn.outvars[0])
-        return max(own) * _COSTS.get(name, 1)
+        if name == "dynamic_update_slice" or name.startswith("scatter"):
+            return [eqn.invars[1 if name == "dynamic_update_slice" else 2]]
+        arrays = eqn.outvars if _work.is_fused(eqn) else [*eqn.invars, *eqn.outvars]
+        return [x for x in arrays if sizes.of(x)] or arrays
 
-    def _length_depends_on_rows(self, eqn: Equation) -> bool:
-        """Whether a `while` equation's condition reads rows, directly or through its state."""
-        cond, body = (eqn.params[name].jaxpr for name in ("cond_jaxpr", "body_jaxpr"))
-        first, second = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
-        needed = _walk.needed_inputs(cond, [True])
-        read = needed[first:]
-        used = [x for x, keep in zip(cond.invars, needed, strict=True) if keep]
-        while not any(map(self._sizes.of, used)):
-            needed = _walk.needed_inputs(body, read)
-            used = [x for x, keep in zip(body.invars, needed, strict=True) if keep]
-            more = list(map(operator.or_, read, needed[second:]))
-            if more == read:
-                return any(map(self._sizes.of, used))
-            read = more
-        return True
+    def _stored_bytes(self, node: _Node) -> float:
+        """What it writes to memory for a row. XLA stores about half of what has several users."""
+        is_update = (
+            node.eqn.primitive.name == "dynamic_update_slice"
+            or node.eqn.primitive.name.startswith("scatter")
+        )
+        arrays = self._touched(node.eqn) if is_update else node.eqn.outvars
+        return sum(_row_bytes(x, self._sizes) for x in arrays) * (
+            1 if node.is_stored else (node.users > 1) / 2
+        )
+
+    def _of_control(self, eqn: Equation, place: _Place) -> Counts:
+        """Add the bodies of a loop or a branch, and give its own work."""
+        sizes, bodies = self._sizes, _walk.inner_jaxprs(eqn)
+        state = sum(_row_bytes(x, sizes) for x in eqn.outvars) / 4
+        if eqn.primitive.name == "cond":
+            by_row, share = bool(sizes.of(eqn.invars[0])), 1 / len(bodies)
+            inner = (
+                place._replace(chance=place.chance * share)
+                if by_row
+                else place._replace(times=place.times * share)
+            )
+            for body in bodies:
+                self.add(body, inner)
+            return {"masked": state * by_row, "trip": 1}
+        steps, is_known = _trips.steps_of(eqn, sizes)
+        uneven = not is_known and _trips.is_uneven(eqn, sizes)
+        self.bounded &= is_known
+        for body in bodies:
+            self.add(body, _Place(place.times * steps, place.uneven or uneven, place.chance))
+        if eqn.primitive.name == "while":
+            return {"masked": steps * state * uneven, "trip": steps}
+        consts, carried = _walk.scan_counts(eqn)
+        sliced = [*eqn.invars[consts + carried :], *eqn.outvars[carried:]]
+        return {
+            "move": sum(_row_bytes(x, sizes) for x in sliced) / 2,
+            "trip": steps * (1 + len(sliced)),
+        }
+
+
+def _written_out(
+    jaxpr: Jaxpr, inputs: Sequence[_Node | None], nodes: list[_Node]
+) -> list[_Node | None]:
+    """Add a node for each equation, and give those of the results."""
+    makers = dict(zip(map(id, jaxpr.invars), inputs, strict=True))
+    for eqn in jaxpr.eqns:
+        operands = [makers.get(id(x)) for x in eqn.invars]
+        is_call = not eqn.primitive.name.startswith("scatter") and not _compat.calls_out(eqn)
+        if is_call and (callee := _called(eqn)) is not None:
+            results = _written_out(callee, operands[len(operands) - len(callee.invars) :], nodes)
+            for node in operands[: len(operands) - len(callee.invars)]:  # which it may use too
+                if node:
+                    node.users, node.is_stored = 1, True
+        else:
+            nodes.append(_Node(eqn, [x for x in operands if x]))
+            results = [nodes[-1]] * len(eqn.outvars)
+        makers.update(zip(map(id, eqn.outvars), results, strict=False))
+    return [makers.get(id(x)) for x in jaxpr.outvars]
+
+
+def _called(eqn: Equation) -> Jaxpr | None:
+    """What an equation runs in its own place. A linear solve runs its function `solve`."""
+    if eqn.primitive.name == "custom_linear_solve":
+        return _compat.open_jaxpr(eqn.params["jaxprs"].solve)
+    return _walk.called_jaxpr(eqn)

@@ -6,12 +6,12 @@ Counts: TypeAlias = dict[str, float]  # of each kind of work that has a price
 
 UNKNOWN_STEPS = 50
 # The caches of a usual core, each with the most bytes that it holds.
-_LEVELS = {None: 32 << 10, "second cache": 512 << 10, "third cache": 16 << 20}
+CACHE_BYTES = {None: 32 << 10, "second cache": 512 << 10, "third cache": 16 << 20}
 
 
 def cache_level(size: float) -> str | None:
     """Where so many bytes lie, unless that is the first cache."""
-    return next((name for name, most in _LEVELS.items() if size <= most), "memory")
+    return next((name for name, most in CACHE_BYTES.items() if size <= most), "memory")
 
 
 def slowest_of(rows: int) -> float:

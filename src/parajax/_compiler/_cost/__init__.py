@@ -1,1 +1,1 @@
-"""What operations and whole programs cost, and the choice of lanes."""
+"""The work of operations and of whole kernels, and the choice of lanes."""

@@ -7,12 +7,13 @@ import collections
 import functools
 import re
 from collections.abc import Hashable
-from typing import TypeAlias
+from typing import NamedTuple
 
-from ..._jaxprs._guesses import Counts, cache_level
+from ..._jaxprs._guesses import CACHE_BYTES, Counts
 from .._ir._tally import Tally
 from .._llvm._lines import Line, Name, Scope
 
+_BEYOND = "second cache", "third cache", "memory"
 _KINDS = {
     **dict.fromkeys(("load", "store"), "access"),
     **dict.fromkeys(("shufflevector", "insertelement", "extractelement"), "shuffle"),
@@ -35,7 +36,11 @@ def tally(root: Scope, vector_bytes: int, block_ratio: float) -> Tally:
     return Tally(once, block, group, block_ratio)
 
 
-_Traffic: TypeAlias = dict[tuple[Hashable, int], float]  # bytes, by a buffer and its size
+class _Traffic(NamedTuple):
+    """What one run of a scope touches."""
+
+    touched: dict[tuple[Hashable, int], float]  # the bytes of each buffer, by that and its size
+    missed: list[float]  # for each cache, the bytes that come from beyond it if it starts empty
 
 
 class _Counter:
@@ -47,9 +52,9 @@ class _Counter:
         self._own: dict[Scope, Counts] = {}
 
     def add(self, scope: Scope, part: str, times: float) -> _Traffic:
-        """Count a scope that runs so many `times`. Gives the bytes that one run touches."""
+        """Count a scope that runs so many `times`."""
         part = scope.role if scope.role in ("block", "group") else part
-        counts, traffic = (
+        counts, touched = (
             self.parts[part],
             collections.defaultdict[tuple[Hashable, int], float](float),
         )
@@ -58,18 +63,28 @@ class _Counter:
         for kind, count in (*self._own[scope].items(), *scope.unseen.items()):
             counts[kind] += times * count
         for buffer, size, count in scope.accesses:
-            traffic[buffer, size] += count
+            touched[buffer, size] += count
+        missed = [sum(touched.values())] * len(CACHE_BYTES)
         for inner in (x for x in scope.inner if x.times):
             counts["loop" if inner.role == "array" else "branch"] += times
             counts["trip"] += times * inner.times * (inner.role != "plain")
-            for key, moved in self.add(inner, part, times * inner.times).items():
-                # A nest of loops over arrays is taken to fetch each of them once.
-                traffic[key] += min(moved * inner.times, key[1])
+            step = self.add(inner, part, times * inner.times)
+            whole = {key: min(moved * inner.times, key[1]) for key, moved in step.touched.items()}
+            for key, moved in whole.items():
+                touched[key] += moved
+            # If one step fits a cache, the next finds there what the two have in common.
+            for i, most in enumerate(CACHE_BYTES.values()):
+                fits = sum(step.touched.values()) <= most
+                missed[i] += sum(whole.values()) if fits else inner.times * step.missed[i]
+        touched.update({key: min(moved, key[1]) for key, moved in touched.items()})
         if scope.role in ("array", "plain") and scope.parent is not None:
-            return traffic
-        if (level := cache_level(sum(size for _, size in traffic))) is not None:
-            counts[level] += times * sum(traffic.values())
-        return {}
+            return _Traffic(touched, missed)
+        # What each step touches stays in a cache if it fits, unless it is part of a long array.
+        for level, most, moved in zip(_BEYOND, CACHE_BYTES.values(), missed, strict=True):
+            if sum(touched.values()) <= most:
+                moved = sum(count for (_, size), count in touched.items() if size > most)
+            counts[level] += times * moved
+        return _Traffic({}, [0] * len(CACHE_BYTES))
 
     def _of_lines(self, scope: Scope) -> Counts:
         """The instructions, and the cycles for which a loop's step waits for the one before."""

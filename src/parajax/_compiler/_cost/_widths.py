@@ -14,7 +14,7 @@ from . import _instructions
 CACHE_BYTES = 1 << 20  # a core's own
 _ALWAYS_AFFORDABLE_BYTES = 64 << 20
 _FLOAT_LATENCY = 3.5  # cycles; that of an integer instruction is 1
-_PER_CYCLE = 3.3  # vector instructions that a core can start
+PER_CYCLE = 3.3  # vector instructions that a core can start
 _MOST_UNROLLED = 64  # elements
 _LARGE_MATRIX = 4096  # elements
 
@@ -51,13 +51,17 @@ class Widths:
         # Unrolled matrix code fills the registers, and has enough to do meanwhile.
         self._most_interleaved = 1 if 2 * small > work else self._interleave_for_latency()
 
-    def lanes(self, rows: int) -> Lanes:
-        """The lanes that suit `rows` rows on each thread."""
+    def choices(self, rows: int) -> list[Lanes]:
+        """The lanes that may suit `rows` rows on each thread. The first seldom leaves any idle."""
+        # With few rows to refill from, most lanes wait for the slowest.
+        counts = [2, 1, 0.6] if refilled(self._program.graph) is None else [6]
+        return list(dict.fromkeys(self._lanes(rows, groups) for groups in counts))
+
+    def _lanes(self, rows: int, groups: float) -> Lanes:
+        """The most lanes that the rows fill so many times."""
         width, interleave = self.native, self._most_interleaved
         while width > 2 and width >= 2 * rows:
             width //= 2
-        # With few rows to refill from, most lanes wait for the slowest.
-        groups = 2 if refilled(self._program.graph) is None else 6
         # A second part gains so much that it is worth spilling into the shared cache.
         while interleave > 1 and (
             groups * interleave * width > rows
@@ -84,7 +88,7 @@ class Widths:
         if code >= 1500 or any(_in_registers(op.outputs) > registers // 4 for op in loops):
             return 2
         hottest = max(loops, key=_instructions.op_cost).regions[1] if loops else graph
-        wanted = _PER_CYCLE * _chain(hottest) / max(_instructions.region_cost(hottest), 1)
+        wanted = PER_CYCLE * longest_chain(hottest) / max(_instructions.region_cost(hottest), 1)
         interleave = min(max(math.ceil(wanted), 2), 4)
         if registers < 32 and any(op.name in ("dot_general", "sort") for op, _, _ in self._runs):
             interleave = min(interleave, 3)
@@ -101,7 +105,7 @@ class Widths:
         return interleave
 
 
-def _chain(region: Region) -> float:
+def longest_chain(region: Region) -> float:
     """The cycles for its longest chain of instructions, each of which waits for the one before."""
     ready: dict[Value, float] = {}
     for op in region.ops:

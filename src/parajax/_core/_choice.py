@@ -1,0 +1,208 @@
+"""Choosing the engine, the lanes, the threads and the chunk, by the times of the cost model."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .. import _compiler
+from .._base import _cpu
+from .._base._arrays import ceil_div
+from .._jaxprs import _context
+from . import _chunk_size, _engines, _model
+from ._devices import Context
+from ._engines import ObstacleError
+from ._job import COMPILED, Job
+
+# About the error of a ratio between two times. Within it, what the user had before wins.
+MARGIN = 1.2
+_WORTH_A_WARNING = 1.5
+ESTIMATE_ERROR = 1.6  # by which a kernel's counted time is often below its estimate
+_WRITING_SECONDS = 3e-4  # for each operation of a kernel
+# How often a function is expected to be called, at top level and in a user's program.
+_CALLS, _CALLS_IN_TRACE = 200, 20_000
+
+
+class Option(NamedTuple):
+    """One way to run a job."""
+
+    engine: str
+    seconds: float
+    workers: int  # XLA's devices, or a kernel's threads
+    chunk: int = 0  # on XLA
+    lanes: _compiler.Lanes | None = None  # the most that a kernel has
+    kernel: _compiler.Kernel | None = None  # once its code is written, and `seconds` is counted
+    reason: str = ""
+
+    @property
+    def rank(self) -> float:
+        return self.seconds * (1 if self.engine == "xla" else MARGIN)
+
+
+def choose(job: Job, rows: int, context: Context, threads: Sequence[int] = ()) -> Option:
+    """The way in which a job runs. Nothing is run to decide. `threads` limits a kernel to those."""
+    engine, source = _engines.requested(job.engine)
+    if engine == "xla":
+        return on_xla(job, rows, context)._replace(reason=source)
+    threads = threads or thread_counts(context)
+    try:
+        _engines.check_setting(job, context, forced=engine != "auto")
+        if engine == "auto":
+            return _fastest(job, rows, context, threads)
+        option = _estimated(job, engine, rows, context, threads, forced=True)
+        option = _counted(job, option, rows, context, forced=True)
+        return _finished(job, option, context, source, forced=True)
+    except ObstacleError as error:
+        if engine != "auto":
+            raise _engines.RefusalError(source, str(error)) from None
+        return on_xla(job, rows, context)._replace(reason=str(error))
+
+
+def _fastest(job: Job, rows: int, context: Context, threads: Sequence[int]) -> Option:
+    """Auto's choice. Each step that costs time is taken only if it could change that."""
+    _check_auto(job, context)
+    xla, in_trace = on_xla(job, rows, context), context.place == "trace"
+    least = min(
+        _model.seconds("kernel", _model.around_kernel(job, rows, n, in_trace)) for n in threads
+    )
+    if job.root.cost.bounded and xla.seconds < MARGIN * least:
+        return xla._replace(
+            reason="the function is so cheap that another engine could not pay for its call"
+        )
+    _engines.check_signs(job)
+    xla = with_hidden_work(job, rows, xla)
+    options, obstacle = {"xla": xla, **estimates(job, rows, context, threads)}, ""
+    writing = _WRITING_SECONDS * _engines.compiler_of(job, forced=False).operations()
+    least_gain = writing / (_CALLS_IN_TRACE if in_trace else _CALLS)
+    while True:
+        best = min(options.values(), key=lambda x: x.rank)
+        unwritten = [x for x in options.values() if x is not xla and x.kernel is None]
+        doubted = (
+            x for x in unwritten if x is best or best.rank - x.rank / ESTIMATE_ERROR > least_gain
+        )
+        option = min(doubted, key=lambda x: x.rank, default=best)
+        if option is xla:
+            return xla._replace(
+                reason=obstacle or "no other engine is expected to be clearly faster"
+            )
+        try:
+            if option.kernel is None:
+                options[option.engine] = _counted(job, option, rows, context, forced=False)
+                continue
+            why = "it is expected to be the fastest" + f" that is left, as {obstacle}" * bool(
+                obstacle
+            )
+            return _finished(job, option, context, why, forced=False)
+        except ObstacleError as error:
+            obstacle = str(error)
+            del options[option.engine]
+
+
+def with_hidden_work(job: Job, rows: int, xla: Option) -> Option:
+    """XLA's option with what the jaxpr does not show, as the compiler has read it."""
+    if not job.cost.opaque:
+        return xla
+    work = _engines.compiler_of(job, forced=False).plain_work()
+    hidden = _model.seconds(_model.XLA, _model.hidden_counts(work, rows, _cpu.usable_cores()))
+    return xla._replace(seconds=xla.seconds + hidden)
+
+
+def _check_auto(job: Job, context: Context) -> None:
+    """Raise where auto must leave a job to XLA, though an engine that is named may have it."""
+    if job.chunk_size != "auto":
+        raise ObstacleError("a chunk size was given, which only XLA has")
+    if context.nested:
+        raise ObstacleError("the call is inside another parallel function")
+    if _context.looks_for_nans():
+        raise ObstacleError("JAX is looking for NaNs or infinities")
+
+
+def on_xla(job: Job, rows: int, context: Context) -> Option:
+    """The fastest way on XLA: on all devices or on one, each with its fastest chunk."""
+
+    def with_devices(devices: int) -> Option:
+        shard, cores = ceil_div(rows, devices), cores_of_a_device(context, devices)
+        chunk = _chunk_size.choose(job, context.layout.platform, shard, cores).chunk_size
+        counts = _model.xla_counts(job, rows, devices, chunk, context.place == "trace")
+        return Option("xla", _model.seconds(_model.XLA, counts), devices, chunk)
+
+    spread = with_devices(context.layout.devices)
+    if spread.workers == 1 or not _may_use_one_device(job, context):
+        return spread
+    alone = with_devices(1)
+    return alone if alone.seconds < MARGIN * spread.seconds else spread
+
+
+def wants_devices(job: Job, rows: int, context: Context, option: Option) -> bool:
+    """Whether XLA has one device, and would clearly be faster with one for each core."""
+    if not context.layout.devices == 1 < context.threads:
+        return False
+    spread = on_xla(
+        job, rows, context._replace(layout=context.layout._replace(devices=context.threads))
+    )
+    return spread.seconds * _WORTH_A_WARNING < option.seconds
+
+
+def cores_of_a_device(context: Context, devices: int) -> int:
+    """The cores over which XLA can spread one operation."""
+    return (
+        _cpu.usable_cores()
+        if devices == 1 and not context.keeps_mesh and context.place != "map"
+        else 1
+    )
+
+
+def _may_use_one_device(job: Job, context: Context) -> bool:
+    is_given = job.chunk_size != "auto" or job.max_memory is not None
+    calls_out = any("callback" in x for x in job.cost.work.values())  # for a time that is unknown
+    return not (context.keeps_mesh or is_given or job.effects or calls_out)
+
+
+def thread_counts(context: Context) -> list[int]:
+    """The numbers of threads that a kernel may have."""
+    if context.keeps_mesh:
+        return [context.layout.devices]
+    return [*(1 << k for k in range((context.threads - 1).bit_length())), context.threads]
+
+
+def estimates(job: Job, rows: int, context: Context, threads: Sequence[int]) -> dict[str, Option]:
+    """The compiled engines, by their graphs. With one row, `simd` has nothing for its lanes."""
+    engines = (x for x in COMPILED if x != "simd" or rows > 1)
+    return {x: _estimated(job, x, rows, context, threads, forced=False) for x in engines}
+
+
+def _estimated(
+    job: Job, engine: str, rows: int, context: Context, threads: Sequence[int], *, forced: bool
+) -> Option:
+    compiler = _engines.compiler_of(job, forced=forced)
+
+    def options() -> Iterator[Option]:
+        for count in threads:
+            around = _model.seconds(
+                "kernel", _model.around_kernel(job, rows, count, context.place == "trace")
+            )
+            for lanes, tally in compiler.estimates(engine, rows, count).items():
+                own = _model.seconds(engine, _model.kernel_counts(tally, lanes.total, rows, count))
+                yield Option(engine, own + around, count, lanes=lanes)
+
+    with _engines.guard(job, [engine], forced=forced):
+        return min(options(), key=lambda x: (x.seconds, -x.workers))
+
+
+def _counted(job: Job, option: Option, rows: int, context: Context, *, forced: bool) -> Option:
+    """The option with its code written, and the time of what that code does."""
+    threads = option.workers
+    kernel = _engines.written(job, option.engine, rows, threads, option.lanes, forced=forced)
+    own = _model.kernel_counts(kernel.tally, kernel.lanes, rows, threads)
+    scratch = kernel.scratch.total(threads)
+    around = _model.around_kernel(job, rows, threads, context.place == "trace", scratch)
+    time = _model.seconds("written", own) + _model.seconds("kernel", around)
+    return option._replace(seconds=time, kernel=kernel)
+
+
+def _finished(job: Job, option: Option, context: Context, why: str, *, forced: bool) -> Option:
+    assert option.kernel is not None
+    if context.compiles:
+        _engines.make_machine_code(job, option.engine, option.kernel, forced=forced)
+    how = f"the SIMD engine computes {option.kernel.lanes} rows at once"
+    if option.engine == "row":
+        how = "the row engine computes one row at a time, with the lanes along its arrays"
+    return option._replace(reason=f"{how}; {why}")

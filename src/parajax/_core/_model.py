@@ -1,0 +1,196 @@
+"""The cost model: how many seconds a job takes in each way that it can run.
+
+A time is a sum of counts, each times its price in `_fitted.py`. XLA's counts are read from the
+jaxpr. A kernel's are estimated from the compiler's graph, and counted once its code is written.
+"""
+
+import collections
+import math
+
+from .._base import _compat, _cpu
+from .._base._arrays import ceil_div
+from .._compiler import Tally
+from .._jaxprs._estimate import Setting
+from .._jaxprs._guesses import CACHE_BYTES, Counts, slowest_of
+from ._fitted import NANOSECONDS
+from ._job import Job, kept_with_job, row_bytes
+
+XLA = "xla from 0.12" if _compat.JAX_VERSION >= (0, 12) else "xla"
+
+# The shares of work that more cores do not speed up, by Amdahl's law: if each has rows of its own,
+# if they share one heavy or one light operation, and if memory is the limit.
+_APART, _HEAVY_OPERATION, _LIGHT_OPERATION, _MEMORY = 0.02, 0.05, 0.12, 0.3
+_GRAIN = 1 << 16  # elements; XLA gives a thread no fewer of a light operation
+_LANES = 8
+_LEAST_FOR_A_LIBRARY = 128  # elements; XLA writes a smaller product out
+_MAPPED_BYTES = 32 << 20  # of an array for which the system clears new pages in each call
+# What XLA does once for a chunk, however many rows that has.
+_BY_CHUNK = frozenset(
+    ("kernel", "fused", "trip", "library", "shared matrix", "matrix by vector", "callback")
+)
+# What becomes of a kind of work if a row is alone, and so has no `vmap`.
+_ALONE = {
+    "masked": "nothing",
+    "small matrices": "nothing",
+    "batched scatter": "scatter",
+    "shared matrix": "matrix by vector",
+}
+_IN_LANES = frozenset(("plain", "math", "narrow plain", "narrow math", "fold"))
+_SERIAL = frozenset(
+    (
+        "scatter",
+        "batched scatter",
+        "first few",
+        "small matrices",
+        "small stack",
+        "called row",
+        "routine",
+    )
+)
+_SERIAL |= frozenset() if _compat.SORTS_IN_PARALLEL else {"sort"}
+_HEAVY = frozenset(
+    ("product", "own product", "patches", "angle", "power", "random", "fourier", "sort")
+)
+
+
+def seconds(prices: str, counts: Counts) -> float:
+    own = NANOSECONDS[prices]
+    return 1e-9 * sum(own[kind] * count for kind, count in counts.items())
+
+
+def _gain(cores: float, serial: float) -> float:
+    return cores / (1 + serial * (cores - 1))
+
+
+def _sizes(job: Job, rows: int) -> tuple[int, int, int]:
+    """The bytes of all rows' inputs, of their outputs, and of the sums."""
+    sums = sum(math.prod(x.shape) * x.dtype.itemsize for x in job.outputs if not x.mapped)
+    return rows * row_bytes(job.inputs), rows * row_bytes(job.outputs), sums
+
+
+def _of_calling(job: Job, in_trace: bool, **more: float) -> Counts:
+    """What a call costs whatever its work. Beside a loop of unknown length, that is nothing."""
+    arrays = sum(not x.is_constant for x in (*job.inputs, *job.outputs))
+    found: Counts = {"inner call": 1} if in_trace else {"call": 1, "array": arrays}
+    return found | more if job.root.cost.bounded else {}
+
+
+def _beyond(size: float, capacity: float) -> float:
+    """The share of so many bytes that a cache does not hold."""
+    return max(1 - capacity / max(size, 1), 0)
+
+
+def _of_chunk(job: Job, chunk: int, cores: int) -> Counts:
+    """XLA's work on one chunk, if it has so many `cores` for a large operation."""
+    counts: Counts = collections.defaultdict(float)
+    first, _, third = CACHE_BYTES.values()
+    levels = {"second cache": first, "third cache": _cpu.agreed_cache_bytes(), "memory": third}
+    for setting, work in job.cost.work.items():
+        rows, repeats = chunk if setting.own else 1, _repeats(setting, chunk)
+        elements = rows * setting.size
+        for kind, count in work.items():
+            count *= repeats
+            if chunk == 1 and (kind := _ALONE.get(kind, kind)) == "nothing":
+                continue
+            if kind == "library" and elements < _LEAST_FOR_A_LIBRARY:
+                continue
+            if kind in _BY_CHUNK:
+                counts[kind] += count / (_gain(cores, _MEMORY) if "matrix" in kind else 1)
+                continue
+            most = _gain(
+                cores,
+                1 if kind in _SERIAL else _HEAVY_OPERATION if kind in _HEAVY else _LIGHT_OPERATION,
+            )
+            gain = min(max(elements * (16 if kind in _HEAVY else 1) / _GRAIN, 1), most)
+            count *= rows / gain * (max(_LANES / elements, 1) if kind in _IN_LANES else 1)
+            counts[kind] += count
+            if kind == "stored":
+                for level, capacity in levels.items():
+                    counts[level] += count * _beyond(chunk * setting.working_bytes, capacity)
+        if cores > 1 and elements > _GRAIN:
+            counts["fork"] += repeats * work.get("kernel", 0)
+    return counts
+
+
+def _repeats(setting: Setting, chunk: int) -> float:
+    return setting.chance if chunk == 1 else slowest_of(chunk) if setting.uneven else 1
+
+
+def xla_work(job: Job, shard: int, chunk: int, cores: int) -> Counts:
+    """The work of one device on its `shard`. `cores` is 1 unless it is the only device."""
+    chunks, (inputs, outputs, sums) = ceil_div(shard, chunk), _sizes(job, shard)
+    # The devices end at different times, the more so the fewer chunks they have.
+    repeats = chunks + 0.5 * (job.root.cost.uneven and cores == 1)
+    counts = {kind: repeats * count for kind, count in _of_chunk(job, chunk, cores).items()}
+    scratch = chunk * max((x.working_bytes for x in job.cost.work), default=0)
+    counts["scratch page"] = scratch * (scratch > _MAPPED_BYTES)
+    counts["page"] = outputs * (outputs > _MAPPED_BYTES)
+    counts["byte"] = (inputs + outputs) / _gain(cores, _MEMORY)
+    if chunks > 1:
+        counts |= {"chunk": chunks, "chunk byte": inputs + 2 * outputs + chunks * sums}
+    return counts
+
+
+def xla_counts(job: Job, rows: int, devices: int, chunk: int, in_trace: bool) -> Counts:
+    cores = _cpu.usable_cores()
+    counts = xla_work(job, ceil_div(rows, devices), chunk, cores if devices == 1 else 1)
+    if devices == 1:
+        if in_trace and chunk >= rows:  # XLA fuses the map with the steps around it
+            counts["byte"] = counts["page"] = 0
+        return counts | _of_calling(job, in_trace)
+    slowdown = devices / _gain(devices, _APART)
+    counts = {kind: slowdown * count for kind, count in counts.items()}
+    _, outputs, sums = _sizes(job, rows)
+    starting = {
+        "device": devices,
+        "array on devices": devices * (len(job.inputs) + len(job.outputs)),
+    }
+    calling = _of_calling(job, in_trace, **{"collective": devices} if in_trace else starting)
+    return counts | calling | {"joined byte": outputs + devices * sums}
+
+
+def hidden_counts(work: Counts, rows: int, cores: int) -> Counts:
+    """XLA's counts for a row's `work` in the compiler's graph, where the jaxpr is opaque."""
+    return {
+        kind: count * rows / _gain(min(cores, rows), _LIGHT_OPERATION)
+        for kind, count in work.items()
+    }
+
+
+@kept_with_job
+def rough_seconds(job: Job, rows: int) -> float:
+    """The time of XLA on one core, for what needs only its order of magnitude."""
+    root, chunk = job.root, min(max(rows, 1), 256)
+    return job.effort * seconds(XLA, xla_work(root, max(rows, 1), chunk, 1))
+
+
+def kernel_counts(tally: Tally, lanes: int, rows: int, threads: int) -> Counts:
+    """The counts of a kernel's own code, on the thread that ends last."""
+    groups = ceil_div(rows, lanes)
+    blocks = tally.blocks(groups, threads)
+    busy = min(threads, blocks)
+    slowdown = busy / _gain(busy, _APART)
+    parts = (
+        (tally.once, 1),
+        (tally.block, blocks / math.sqrt(busy) if tally.block_ratio else 1),
+        (tally.group, ceil_div(groups, busy) * slowdown),
+    )
+    counts: Counts = collections.defaultdict(float)
+    for part, times in parts:
+        for kind, count in part.items():
+            counts[kind] += times * count
+    return counts
+
+
+def around_kernel(job: Job, rows: int, threads: int, in_trace: bool, scratch: int = 0) -> Counts:
+    """What any kernel costs besides its own code: the call, its threads, and memory."""
+    inputs, outputs, _ = _sizes(job, rows)
+    waking = {"inner waking" if in_trace else "waking": math.log2(threads) + (threads - 1) / 16}
+    # A callback takes as long as on XLA, whatever the guess is.
+    calls = [(x.own, work["callback"]) for x, work in job.cost.work.items() if "callback" in work]
+    return _of_calling(job, in_trace, **waking) | {
+        "callback": sum(count for _, count in calls),
+        "called row": sum(count * (rows if own else 1) for own, count in calls),
+        "byte": (inputs + outputs) / _gain(threads, _MEMORY),
+        "page": sum(x for x in (scratch, outputs) if x > _MAPPED_BYTES) / _gain(threads, _MEMORY),
+    }

@@ -1,20 +1,21 @@
-"""Fit the cost model to the corpus, and write src/parajax/_compiler/_cost/_fitted.py.
+"""Fit the cost model to the corpus, and write src/parajax/_core/_fitted.py.
 
-    python tools/fit_costs.py time build/times.json   times each engine on each program
-    python tools/fit_costs.py fit build/*.json        fits on two thirds, and reports on both parts
+    python tools/fit_costs.py time build/times.json   times each way to run each program
+    python tools/fit_costs.py fit build/*.json        fits the prices, and reports on the choices
 
-Each file is for one processor. `--processor avx2` makes one for that on a machine with AVX-512.
+Each file is for one machine and one version of JAX. XLA has one set of prices before 0.12 and one
+from then on, so give a file for each. `recount` follows a change to the model's counts.
 
-Timing is in processor seconds on one core, so a busy machine disturbs it little. Where a program
-repeats its map or has a loop of unknown length, only the ratios between engines mean anything, so
-a factor for each program is fitted too. `make bench ARGS=auto` judges the result on all cores.
+Where a program repeats its map or has a loop of unknown length, only the ratios between its times
+mean anything, so a factor for each such program is fitted too. `make bench ARGS=auto` judges the
+result on other programs.
 """
 
 import argparse
 import functools
 import importlib
 import json
-import os
+import re
 import statistics
 import sys
 import time
@@ -24,68 +25,21 @@ from unittest import mock
 import jax
 import numpy as np
 import scipy.optimize
+from first_prices import GUESSES, MEASURED
 
 import parajax
-from parajax._compiler._cost import _model
+from parajax._base import _cpu
 from parajax._compiler._llvm import _target
-from parajax._core import _engines
+from parajax._core import _choice, _chunk_size, _engines, _model
 
 ROOT = Path(__file__).parent.parent
-TARGET = ROOT / "src/parajax/_compiler/_cost/_fitted.py"
-sys.path[:0] = [str(ROOT / "benchmarks"), str(ROOT / "tests")]
-os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # before XLA starts its threads
-processors = importlib.import_module("processors")
+TARGET = ROOT / "src/parajax/_core/_fitted.py"
+sys.path.insert(0, str(ROOT / "benchmarks"))
 
-# Where the corpus says little about a constant, it stays near these first guesses.
-GUESSES = {
-    "simd": {
-        **dict.fromkeys(("plain", "math", "product", "convolution", "fourier"), 0.15),
-        **dict.fromkeys(
-            ("fold", "move", "slice", "sequence", "factor", "spectrum", "sort", "shared"), 0.25
-        ),
-        **{
-            "call": 3e4,
-            "inner call": 300.0,
-            "byte": 0.03,
-            "index": 0.6,
-            "wait": 0.3,
-            "spill": 0.2,
-            "idle": 0.05,
-        },
-        **{"chirp": 0.15, "packing": 0.1, "total": 5.0},
-        **{"matrix": 0.01, "matrix spill": 0.1, "transpose": 0.1, "sum": 1.0},
-    },
-    "row": {
-        **dict.fromkeys(("plain", "math", "product", "convolution", "fourier"), 0.22),
-        **dict.fromkeys(("fold", "move", "slice", "sort", "scalar", "shuffle", "sum"), 0.3),
-        **dict.fromkeys(("factor", "spectrum", "sequence", "scalar math", "row"), 0.7),
-        **{"gather": 0.5, "scatter": 1.2, "partition": 1.5},
-        **{"call": 3e4, "inner call": 300.0, "byte": 0.03, "array": 0.4, "matrix": 0.02},
-        **{"chirp": 0.15, "packing": 0.1, "total": 5.0},
-    },
-    "xla": {
-        **dict.fromkeys(("plain", "math", "fourier", "masked", "narrow"), 0.35),
-        **dict.fromkeys(
-            ("fold", "move", "slice", "convolution", "small product", "factor", "index"), 1.0
-        ),
-        **{
-            "call": 1e4,
-            "inner call": 10.0,
-            "byte": 0.05,
-            "start": 5.0,
-            "kernel": 40.0,
-            "product": 0.35,
-            "sort": 0.5,
-        },
-        **{"long fold": 1.0, "short fold": 0.5, "chirp": 0.1, "pages": 0.2},
-        **{"sequence": 2.0, "spectrum": 0.5, "routine": 40.0, "matrix": 0.02, "memory": 0.1},
-    },
-}
-# The same instructions, which `row` pays a little more for: its loops have tails and shuffles.
-ALIKE = ("plain", "math", "product", "convolution", "fourier", "fold", "byte", "move")
-BYTE = 0.06  # to copy one, for any engine; if it is left free, it makes up for other errors
-PULL = 0.35  # of a guess on its constant's logarithm, against that of one program's error
-PROMISE = 5  # the same, of a false promise
+CHUNKS = 1, 16, 256, 4096, None  # each on all devices; None is a whole shard
+PULL = 0.5  # of a guess on its price's logarithm, against that of one error
+REGRET = 1.5  # the same, of expecting a slower way to beat the fastest
+PROMISE = 4  # the same, of expecting a gain over `jit(vmap)` where there is a loss
 
 
 def corpus():
@@ -94,158 +48,210 @@ def corpus():
 
 
 def seconds(call):
-    jax.block_until_ready(call())
+    """The least of a few times, which a busy machine disturbs least."""
     times = []
-    while len(times) < 2 or (len(times) < 9 and sum(times) < 0.1):
-        start = time.process_time()
+    while not times or (len(times) < 30 and sum(times) < 0.12):
+        start = time.perf_counter()
         jax.block_until_ready(call())
-        times.append(time.process_time() - start)
-        if times[0] > 0.5:
-            break
-    return statistics.median(times)
+        times.append(time.perf_counter() - start)
+    return min(times)
 
 
-def counts_of(program):
-    """The model's counts for the largest job in a program, or None if no engine compiles it."""
-    found = []
+def largest_job(program):
+    """The job of a program that has the most work, with its rows and its context."""
+    found, choose = [], _choice.choose
 
-    def spy(model, rows, threads, _):
-        found.append(model.counts(rows, threads, program.jitted))
-        return {"xla": 0, "simd": 1, "row": 1}
+    def spy(job, rows, context, *args):
+        found.append((job, rows, context))
+        return choose(job, rows, context, *args)
 
-    always = mock.patch.object(_engines, "_preference_for_xla", return_value=None)
-    with mock.patch.object(_model.CostModel, "seconds", spy), always, jax.enable_x64(program.x64):
-        jax.jit(program.run(parajax.vmap)).lower()
-    return max(found, key=lambda x: estimate(x, GUESSES)["xla"], default=None)
+    with (
+        mock.patch.object(_choice, "choose", spy),
+        mock.patch.object(_engines, "make_machine_code"),
+    ):
+        if program.jitted:
+            jax.jit(program.run(functools.partial(parajax.vmap, engine="xla"))).lower()
+        else:
+            program.run(lambda *args, **axes: parajax.vmap(*args, **axes, engine="xla").plan)()
+    return max(found, key=lambda x: x[0].effort)
 
 
-def estimate(counts, constants):
-    return {e: sum(constants[e][name] * n for name, n in own.items()) for e, own in counts.items()}
+def ways_of(program):
+    """For each way to run a program: its options, and its counts with the prices that they take."""
+    job, rows, context = largest_job(program)
+    cores, ways = min(_cpu.usable_cores(), rows), {}
+
+    def on_xla(devices, chunk):
+        counts = _model.xla_counts(job, rows, devices, chunk, program.jitted)
+        hidden = _engines.compiler_of(job, forced=True).plain_work() if job.cost.opaque else {}
+        return [(_model.XLA, counts | _model.hidden_counts(hidden, rows, cores))]
+
+    ways["whole"] = {"counts": on_xla(1, rows)}
+    shard, most = -(-rows // cores), _chunk_size.matrix_limit(job, "cpu")
+    for chunk in {min(x or shard, shard) for x in CHUNKS} if rows > 1 else ():
+        if chunk <= most and not job.cost.matrix_stacks:
+            options = {"engine": "xla", "chunk_size": chunk}
+            ways[f"chunk {chunk}"] = {"options": options, "counts": on_xla(cores, chunk)}
+    for engine in ("simd", "row") if rows > 1 else ("row",):
+        option = _choice.estimates(job, rows, context, _choice.thread_counts(context))[engine]
+        threads, compiler = option.workers, _engines.compiler_of(job, forced=True)
+        kernel = compiler.kernel(engine, rows, threads=threads, lanes=option.lanes)
+        lanes, tally = option.lanes.total, compiler.estimates(engine, rows, threads)[option.lanes]
+        around = _model.around_kernel(
+            job, rows, threads, program.jitted, kernel.scratch.total(threads)
+        )
+        ways[engine] = {
+            "options": {"engine": engine},
+            "threads": threads,
+            "counts": [
+                ("written", _model.kernel_counts(kernel.tally, kernel.lanes, rows, threads)),
+                ("kernel", around),
+            ],
+            "estimate": [
+                (engine, _model.kernel_counts(tally, lanes, rows, threads)),
+                ("kernel", around),
+            ],
+        }
+    return {"is_whole": job.root.cost.bounded and not program.jitted, "ways": ways}
 
 
-def measure(records, save):
+def measure(records, save, pattern, *, timed=True):
     for name, make in corpus().CORPUS.items():
-        times = records.get(name, {}).get("seconds", {})
-        if times.keys() == GUESSES.keys():
+        if not re.search(pattern, name) or (not timed and name not in records):
             continue
         program = make()
-        if (counts := counts_of(program)) is not None:
-            expected = (rival := program.run(corpus().jit_vmap))()
-            times["xla"] = seconds(rival)
-            for engine in GUESSES.keys() - times.keys():
-                call = program.run(functools.partial(parajax.vmap, engine=engine))
-                program.check(f"{engine} on {name}", call(), expected)
-                times[engine] = seconds(call)
-        records[name] = {"counts": counts, "seconds": times}
-        print(name, {engine: round(1e3 * t, 2) for engine, t in times.items()}, flush=True)
+        with jax.enable_x64(program.x64):
+            record = {"seconds": records.get(name, {}).get("seconds", {}), **ways_of(program)}
+        missing = [x for x in record["ways"] if x not in record["seconds"]] if timed else []
+        for label in missing:
+            options = record["ways"][label].get("options")
+            call = program.run(
+                functools.partial(parajax.vmap, **options) if options else corpus().jit_vmap
+            )
+            jax.block_until_ready(call())
+            record["seconds"][label] = seconds(call)
+        records[name] = record
+        print(name, {k: float(f"{1e3 * t:.3g}") for k, t in record["seconds"].items()}, flush=True)
         save()
         jax.clear_caches()
 
 
-def recount(records, save):
-    for name, record in records.items():
-        record["counts"] = counts_of(corpus().CORPUS[name]())
-    save()
+class Problem:
+    """All timed ways as a matrix of counts, with a column for each price."""
 
+    def __init__(self, files):
+        self.names = [(table, kind) for table, own in GUESSES.items() for kind in sorted(own)]
+        self.guesses = np.array([GUESSES[table][kind] for table, kind in self.names], float)
+        columns, self.labels, lines, times = {x: i for i, x in enumerate(self.names)}, [], [], []
+        self.pulls = np.array([PULL * (30 if kind in MEASURED else 1) for _, kind in self.names])
+        self.programs = []  # each with its name, its rows of the matrix, and whether it is whole
+        for file in files:
+            for name, record in file["programs"].items():
+                first = len(lines)
+                for label, way in record["ways"].items():
+                    for key in ("counts", "estimate"):
+                        if key in way and label in record["seconds"]:
+                            lines.append(line := np.zeros(len(columns)))
+                            for table, counts in way[key]:
+                                for kind, count in counts.items():
+                                    line[columns[table, kind]] += count
+                            self.labels.append(label if key == "counts" else f"{label}, estimated")
+                            times.append(record["seconds"][label])
+                self.programs.append((name, slice(first, len(lines)), record["is_whole"]))
+        self.counts, self.times = 1e-9 * np.array(lines), np.array(times)
 
-def false_promises(expected, times):
-    """Nothing is worse than to expect an engine to beat XLA, where it does not."""
-    losses = {engine: np.log(t / times["xla"]) for engine, t in times.items() if t > times["xla"]}
-    promises = (np.log(expected["xla"] / expected[engine]) for engine in losses)
-    return [
-        PROMISE * min(loss, 0.3) * max(promise - 0.1, 0)
-        for loss, promise in zip(losses.values(), promises, strict=True)
-    ]
+    def residuals(self, changes):
+        expected = np.log(self.counts @ (self.guesses * np.exp(changes)))
+        errors, times = [self.pulls * changes], np.log(self.times)
+        for _, own, is_whole in self.programs:
+            # An error matters less in a way that is far from being the fastest.
+            off, weights = expected[own] - times[own], 1 / (1 + (times[own] - times[own].min()) / 2)
+            errors.append(weights * (off - (0 if is_whole else np.average(off, weights=weights))))
+            losses, best = times[own] - times[own].min(), times[own].argmin()
+            errors.append(
+                REGRET
+                * losses.clip(0, 0.7)
+                * np.maximum(expected[own][best] - expected[own] + 0.1, 0)
+            )
+            losses = np.clip(times[own] - times[own][0], 0, 0.3)
+            errors.append(PROMISE * losses * np.maximum(expected[own][0] - expected[own], 0))
+        return np.concatenate(errors)
+
+    def report(self, prices):
+        expected, losses, gains, errors = self.counts @ prices, {}, {}, []
+        for number, (name, own, is_whole) in enumerate(self.programs):
+            ways = [i for i in range(own.start, own.stop) if "," not in self.labels[i]]
+            chosen = min(ways, key=lambda i: expected[i] * (_choice.MARGIN if i > own.start else 1))
+            label = f"{name} on {self.labels[chosen]}", number
+            losses[label] = self.times[chosen] / self.times[own].min()
+            gains[label] = self.times[own.start] / self.times[chosen]
+            errors += [abs(np.log(expected[chosen] / self.times[chosen]))] * is_whole
+        mean = statistics.geometric_mean(losses.values())
+        print(f"The choice takes {mean:.3f} times the best way's time. At worst:")
+        print(
+            *(f"  {x[0]}: {losses[x]:.2f}" for x in sorted(losses, key=losses.get)[:-13:-1]),
+            sep="\n",
+        )
+        print("Its speed over jit(vmap) is at worst:")
+        print(*(f"  {x[0]}: {gains[x]:.2f}" for x in sorted(gains, key=gains.get)[:6]), sep="\n")
+        print(
+            f"Nine in ten estimates are within a factor of {np.exp(np.quantile(errors, 0.9)):.2f}."
+        )
 
 
 def fit(files):
-    timed = [(name, x) for file in files for name, x in file["programs"].items() if x["counts"]]
-    fitted = [x for name, x in timed if name not in corpus().HELD_OUT]
-    names = [(engine, name) for engine, own in GUESSES.items() for name in sorted(own)]
-
-    def constants(changes):
-        found = {engine: {} for engine in GUESSES}
-        for (engine, name), change in zip(names, changes, strict=True):
-            found[engine][name] = GUESSES[engine][name] * float(np.exp(change))
-        return found
-
-    def residuals(changes):
-        errors, tried = [PULL * changes], constants(changes)
-        errors.append([3 * np.log(tried["row"][x] / tried["simd"][x] / 1.25) for x in ALIKE])
-        errors.append([30 * np.log(tried[x]["byte"] / BYTE) for x in ("simd", "xla")])
-        for record in fitted:
-            expected = estimate(record["counts"], tried)
-            off = np.log([1e-9 * expected[engine] / t for engine, t in record["seconds"].items()])
-            errors += [off - off.mean(), [0.3 * np.tanh(off.mean())]]
-            errors.append(false_promises(expected, record["seconds"]))
-        return np.concatenate(errors)
-
-    best = constants(
-        scipy.optimize.least_squares(residuals, np.zeros(len(names)), loss="soft_l1", f_scale=0.5).x
+    problem = Problem(files)
+    start = np.zeros(len(problem.names))
+    found = scipy.optimize.least_squares(
+        problem.residuals, start, loss="soft_l1", f_scale=0.5, ftol=1e-5
     )
-    write(best, [file["processor"] for file in files])
-    for file in files:
-        print(file["processor"])
-        report(file["programs"], best)
+    prices = problem.guesses * np.exp(found.x)
+    write(dict(zip(problem.names, prices, strict=True)), [file["machine"] for file in files])
+    problem.report(prices)
 
 
-def report(records, constants):
-    for label, held_out in (("Fitted", False), ("Held out", True)):
-        losses = {}
-        for name, record in records.items():
-            if record["counts"] and (name in corpus().HELD_OUT) == held_out:
-                expected, times = estimate(record["counts"], constants), record["seconds"]
-                chosen = _model.fastest({engine: expected[engine] for engine in times})
-                losses[name] = times[chosen] / min(times.values())
-        worst = sorted(losses, key=losses.get)[:-6:-1]
-        mean = statistics.geometric_mean(losses.values())
-        print(f"{label}: the choice takes {mean:.3f} times the best engine's time")
-        print("  worst:", ", ".join(f"{name} {losses[name]:.2f}" for name in worst))
-
-
-def write(constants, sources):
+def write(prices, sources):
     lines = [
-        '"""The cost model\'s constants. tools/fit_costs.py writes this file.',
+        '"""The cost model\'s prices. tools/fit_costs.py writes this file.',
         "",
-        "They were fitted to times on one core of each of these, as LLVM calls them:",
+        "They were fitted to times on each of these, as LLVM calls them:",
         "",
         *(f"- {source}" for source in sources),
         '"""',
         "",
         "NANOSECONDS: dict[str, dict[str, float]] = {",
     ]
-    for engine, own in constants.items():
-        entries = (f'        "{name}": {float(f"{value:.3g}")},' for name, value in own.items())
-        lines += [f'    "{engine}": {{', *entries, "    },"]
+    for table in GUESSES:
+        own = ((kind, float(f"{x:.3g}")) for (name, kind), x in prices.items() if name == table)
+        lines += [f'    "{table}": {{', *(f'        "{kind}": {x},' for kind, x in own), "    },"]
     TARGET.write_text("\n".join([*lines, "}", ""]))
 
 
 def main():
-    actions = {"time": measure, "recount": recount}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument(
-        "action", choices=[*actions, "fit"], help="`recount` follows a change to the model's counts"
-    )
+    parser.add_argument("action", choices=["time", "recount", "fit"])
     parser.add_argument("files", type=Path, nargs="+")
-    parser.add_argument("--processor", choices=["avx2"])
+    parser.add_argument("--only", default="", help="a regular expression for the programs' names")
     arguments = parser.parse_args()
     if arguments.action == "fit":
         fit([json.loads(path.read_text()) for path in arguments.files])
         return
     if len(arguments.files) > 1:
         parser.error(f"`{arguments.action}` takes one file")
-    (path,), name = arguments.files, _target.host().name
-    if arguments.processor:
-        processors.imitate(arguments.processor)
-        os.environ["XLA_FLAGS"] = f"--xla_cpu_max_isa={arguments.processor.upper()}"
-    source = f"{name} with {8 * _target.host().vector_bytes}-bit vectors and JAX {jax.__version__}"
-    file = json.loads(path.read_text()) if path.exists() else {"processor": source, "programs": {}}
-    if file["processor"] != source:
-        parser.error(f"{path} is for {file['processor']}, and this is {source}; name another file")
+    parajax.use_cpu_devices()
+    (path,), host = arguments.files, _target.host()
+    source = (
+        f"{_cpu.usable_cores()} cores of {host.name} with {8 * host.vector_bytes}-bit vectors, "
+        f"and JAX {jax.__version__}"
+    )
+    file = json.loads(path.read_text()) if path.exists() else {"machine": source, "programs": {}}
+    if file["machine"] != source:
+        parser.error(f"{path} is for {file['machine']}, and this is {source}; name another file")
     path.parent.mkdir(parents=True, exist_ok=True)
-    actions[arguments.action](file["programs"], lambda: path.write_text(json.dumps(file)))
+    save = lambda: path.write_text(json.dumps(file))  # noqa: E731
+    measure(file["programs"], save, arguments.only, timed=arguments.action == "time")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,16 @@
-"""Auto against `jit(vmap)` and against every other choice, on the programs that were not fitted."""
+"""Auto against plain JAX and against every other choice, with its estimate beside its time."""
 
 import functools
 import statistics
 import sys
+from unittest import mock
 
 import jax
-from corpus import CORPUS, HELD_OUT, jit_vmap
+from corpus import CORPUS, JUDGED, LOSSES
 from timing import milliseconds, print_table, race, ratio, seconds
 
 import parajax
+from parajax._core import _choice
 
 OTHERS = {
     "simd": {"engine": "simd"},
@@ -18,12 +20,27 @@ OTHERS = {
 }
 
 
-def _measure(name, others):
-    program = CORPUS[name]()
-    runs = {"jit(vmap)": program.run(jit_vmap), "auto": program.run(parajax.vmap)}
-    program.check(f"auto on {name}", runs["auto"](), runs["jit(vmap)"]())
+def _first_call(run):
+    """Its result, and the job, the rows and the choice with the most work."""
+    found, choose = [], _choice.choose
+
+    def spy(job, rows, *args):
+        found.append((job, rows, choose(job, rows, *args)))
+        return found[-1][-1]
+
+    with mock.patch.object(_choice, "choose", spy):
+        return run(), *max(found, key=lambda x: x[0].effort)
+
+
+def _measure(name, program, others):
+    """A line of the table, and the rival's time."""
+    runs = {"rival": program.run(program.rival), "auto": program.run(parajax.vmap)}
+    result, job, rows, choice = _first_call(runs["auto"])
+    program.check(f"auto on {name}", result, runs["rival"]())
     ours = seconds(runs["auto"])
     for label, options in others.items():
+        if (options.get("chunk_size") or 0) >= rows:
+            continue
         run = program.run(functools.partial(parajax.vmap, **options))
         try:
             jax.block_until_ready(run())
@@ -31,33 +48,36 @@ def _measure(name, others):
             continue
         if seconds(run) < 1.5 * ours:  # or else it cannot be the best
             runs[label] = run
-    times = race(runs, budget=0.5)
+    times = race(runs, budget=0.5, once_over=0.2 + 2 * ours)
     best = max(times, key=lambda label: ratio(times, "auto", label))
-    rival = statistics.median(times["jit(vmap)"])
+    is_known = job.root.cost.bounded and not program.jitted
     return [
         name,
+        choice.engine,
         milliseconds(times["auto"]),
-        ratio(times, "jit(vmap)", "auto"),
+        ratio(times, "rival", "auto"),
         best,
         ratio(times, "auto", best),
-    ], rival
+        choice.seconds / statistics.median(times["auto"]) if is_known else "",
+    ], statistics.median(times["rival"])
 
 
-def main(names=HELD_OUT, others=OTHERS):
+def main(programs=JUDGED, others=OTHERS):
     rows, slow = [], []
-    for name in sorted(set(names) & set(CORPUS)):
-        row, rival = _measure(name, others)
+    for name, make in programs.items():
+        row, rival = _measure(name, make(), others)
         print(*row, file=sys.stderr, flush=True)
         rows.append(row)
-        slow += [row[2]] * (rival >= 1e-3)
+        slow += [row[3]] * (rival >= 1e-3)
         jax.clear_caches()
-    means = [statistics.geometric_mean(row[i] for row in rows) for i in (2, 4)]
-    header = [
-        "Program",
-        "ms",
-        "Times as fast as jit(vmap)",
-        "Best choice",
-        "Our time over the best",
-    ]
-    print_table(header, [*rows, ["Geometric mean", "", means[0], "", means[1]]])
-    print(f"The worst of those that take jit(vmap) 1 ms or more: {min(slow):.2f}")
+    gain, loss = (statistics.geometric_mean(row[i] for row in rows) for i in (3, 5))
+    header = ["Program", "Engine", "ms", "Times as fast as JAX", "Best choice"]
+    header += ["Our time over the best", "Estimate over time"]
+    print_table(header, [*rows, ["Geometric mean", "", "", gain, "", loss, ""]])
+    print(f"The worst of those that take JAX 1 ms or more: {min(slow):.2f}")
+    errors = [max(row[-1], 1 / row[-1]) for row in rows if row[-1]]
+    print(f"{sum(x <= 3 for x in errors)} of {len(errors)} estimates are within a factor of 3.")
+
+
+def losses():
+    main({name: CORPUS[name] for name in LOSSES}, {x: OTHERS[x] for x in ("simd", "row")})

@@ -20,6 +20,12 @@ CHART = Path(__file__).parent.parent / "docs" / "images" / "speed.png"
 PARTS = {
     "quick": "quick.main",
     "auto": "auto.main",
+    "auto-devices": "auto.main",
+    "losses": "auto.losses",
+    "losses-devices": "auto.losses",
+    "indexed": "indexed.main",
+    "indexed-devices": "indexed.main",
+    "hierarchies": "hierarchies.main",
     "readme": "readme.main",
     "speed": "speed.main",
     "unseen": "speed.unseen",
@@ -45,6 +51,9 @@ PARTS = {
 # No rival in these needs devices, so they run as a script with no set-up does.
 WITHOUT_DEVICES = {
     "auto",
+    "losses",
+    "indexed",
+    "hierarchies",
     "readme",
     "native",
     "few",

@@ -2,7 +2,7 @@
 
 An update has to wait for the one before if both go to one place, as most do with few bins or sorted
 indices. So where their order does not matter, neighbours go to copies of a small array, and the
-updates of a large one are taken from several places in turn.
+updates of a large one, if they come in runs, are taken from several places in turn.
 """
 
 import contextlib
@@ -25,6 +25,7 @@ from ._indexing import Windows, count_lookups, current_inputs, targets_of
 
 _LEAST_LONG = 64  # updates
 _STREAMS, _COPIES = 4, 8
+_SAMPLES = 0.113, 0.379, 0.617, 0.859  # places along an axis, off the ends of runs of equal length
 _MOST_COPIED_BYTES = 1 << 13  # of an array of which lanes have copies
 _UPDATES_PER_COPIED = 16  # for each element, which repay clearing and adding up the copies
 _MOST_CODE = 100  # instructions for the updates of all streams
@@ -63,7 +64,7 @@ class Scatter:
         if unroll or not is_straight(self._op.regions[0]):
             _index.for_each(self._builder, shape, self._writer(targets, masked=True), unroll=unroll)
         elif not (self._along_windows(targets) or self._into_few_bins(targets)):
-            self._in_streams(targets)
+            self._one_by_one(targets)
 
     def _locate(self, position: Position) -> tuple[Position, Expr]:
         """Where an update goes, and whether its window fits."""
@@ -165,27 +166,48 @@ class Scatter:
             target.set(at, value)
         return True
 
-    def _in_streams(self, targets: Sequence[Mutable]) -> None:
-        """Take a long axis in steps, each of which has some updates from each stream."""
+    def _one_by_one(self, targets: Sequence[Mutable]) -> None:
         builder, shape, sources = self._builder, self._shape, [self._indices, *self._updates]
         axis = max(self._windows.outer(range(len(shape))), key=shape.__getitem__, default=None)
-        write, cost = self._writer(targets, masked=False), _tensors.joint_cost(sources)
         if axis is None or shape[axis] < _LEAST_LONG or self._indices.varying:
-            _index.for_each(builder, shape, write)
+            _index.for_each(builder, shape, self._writer(targets, masked=False))
             return
-        bins, is_uniform = targets[0].size, not targets[0].varying
-        width = _vectors.width(builder, _tensors.widest(self._updates)) if is_uniform else 1
         may_meet = self._reducers is not None and not self._op.attributes.get("unique_indices")
-        is_small = sum(bins * x.dtype.itemsize for x in targets) <= _MOST_COPIED_BYTES
-        copies, streams = [targets], 1
-        if may_meet and is_uniform and is_small and sources[-1].size >= _UPDATES_PER_COPIED * bins:
-            copies += (self._cleared(targets) for _ in range(_COPIES - 1))
-        elif may_meet:
-            streams = int(min(max(_MOST_CODE // (cost + 1), 1), _STREAMS))
+        is_small = sum(x.size * x.dtype.itemsize for x in targets) <= _MOST_COPIED_BYTES
+        is_dense = sources[-1].size >= _UPDATES_PER_COPIED * targets[0].size
+        streams = int(min(_MOST_CODE // (_tensors.joint_cost(sources) + 1), _STREAMS))
+        if may_meet and is_small and is_dense and not targets[0].varying:
+            copies = [targets, *(self._cleared(targets) for _ in range(_COPIES - 1))]
+            self._in_streams(copies, axis, 1)
+            self._add_copies(copies)
+        elif may_meet and streams > 1:  # which slow down updates in random order
+            has_runs = self._has_runs(axis)
+            for flag, count in ((has_runs, streams), (~has_runs, 1)):
+                with builder.when(flag, chance=0.5):
+                    self._in_streams([targets], axis, count)
+        else:
+            self._in_streams([targets], axis, 1)
+
+    def _has_runs(self, axis: int) -> Expr:
+        """Whether neighbours along an axis go to one place, by a few of them."""
+        builder, shape = self._builder, self._shape
+
+        def place(at: int) -> Expr:
+            position = tuple(at * (i == axis) for i in range(len(shape)))
+            return _index.scalar(builder, _index.flatten(self._locate(position)[0], self._op.shape))
+
+        starts = (int(share * (shape[axis] - 1)) for share in _SAMPLES)
+        return functools.reduce(Expr.__or__, (place(at).eq(place(at + 1)) for at in starts))
+
+    def _in_streams(self, copies: Sequence[Sequence[Mutable]], axis: int, streams: int) -> None:
+        """Take a long axis in steps, each of which has some updates from each stream."""
+        builder, shape, is_uniform = self._builder, self._shape, not copies[0][0].varying
+        write = self._writer(copies[0], masked=False)
+        width = _vectors.width(builder, _tensors.widest(self._updates)) if is_uniform else 1
         lanes = Lanes(width, max(len(copies) // width, 1))
         steps = shape[axis] // (streams * lanes.total)
         # With a power of two between them, the streams would compete for places in the cache.
-        steps -= streams > 1 and steps % 32 == 0
+        steps -= streams > 1 and steps % 32 == 0 < steps
 
         def step(outer: Position, number: Index, inner: Position) -> None:
             starts = [(number + k * steps) * lanes.total for k in range(streams)]
@@ -212,8 +234,6 @@ class Scatter:
             each(streams * steps * lanes.total, shape[axis], lambda at: write((*outer, *at)))
 
         _index.for_each(builder, shape[:axis], line)
-        if len(copies) > 1:
-            self._add_copies(copies)
 
     def _write_lanes(self, copies: Sequence[Sequence[Mutable]], streams: list[Position]) -> None:
         """Compute updates in lanes, and apply them one by one. The lanes take `copies` in turn."""

@@ -14,8 +14,8 @@ _XLA = _LAPACK | {
     "library": 700, "stored": 0.01, "second cache": 0.01, "third cache": 0.02, "memory": 0.08,
     "plain": 0.025, "narrow plain": 0.06, "math": 0.45, "narrow math": 0.8, "complex": 0.2,
     "angle": 8, "power": 8, "random": 5, "move": 0.25, "narrow move": 0.3, "masked": 0.1,
-    "gather": 0.65, "far gather": 0.5, "scatter": 0.9, "batched scatter": 1.5, "fold": 0.1,
-    "short fold": 4, "general fold": 0.9, "window": 0.7, "cumulative": 4, "sort": 14,
+    "gather": 0.65, "far gather": 0.5, "scatter": 0.9, "far scatter": 1, "batched scatter": 1.5,
+    "fold": 0.1, "short fold": 4, "general fold": 0.9, "window": 0.7, "cumulative": 4, "sort": 14,
     "first few": 3, "fourier": 0.1, "product": 0.03, "thin product": 0.1, "shared matrix": 0.04,
     "vector product": 0.18, "own product": 0.03, "matrices": 100, "small matrices": 300,
     "small stack": 300, "matrix by vector": 0.02, "patches": 5, "callback": 50000,
@@ -39,9 +39,10 @@ GUESSES = {
     # The counts of a kernel's code.
     "written": _LAPACK | {
         "float": 0.15, "integer": 0.11, "scalar": 0.06, "access": 0.15, "shuffle": 0.18,
-        "division": 1.3, "extremum": 0.7, "gather": 0.5, "library": 20, "wait": 0.3, "trip": 0.15,
-        "loop": 1, "branch": 0.5, "second cache": 0.008, "third cache": 0.02, "memory": 0.06,
-        "lookup in second cache": 0.15, "lookup in third cache": 0.6, "lookup in memory": 4,
+        "division": 1.3, "extremum": 0.7, "gather": 0.5, "library": 20, "wait": 0.3,
+        "overlapped": 0.03, "trip": 0.15, "loop": 1, "branch": 0.5, "second cache": 0.008,
+        "third cache": 0.02, "memory": 0.06, "lookup in second cache": 0.15,
+        "lookup in third cache": 0.6, "lookup in memory": 4,
     },
     # The estimates from a graph.
     "simd": _ESTIMATED | {

@@ -179,6 +179,8 @@ class Problem:
 
     def report(self, prices):
         expected, losses, gains, errors = self.counts @ prices, {}, {}, []
+        for i in (i for i, label in enumerate(self.labels) if "," in label):
+            expected[i - 1] = _choice.combined(expected[i - 1], expected[i])
         for number, (name, own, is_whole) in enumerate(self.programs):
             ways = [i for i in range(own.start, own.stop) if "," not in self.labels[i]]
             chosen = min(ways, key=lambda i: expected[i] * (_choice.MARGIN if i > own.start else 1))

@@ -4,6 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from workloads import normal
 
@@ -114,6 +115,17 @@ def blur() -> Program:
     )
 
 
+def sparse_product(in_order: bool) -> Program:
+    """One vector times a matrix with a million entries."""
+    rows, columns = np.random.default_rng(0).integers(0, 10**5, (2, 10**6), np.int32)
+
+    def row(x, entries, rows, columns):
+        return jax.ops.segment_sum(entries * x[columns], rows, len(x))
+
+    matrix = map(jnp.asarray, (normal(198, 10**6), np.sort(rows) if in_order else rows, columns))
+    return mapped(row, normal(199, 1, 10**5), *matrix, in_axes=(0, None, None, None))
+
+
 PROGRAMS = {
     "cosines": cosines,
     "blend": blend,
@@ -130,4 +142,6 @@ PROGRAMS = {
     "histograms": histograms,
     "page rank": page_rank,
     "blur": blur,
+    "sparse product in CSR order": partial(sparse_product, True),
+    "sparse product in random order": partial(sparse_product, False),
 }

@@ -1,5 +1,6 @@
 """Choosing the engine, the lanes, the threads and the chunk, by the times of the cost model."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from ._job import COMPILED, Job
 MARGIN = 1.2
 _WORTH_A_WARNING = 1.5
 ESTIMATE_ERROR = 1.6  # by which a kernel's counted time is often below its estimate
+_WEIGHT_OF_ESTIMATE = 0.4
 _WRITING_SECONDS = 3e-4  # for each operation of a kernel
 # How often a function is expected to be called, at top level and in a user's program.
 _CALLS, _CALLS_IN_TRACE = 200, 20_000
@@ -195,7 +197,13 @@ def _counted(job: Job, option: Option, rows: int, context: Context, *, forced: b
     scratch = kernel.scratch.total(threads)
     around = _model.around_kernel(job, rows, threads, context.place == "trace", scratch)
     time = _model.seconds("written", own) + _model.seconds("kernel", around)
-    return option._replace(seconds=time, kernel=kernel)
+    return option._replace(seconds=combined(time, option.seconds), kernel=kernel)
+
+
+def combined(counted: float, estimated: float) -> float:
+    """A kernel's time. The two err in unlike ways, but where they are far apart the count holds."""
+    ratio = min(max(estimated / counted, 1 / ESTIMATE_ERROR), ESTIMATE_ERROR)
+    return counted * math.pow(ratio, _WEIGHT_OF_ESTIMATE)
 
 
 def _finished(job: Job, option: Option, context: Context, why: str, *, forced: bool) -> Option:

@@ -40,6 +40,7 @@ _SERIAL = frozenset(
     (
         "scatter",
         "batched scatter",
+        "far scatter",
         "first few",
         "small matrices",
         "small stack",

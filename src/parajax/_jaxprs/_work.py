@@ -37,6 +37,7 @@ _ELEMENTWISE = {
 _RANDOM = "random_bits", "random_split", "random_fold_in", "threefry2x32"
 _EFFORTS = {"cholesky": 1 / 3, "lu": 2 / 3, "eigh": 1, "svd": 2, "eig": 3, "schur": 3}  # others 2
 _LANES = 8  # an axis that is shorter does not fill a register
+_NEAR_BYTES = 1 << 18  # of an array that stays in the second cache while updates stream past
 _SMALL_PRODUCT = 512  # multiplications
 
 
@@ -143,7 +144,9 @@ def _scatter(eqn: Equation, sizes: Sizes) -> Counts:
     shape, axes = sizes.row_shape(eqn.invars[2]), eqn.params["dimension_numbers"].update_window_dims
     window = shape[-1] if len(shape) - 1 in axes else 1
     kind = "batched scatter" if sizes.of(eqn.invars[1]) else "scatter"
-    return {kind: math.prod(shape) / min(max(window, 1), _LANES)}
+    count = math.prod(shape) / min(max(window, 1), _LANES)
+    is_far = sizes.bytes(eqn.invars[0]) > _NEAR_BYTES
+    return {kind: count, "far scatter": count * is_far}
 
 
 def _fold(eqn: Equation, sizes: Sizes) -> Counts:

@@ -23,6 +23,7 @@ _KINDS = {
 }
 _FREE = ("bitcast", "getelementptr", "alloca", "br", "ret", "trunc")
 _LATENCIES = {"access": 6, "shuffle": 3, "division": 14, "gather": 20, "extremum": 6, "float": 3.5}
+_OVERLAPPING = "access", "shuffle", "scalar"
 _PER_CYCLE = 3  # instructions
 _INSTRUCTION = re.compile(r"(?:\S+ = )?(?:call [^@]*@(?:llvm\.)?([\w.]+)|(\w+))")
 # A variable, which LLVM keeps in a register.
@@ -105,6 +106,11 @@ class _Counter:
                 ready[line.defines] = latency
         if scope.role in ("array", "sequence"):
             counts["wait"] = max(longest - sum(counts.values()) / _PER_CYCLE, 0)
+        # A core has other units for these, which work while it does arithmetic.
+        others = sum(counts[kind] for kind in _OVERLAPPING)
+        counts["overlapped"] = min(counts["float"], others)
+        for kind in _OVERLAPPING:
+            counts[kind] *= 1 - counts["overlapped"] / max(others, 1)
         return counts
 
 

@@ -7,6 +7,7 @@ BIN := $(VENV)/bin
 
 EXTRAS_demo := demo,simd
 EXTRAS_test := test,simd,progress,tune
+EXTRAS_pymc := pymc
 EXTRAS_check := check
 EXTRAS_docs := docs
 EXTRAS_bench := bench,simd,progress,tune

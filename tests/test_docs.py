@@ -1,5 +1,6 @@
 """Every example in the README, the docs and the docstrings runs."""
 
+import importlib.util
 import inspect
 import re
 import textwrap
@@ -36,10 +37,21 @@ def in_scratch_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", sorted(name for name in PAGES if blocks(PAGES[name])))
 def test_page(name):
     namespace = {"__name__": "example"}
-    for block in blocks(PAGES[name]):
+    for block in (x for x in blocks(PAGES[name]) if "import pymc" not in x):
         if library := re.search(r"^(?:from|import) (flax|numpyro)", block, re.MULTILINE):
             needs(library[1])
         exec(compile(block, name, "exec"), namespace)
+
+
+@pytest.mark.slow
+def test_the_pymc_recipe():
+    """In a process of its own, since PyMC turns on float64."""
+    if importlib.util.find_spec("pymc") is None:
+        pytest.skip("it needs the extra `pymc`")
+    (recipe,) = (x for x in blocks(PAGES["recipes.md"]) if "import pymc" in x)
+    spy = "from parajax._compiler import Kernel\nfrom unittest import mock\n"
+    spy += "ran = mock.patch.object(Kernel, 'compile', autospec=True, side_effect=Kernel.compile)\n"
+    run_child(f"{spy}ran = ran.start()\n{recipe}\nassert ran.called", devices=None)
 
 
 def test_the_slurm_recipe(monkeypatch):

@@ -101,21 +101,22 @@ def tomogram() -> Program:
     return mapped(row, normal(202, 1, 60, 192))
 
 
-def savings() -> Program:
-    """Value function iteration, for a household with three levels of income."""
-    wealth, income = jnp.linspace(0.01, 10, 200), jnp.array([0.5, 1.0, 1.5])
-    moves = 0.7 * jnp.eye(3) + 0.1
+def ratings() -> Program:
+    """The strengths of 500 chess players from 30,000 games, by Zermelo's iteration."""
+    winners, losers = jnp.asarray(np.random.default_rng(7).integers(0, 500, (2, 30_000), np.int32))
 
-    def row(patience):
-        spent = 1.03 * wealth[:, None] + income[:, None, None] - wealth
-        utility = jnp.where(spent > 0, jnp.log(spent), -1e6)
+    def row(prior):
+        wins = jnp.bincount(winners, length=500) + prior
 
-        def improve(_, value):
-            return (utility + patience * (moves @ value)[:, None]).max(2)
+        def improve(_, strength):
+            shares = 1 / (strength[winners] + strength[losers])
+            return wins / (2 * prior / (1 + strength)).at[winners].add(shares).at[losers].add(
+                shares
+            )
 
-        return lax.fori_loop(0, 100, improve, jnp.zeros((3, 200)))
+        return lax.fori_loop(0, 50, improve, jnp.ones(500))
 
-    return mapped(row, jnp.array([0.95]))
+    return mapped(row, jnp.array([0.5]))
 
 
 def survival() -> Program:
@@ -190,7 +191,7 @@ PROGRAMS = {
     "magnet": magnet,
     "plasma": plasma,
     "tomogram": tomogram,
-    "savings": savings,
+    "ratings": ratings,
     "survival": survival,
     "clusters": clusters,
     "power flow, float64": partial(in_float64, power_flow),

@@ -22,7 +22,9 @@ def whole_numbers(*shape, dtype=np.float32):
     return integers(-9, 10, *shape, seed=1, dtype=dtype)
 
 
-@pytest.mark.parametrize(("bins", "count"), [(3, 203), (16, 1001), (40, 1003), (700, 1029)])
+@pytest.mark.parametrize(
+    ("bins", "count"), [(3, 203), (16, 1001), (40, 1003), (700, 1029), (300, 2048)]
+)
 @pytest.mark.parametrize("kind", ["own", "shared", "constant"])
 def test_scatters_into_any_number_of_bins(bins, count, kind):
     places = integers(-bins - 2, bins + 2, 5, count)

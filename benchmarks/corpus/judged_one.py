@@ -101,22 +101,24 @@ def tomogram() -> Program:
     return mapped(row, normal(202, 1, 60, 192))
 
 
-def ratings() -> Program:
-    """The strengths of 500 chess players from 30,000 games, by Zermelo's iteration."""
-    winners, losers = jnp.asarray(np.random.default_rng(7).integers(0, 500, (2, 30_000), np.int32))
+def cable_net() -> Program:
+    """The shape of a roof of 3,600 knots on cables, by dynamic relaxation."""
+    knots = np.arange(3600, dtype=np.int32).reshape(60, 60)
+    starts = np.concatenate([knots[:-1].ravel(), knots[:, :-1].ravel()])
+    ends = np.concatenate([knots[1:].ravel(), knots[:, 1:].ravel()])
+    flat = jnp.stack([*jnp.mgrid[:60.0, :60.0], jnp.zeros((60, 60))], 2).reshape(-1, 3)
+    is_free = np.pad(np.ones((58, 58), bool), 1).reshape(-1, 1)
 
-    def row(prior):
-        wins = jnp.bincount(winners, length=500) + prior
+    def row(load):
+        def relax(_, places):
+            spans = places[ends] - places[starts]
+            pulls = spans * (1 - 0.8 / jnp.linalg.norm(spans, axis=1, keepdims=True))
+            forces = jnp.zeros_like(flat).at[starts].add(pulls).at[ends].add(-pulls)
+            return places + 0.2 * is_free * (forces + load * jnp.array([0, 0, -1]))
 
-        def improve(_, strength):
-            shares = 1 / (strength[winners] + strength[losers])
-            return wins / (2 * prior / (1 + strength)).at[winners].add(shares).at[losers].add(
-                shares
-            )
+        return lax.fori_loop(0, 100, relax, flat)
 
-        return lax.fori_loop(0, 50, improve, jnp.ones(500))
-
-    return mapped(row, jnp.array([0.5]))
+    return mapped(row, jnp.array([0.01]))
 
 
 def survival() -> Program:
@@ -191,7 +193,7 @@ PROGRAMS = {
     "magnet": magnet,
     "plasma": plasma,
     "tomogram": tomogram,
-    "ratings": ratings,
+    "cable net": cable_net,
     "survival": survival,
     "clusters": clusters,
     "power flow, float64": partial(in_float64, power_flow),

@@ -132,6 +132,36 @@ def test_where_signs_show(dtype):
     assert shows_signs(lambda a: (v := eigenvectors(a)) @ v.T, a) == (dtype == "complex64")
 
 
+@pytest.mark.parametrize(
+    ("use", "shows"),
+    [
+        (lambda v: v[0] @ v[1].T, True),
+        (lambda v: (v[0] * v[1]).sum(0), True),
+        (lambda v: v[1:] * v[:-1], True),
+        (lambda v: v * v[::-1], True),
+        (lambda v: v * v[0], True),
+        (lambda v: v * v.transpose(2, 1, 0), True),
+        (lambda v: v.mean(0) ** 2, True),
+        (lambda v: jnp.einsum("sik,tjk->ij", v, v), True),
+        (lambda v: jnp.einsum("sik,sjk->ij", v, v), False),
+        (lambda v: (v[1:] * v[1:]).mean(0), False),
+        (lambda v: (v * 2)[1] @ v[1].T, False),
+    ],
+)
+def test_each_matrix_of_a_stack_has_signs_of_its_own(use, shows):
+    assert shows_signs(lambda a: use(jnp.linalg.eigh(a)[1]), normal(3, 3, 3)) == shows
+
+
+@pytest.mark.usefixtures("each_engine", "reachable")
+def test_vectors_of_two_matrices_in_a_stack():
+    def row(a):
+        u, _, vt = jnp.linalg.svd(a)
+        v = jnp.linalg.eigh(a)[1]
+        return u[0] @ vt[1], v[0] @ v[1].T
+
+    check_simd(row, normal(20, 2, 3, 3), atol=1e-4)
+
+
 @pytest.mark.usefixtures("each_engine")
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
 def test_where_they_cancel_our_own_vectors_serve(dtype):

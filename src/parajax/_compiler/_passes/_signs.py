@@ -5,7 +5,7 @@ matrices, picks others than LAPACK, so it serves only where they cancel, as in `
 """
 
 import collections
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,13 +17,22 @@ from .._ir._operations import MOVES
 _VECTORS = {"syevd": {0: (-1, 1)}, "gesdd": {2: (-1, 1), 3: (-2, -1)}}
 
 
-class _Phases(NamedTuple):
-    """Those of one operation's vectors, from `start` on in steps, along one axis of a value."""
+class _Run(NamedTuple):
+    """Places from `start` on in steps, which lie along one axis of a value."""
 
-    source: Op
     axis: int | None  # None if the value has just one of them
     start: int = 0
     step: int = 1
+
+
+class _Phases(NamedTuple):
+    """Those of one operation's vectors: a run for each axis of its stack, and one of vectors."""
+
+    source: Op
+    runs: tuple[_Run, ...]
+
+    def mapped(self, change: Callable[[_Run], _Run]) -> "_Phases":
+        return self._replace(runs=tuple(map(change, self.runs)))
 
 
 _Factors: TypeAlias = Mapping[_Phases, int]  # the phases in a value, each with its power
@@ -77,7 +86,8 @@ class _Tracker:
                 continue
             if shape[axis] != min(op.shapes[0][-2:]):  # further vectors are any basis of the rest
                 self.shown.add(op)
-            phases = {_Phases(op, len(shape) + axis): power}
+            runs = tuple(map(_Run, (*range(len(shape) - 2), len(shape) + axis)))
+            phases = {_Phases(op, runs): power}
             self._factors[op.outputs[place]] = _moved(phases, _without_ones(shape))
 
     def _of_result(self, op: Op) -> _Factors | None:
@@ -125,15 +135,13 @@ def _without_ones(shape: Shape) -> dict[int, int]:
 
 def _moved(factors: _Factors, axes: Mapping[int, int]) -> _Factors:
     """With other numbers for the axes. One that has none has a single element."""
-    moved = (
-        {
-            x._replace(axis=axes[x.axis])
-            if x.axis is not None and x.axis in axes
-            else x._replace(axis=None, step=1): power
-        }
-        for x, power in factors.items()
-    )
-    return _product(*moved)
+
+    def moved(x: _Run) -> _Run:
+        if x.axis is not None and x.axis in axes:
+            return x._replace(axis=axes[x.axis])
+        return _Run(None, x.start)
+
+    return _product(*({x.mapped(moved): power} for x, power in factors.items()))
 
 
 def _product(*factors: _Factors, power: int = 1) -> _Factors:
@@ -146,7 +154,8 @@ def _product(*factors: _Factors, power: int = 1) -> _Factors:
 
 
 def _summed(factors: _Factors, kept: Mapping[int, int]) -> _Factors | None:
-    return _moved(factors, kept) if all(x.axis in (None, *kept) for x in factors) else None
+    are_kept = all(run.axis in (None, *kept) for x in factors for run in x.runs)
+    return _moved(factors, kept) if are_kept else None
 
 
 def _of_product(op: Op, left: _Factors, right: _Factors) -> _Factors | None:
@@ -169,7 +178,7 @@ def _of_move(op: Op, factors: _Factors) -> _Factors | None:
         axes = dict(zip(_without_ones(op.shapes[0]), _without_ones(op.shape), strict=False))
         return _summed(factors, axes if op.inputs[0].shape == op.outputs[0].shape else {})
 
-    def shifted(x: _Phases) -> _Phases:
+    def shifted(x: _Run) -> _Run:
         if x.axis is None or (op.name == "reverse" and x.axis not in op["dimensions"]):
             return x
         first, step = op.shape[x.axis] - 1, -1
@@ -177,7 +186,7 @@ def _of_move(op: Op, factors: _Factors) -> _Factors | None:
             first, step = op["start_indices"][x.axis], op["strides"][x.axis]
         return x._replace(start=x.start + first * x.step, step=x.step * step)
 
-    return {shifted(x): power for x, power in factors.items()}
+    return {x.mapped(shifted): power for x, power in factors.items()}
 
 
 def _is_conjugate(op: Op) -> bool:

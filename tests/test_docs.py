@@ -49,7 +49,7 @@ def test_the_pymc_recipe():
     if importlib.util.find_spec("pymc") is None:
         pytest.skip("it needs the extra `pymc`")
     (recipe,) = (x for x in blocks(PAGES["recipes.md"]) if "import pymc" in x)
-    spy = "from parajax._compiler import Kernel\nfrom unittest import mock\n"
+    spy = "from unittest import mock\nfrom parajax._compiler import Kernel\n"
     spy += "ran = mock.patch.object(Kernel, 'compile', autospec=True, side_effect=Kernel.compile)\n"
     run_child(f"{spy}ran = ran.start()\n{recipe}\nassert ran.called", devices=None)
 

@@ -324,14 +324,24 @@ def speech() -> Program:
 
 
 PROGRAMS = {
-    **{
-        make.__name__: make
-        for make in (
-            *(absorption, catchment, claims, phylogeny, regulator, reflections, superposition),
-            *(equalizer, decoding, checksums, coating, orbitals, traffic, herds, ratings),
-            *(waiting, topics, speech),
-        )
-    },
+    "absorption": absorption,
+    "catchment": catchment,
+    "claims": claims,
+    "phylogeny": phylogeny,
+    "regulator": regulator,
+    "reflections": reflections,
+    "superposition": superposition,
+    "equalizer": equalizer,
+    "decoding": decoding,
+    "checksums": checksums,
+    "coating": coating,
+    "orbitals": orbitals,
+    "traffic": traffic,
+    "herds": herds,
+    "ratings": ratings,
+    "waiting": waiting,
+    "topics": topics,
+    "speech": speech,
     "consensus, float64": partial(in_float64, consensus),
     "distances, float64": partial(in_float64, distances),
 }

@@ -89,9 +89,8 @@ def _fastest(job: Job, rows: int, context: Context, threads: Sequence[int]) -> O
             if option.kernel is None:
                 options[option.engine] = _counted(job, option, rows, context, forced=False)
                 continue
-            why = "it is expected to be the fastest" + f" that is left, as {obstacle}" * bool(
-                obstacle
-            )
+            why = "it is expected to be the fastest"
+            why += f" that is left, as {obstacle}" if obstacle else ""
             return _finished(job, option, context, why, forced=False)
         except ObstacleError as error:
             obstacle = str(error)
@@ -137,19 +136,15 @@ def wants_devices(job: Job, rows: int, context: Context, option: Option) -> bool
     """Whether XLA has one device, and would clearly be faster with one for each core."""
     if not context.layout.devices == 1 < context.threads:
         return False
-    spread = on_xla(
-        job, rows, context._replace(layout=context.layout._replace(devices=context.threads))
-    )
+    layout = context.layout._replace(devices=context.threads)
+    spread = on_xla(job, rows, context._replace(layout=layout))
     return spread.seconds * _WORTH_A_WARNING < option.seconds
 
 
 def cores_of_a_device(context: Context, devices: int) -> int:
     """The cores over which XLA can spread one operation."""
-    return (
-        _cpu.usable_cores()
-        if devices == 1 and not context.keeps_mesh and context.place != "map"
-        else 1
-    )
+    is_alone = devices == 1 and not context.keeps_mesh and context.place != "map"
+    return _cpu.usable_cores() if is_alone else 1
 
 
 def _may_use_one_device(job: Job, context: Context) -> bool:

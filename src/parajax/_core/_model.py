@@ -28,27 +28,16 @@ _MAPPED_BYTES = 32 << 20  # of an array for which the system clears new pages in
 _BY_CHUNK = frozenset(
     ("kernel", "fused", "trip", "library", "shared matrix", "matrix by vector", "callback")
 )
-# What becomes of a kind of work if a row is alone, and so has no `vmap`.
+# What becomes of a kind of work if a row is alone, and so has no `vmap`. Some vanish.
 _ALONE = {
-    "masked": "nothing",
-    "small matrices": "nothing",
+    "masked": "",
+    "small matrices": "",
     "batched scatter": "scatter",
     "shared matrix": "matrix by vector",
 }
 _IN_LANES = frozenset(("plain", "math", "narrow plain", "narrow math", "fold"))
-_SERIAL = frozenset(
-    (
-        "scatter",
-        "batched scatter",
-        "far scatter",
-        "first few",
-        "small matrices",
-        "small stack",
-        "called row",
-        "routine",
-    )
-)
-_SERIAL |= frozenset() if _compat.SORTS_IN_PARALLEL else {"sort"}
+_SERIAL = {"scatter", "batched scatter", "far scatter", "first few", "called row", "routine"}
+_SERIAL |= {"small matrices", "small stack", *([] if _compat.SORTS_IN_PARALLEL else ["sort"])}
 _HEAVY = frozenset(
     ("product", "own product", "patches", "angle", "power", "random", "fourier", "sort")
 )
@@ -61,6 +50,16 @@ def seconds(prices: str, counts: Counts) -> float:
 
 def _gain(cores: float, serial: float) -> float:
     return cores / (1 + serial * (cores - 1))
+
+
+def _gain_within(kind: str, elements: int, cores: int) -> float:
+    """What XLA gains by spreading one operation over the cores."""
+    if kind in _SERIAL:
+        return 1
+    grain, serial = (
+        (_GRAIN / 16, _HEAVY_OPERATION) if kind in _HEAVY else (_GRAIN, _LIGHT_OPERATION)
+    )
+    return min(max(elements / grain, 1), _gain(cores, serial))
 
 
 def _sizes(job: Job, rows: int) -> tuple[int, int, int]:
@@ -91,19 +90,15 @@ def _of_chunk(job: Job, chunk: int, cores: int) -> Counts:
         elements = rows * setting.size
         for kind, count in work.items():
             count *= repeats
-            if chunk == 1 and (kind := _ALONE.get(kind, kind)) == "nothing":
+            if chunk == 1 and not (kind := _ALONE.get(kind, kind)):
                 continue
             if kind == "library" and elements < _LEAST_FOR_A_LIBRARY:
                 continue
             if kind in _BY_CHUNK:
                 counts[kind] += count / (_gain(cores, _MEMORY) if "matrix" in kind else 1)
                 continue
-            most = _gain(
-                cores,
-                1 if kind in _SERIAL else _HEAVY_OPERATION if kind in _HEAVY else _LIGHT_OPERATION,
-            )
-            gain = min(max(elements * (16 if kind in _HEAVY else 1) / _GRAIN, 1), most)
-            count *= rows / gain * (max(_LANES / elements, 1) if kind in _IN_LANES else 1)
+            unfilled = max(_LANES / elements, 1) if kind in _IN_LANES else 1
+            count *= rows * unfilled / _gain_within(kind, elements, cores)
             counts[kind] += count
             if kind == "stored":
                 for level, capacity in levels.items():

@@ -155,22 +155,14 @@ class _Meter:
                 self.work[setting][kind] += place.times * count
 
     def _touched(self, eqn: Equation) -> Sequence[Atom]:
-        name, sizes = eqn.primitive.name, self._sizes
-        if name == "dynamic_update_slice" or name.startswith("scatter"):
-            return [eqn.invars[1 if name == "dynamic_update_slice" else 2]]
         arrays = eqn.outvars if _work.is_fused(eqn) else [*eqn.invars, *eqn.outvars]
-        return [x for x in arrays if sizes.of(x)] or arrays
+        return _updates(eqn) or [x for x in arrays if self._sizes.of(x)] or arrays
 
     def _stored_bytes(self, node: _Node) -> float:
         """What it writes to memory for a row. XLA stores about half of what has several users."""
-        is_update = (
-            node.eqn.primitive.name == "dynamic_update_slice"
-            or node.eqn.primitive.name.startswith("scatter")
-        )
-        arrays = self._touched(node.eqn) if is_update else node.eqn.outvars
-        return sum(_row_bytes(x, self._sizes) for x in arrays) * (
-            1 if node.is_stored else (node.users > 1) / 2
-        )
+        arrays = _updates(node.eqn) or node.eqn.outvars
+        share = 1 if node.is_stored else (node.users > 1) / 2
+        return share * sum(_row_bytes(x, self._sizes) for x in arrays)
 
     def _of_control(self, eqn: Equation, place: _Place) -> Counts:
         """Add the bodies of a loop or a branch, and give its own work."""
@@ -199,6 +191,13 @@ class _Meter:
             "move": sum(_row_bytes(x, sizes) for x in sliced) / 2,
             "trip": steps * (1 + len(sliced)),
         }
+
+
+def _updates(eqn: Equation) -> Sequence[Atom]:
+    """What an equation writes into an array in place."""
+    if eqn.primitive.name == "dynamic_update_slice":
+        return [eqn.invars[1]]
+    return [eqn.invars[2]] if eqn.primitive.name.startswith("scatter") else []
 
 
 def _written_out(

@@ -9,6 +9,7 @@ from .._llvm._builder import Builder
 from . import _patterns
 
 _MOST_REGISTERS = 8
+_PURE = "memory(none) nounwind willreturn"
 # By the lanes, for floats and for integers.
 _PERMUTES = {
     8: ("avx2.permps", "avx2.permd"),
@@ -80,7 +81,9 @@ def _addresses(builder: Builder, dtype: DType) -> list[str]:
     lines = [f"{{r}}.w = bitcast {builder.type(I32, True)} {{1}} to {pairs}"]
     for i in range(0, width, 2):
         lines += [
-            f"{{r}}.e{i} = extractelement {pairs} {{r}}.w, i64 {i // 2}",
+            f"{{r}}.d{i} = extractelement {pairs} {{r}}.w, i64 {i // 2}",
+            # If LLVM knows that the indices are small, it forgets to cut the pair's upper one off.
+            f'{{r}}.e{i} = call i64 asm "", "=r,0"(i64 {{r}}.d{i}) {_PURE}',
             f"{{r}}.l{i} = trunc i64 {{r}}.e{i} to i32",
             f"{{r}}.h{i} = ashr i64 {{r}}.e{i}, 32",
             f"{{r}}.p{i} = getelementptr {element}, ptr {{0}}, i32 {{r}}.l{i}",

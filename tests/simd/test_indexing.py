@@ -190,3 +190,28 @@ def test_a_row_s_work_for_that_does_not_grow_with_the_table(name, each_engine):
         return counts["access"] + counts["float"]
 
     assert work(20_000) < 1.5 * work(200)
+
+
+@pytest.mark.parametrize("count", [2, 4, 9])
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+def test_indices_that_are_small_by_their_dtype(count, dtype):
+    def row(places):
+        counts = jnp.zeros(300).at[places].add(1.0)
+        return counts, counts[places], jnp.arange(70_000.0).cumsum()[places] > 9
+
+    check_simd(row, integers(0, 256, count, 50).astype(dtype))
+
+
+@pytest.mark.parametrize("reducer", ["max", "min"])
+def test_scattered_extremes_of_zeros_and_nans(reducer):
+    values = np.array([0.0, -0.0, np.nan, np.inf, -np.inf, 1.5, -2.0], "f4")
+    old, new = (np.tile(x.ravel(), (3, 2)) for x in np.meshgrid(values, values))
+
+    def row(old, new, places):
+        found = getattr(old.at[places], reducer)(new)
+        return found, jnp.signbit(found) & ~jnp.isnan(found)
+
+    places = np.tile(np.arange(98), (3, 1))
+    expected = np.maximum(old, new) if reducer == "max" else np.minimum(old, new)
+    signs = (np.logical_and if reducer == "max" else np.logical_or)(*np.signbit([old, new]))
+    assert_same(on_simd(row, old, new, places), (expected, signs & ~np.isnan(expected)))

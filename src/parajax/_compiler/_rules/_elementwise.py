@@ -57,8 +57,13 @@ def _remainder(x: Expr, y: Expr) -> Expr:
 
 def _extreme(name: str) -> Callable[[Expr, Expr], Expr]:
     def rule(x: Expr, y: Expr) -> Expr:
-        if x.dtype.kind == "f":
+        if x.dtype.kind == "f" and any(v.varying or v.const is not None for v in (x, y)):
             return x.call(name, y)  # which keeps NaN
+        if x.dtype.kind == "f":  # for two scalars, LLVM would jump by the sign of one
+            pick = Expr.max if name == "maximum" else Expr.min
+            one, other = pick(x, y).view("i"), pick(y, x).view("i")  # which differ for 0 and -0
+            joined = (one & other if name == "maximum" else one | other).view("f")
+            return (x.ne(x) | y.ne(y)).select(x + y, joined)
         if x.dtype.kind == "b":
             return x | y if name == "maximum" else x & y
         return x.max(y) if name == "maximum" else x.min(y)

@@ -22,9 +22,9 @@ _XLA = _LAPACK | {
     "called row": 5000, "hidden instruction": 0.06, "hidden element": 1.2,
 }
 _ESTIMATED = _LAPACK | {
-    "once": 0.5, "shared": 0.1, "latency": 0.25, "packing": 0.1, "total": 2, "chirp": 0.15,
-    "copied": 1.5, "fold": 0.35, "move": 0.35, "slice": 0.35, "convolution": 0.17, "fourier": 0.2,
-    "sort": 0.15, "plain": 0.22, "math": 0.28, "product": 0.38,
+    "once": 0.5, "shared": 0.1, "latency": 0.25, "packing": 0.1, "total": 2, "scattered total": 0.3,
+    "chirp": 0.15, "copied": 1.5, "fold": 0.35, "move": 0.35, "slice": 0.35, "convolution": 0.17,
+    "fourier": 0.2, "sort": 0.15, "plain": 0.22, "math": 0.28, "product": 0.38,
 }
 GUESSES = {
     "xla": _XLA,

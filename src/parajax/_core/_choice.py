@@ -13,7 +13,7 @@ from ._devices import Context
 from ._engines import ObstacleError
 from ._job import COMPILED, Job
 
-# About the error of a ratio between two times. Within it, what the user had before wins.
+# About the error of a ratio between two times. Within it, XLA on one device wins.
 MARGIN = 1.2
 _WORTH_A_WARNING = 1.5
 ESTIMATE_ERROR = 1.6  # by which a kernel's counted time is often below its estimate
@@ -36,7 +36,7 @@ class Option(NamedTuple):
 
     @property
     def rank(self) -> float:
-        return self.seconds * (1 if self.engine == "xla" else MARGIN)
+        return self.seconds * (1 if (self.engine, self.workers) == ("xla", 1) else MARGIN)
 
 
 def choose(job: Job, rows: int, context: Context, threads: Sequence[int] = ()) -> Option:

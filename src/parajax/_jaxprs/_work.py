@@ -124,7 +124,7 @@ def _move(eqn: Equation, sizes: Sizes) -> Counts:
         return {}
     if any(_is_narrow(x, sizes) for x in arrays):
         return {"narrow move": words}
-    return {"plain" if name == "broadcast_in_dim" else "move": words}
+    return {"plain" if name in ("broadcast_in_dim", "slice") else "move": words}
 
 
 def _gather(eqn: Equation, sizes: Sizes) -> Counts:

@@ -122,7 +122,8 @@ class Estimator:
         work = sum(x.times * x.cost for x in self._steps if x.own)
         work *= lanes.interleave if lanes != ONE_ROW else 1 / 4
         ratio = max(work, 1) / (_BLOCK_COST + total) if self._summed else 0
-        return Tally(dict(once), {"total": total}, dict(group), ratio)
+        block: Counts = {"total": sum(dense), "scattered total": total - sum(dense)}
+        return Tally(dict(once), block, dict(group), ratio)
 
     def _width(self, op: Op) -> int:
         return self._processor.vector_bytes // max(op.outputs[0].dtype.itemsize, 4)
@@ -166,8 +167,9 @@ class Estimator:
             counts[step.kind] += times * step.cost / min(max(min(op.shapes[0][-2:]) / 4, 1), width)
         elif size <= 4:
             counts["scalar math" if step.kind == "math" else "scalar"] += times * step.cost
-        else:
-            counts[step.kind] += times * step.cost / size * -(-size // width)
+        else:  # a slice is scattered only where each lane has a row
+            each = 1 if step.kind == "slice" else step.cost / size
+            counts[step.kind] += times * each * -(-size // width)
             counts["array"] += times * (1 if step.kind in ("plain", "move") else 10)
             shape = max((x.shape for x in (*op.outputs, *op.inputs)), key=math.prod)
             counts["partition"] += times * size / shape[-1] * (step.kind == "move")

@@ -403,7 +403,8 @@ def test_auto_expects_a_loop_over_a_padded_series_to_be_long():
     def total(series, length):
         return lax.fori_loop(0, length, lambda i, x: jnp.log1p(x + series[i] ** 2), 0.0)
 
-    assert parajax.vmap(total).plan(jnp.ones((500, 4000)), jnp.ones(500, int)).engine == "simd"
+    func = parajax.vmap(total, max_devices=2)
+    assert func.plan(jnp.ones((500, 4000)), jnp.ones(500, int)).engine == "simd"
 
 
 def test_auto_counts_the_elements_of_a_window():

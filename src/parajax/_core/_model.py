@@ -103,7 +103,7 @@ def _of_chunk(job: Job, chunk: int, cores: int) -> Counts:
             if kind == "stored":
                 for level, capacity in levels.items():
                     counts[level] += count * _beyond(chunk * setting.working_bytes, capacity)
-        if cores > 1 and elements > _GRAIN:
+        if any(_gain_within(kind, elements, cores) > 1 for kind in work):
             counts["fork"] += repeats * work.get("kernel", 0)
     return counts
 

@@ -128,8 +128,7 @@ def on_xla(job: Job, rows: int, context: Context) -> Option:
     spread = with_devices(context.layout.devices)
     if spread.workers == 1 or not _may_use_one_device(job, context):
         return spread
-    alone = with_devices(1)
-    return alone if alone.seconds < MARGIN * spread.seconds else spread
+    return min(spread, with_devices(1), key=lambda x: x.rank)
 
 
 def wants_devices(job: Job, rows: int, context: Context, option: Option) -> bool:

@@ -1,12 +1,17 @@
 ; The threads that run kernels, and XLA's way to them. _threads.py fills in the dollar signs.
 ;
-; A kernel starts on the caller's thread, and calls `parallel_for` for each map, also from within a
-; task. That puts a job on the queue, with a vacancy for each helper that it could use. The caller
-; and its helpers take tasks from one counter. The caller then closes the vacancies that are left, so
-; it never waits for a helper that has not begun.
+; A kernel starts on the caller's thread, and calls `parallel_for` for each map and each large loop,
+; also from within a task. The first such fork founds a team, and puts a job on the queue, with a
+; vacancy for each helper that it could use. Helpers stay in the team until the function that has
+; founded it returns, or until they have had nothing to do for a while. So a later fork is one write
+; that all of them watch.
+;
+; Each member has a rank, and each rank a range of a fork's tasks. That keeps a block of an array in
+; one core's cache from step to step. A member that has finished its range takes tasks from the
+; others', so nobody waits for a helper that has not begun.
 ;
 ; A call has a seat for each of its threads, with scratch memory of its own. The caller has seat 0,
-; and a helper must find a free one. So nested maps together have no more threads than the call.
+; and a helper must find a free one. So nested teams together have no more threads than the call.
 ;
 ; A call's `header` is i64s: its numbers of buffers and of threads, and then three distances within
 ; the last buffer: to the kernel's own scratch memory, to seat 0's, and from one seat's to the next.
@@ -18,12 +23,18 @@
 ; The stop flag, a byte for each seat that is taken, seat 0's scratch memory, the bytes to the next
 ; seat's, the number of threads, and the status.
 %Call = type { ptr, ptr, ptr, i64, i64, i32 }
-; What a kernel's `%thread` points to: its scratch memory and the call's number of threads, which it
-; reads, and the call, the seat, and the word that it polls if that is not the stop flag.
-%Thread = type { ptr, i64, ptr, i64, ptr }
-; One `parallel_for`: the next task, and apart from that the function, closure, count and call.
-%Tasks = type { i64, [15 x i64], { ptr, ptr, i64, ptr } }
-; Vacancies left, the tasks or null if free, threads not finished, and the lock for the caller's sleep.
+; What a kernel's `%thread` points to: its scratch memory and the threads that it may have, which it
+; reads, and the call, the seat, the word that it polls if that is not the stop flag, and its team.
+%Thread = type { ptr, i64, ptr, i64, ptr, ptr }
+; One `parallel_for`: its function, closure and count, its ranks, and the threads for each task.
+%Fork = type { ptr, ptr, i64, i64, i64 }
+; The number of its latest fork, which is odd while that is written and -1 in the end; that fork; the
+; call; the job, or null until it is founded; the number of ranks; the tasks that are not finished,
+; and one for the founder; the helpers that are in it or have a vacancy; and its ranks.
+%Team = type { i64, %Fork, ptr, ptr, [8 x i64], i64, [15 x i64], i64, [15 x i64], [0 x %Rank] }
+; A fork's number times 65536 plus the tasks taken from this range, and whether a helper has the rank.
+%Rank = type { i64, i64, [14 x i64] }
+; Vacancies left, the team or null if free, threads that have not left, and the founder's lock.
 %Job = type { i64, ptr, i64, ptr, [12 x i64] }
 ; Whether it is asleep, and the lock that it sleeps on.
 %Worker = type { i64, ptr, [14 x i64] }
@@ -31,7 +42,7 @@
 %Node = type { i64, ptr, ptr, i64 }
 
 ; Whatever is written lies 128 bytes apart, since processors fetch cache lines in pairs.
-@queue = internal global [16 x %Job] zeroinitializer, align 128
+@queue = internal global [$jobs x %Job] zeroinitializer, align 128
 @workers = internal global [$most_workers x %Worker] zeroinitializer, align 128
 @started = internal global [16 x i64] zeroinitializer, align 128
 @looking = internal global [16 x i64] zeroinitializer, align 128 ; workers awake and without work
@@ -63,87 +74,214 @@ done:
   ret void
 }
 
-; Call a kernel or a task with a `%Thread` of its own.
-define internal i32 @enter(ptr %function, ptr %closure, i64 %number, ptr %call, ptr %scratch,
-                           i64 %seat, ptr %word) {
+; Call a kernel or a task with a `%Thread` of its own, and dismiss the team that it has founded.
+define internal void @enter(ptr %function, ptr %closure, i64 %number, ptr %call, ptr %scratch,
+                            i64 %threads, i64 %seat, ptr %word) {
+entry:
   %thread = alloca %Thread
+  %lines = add i64 %threads, 3
+  %team = alloca %Rank, i64 %lines, align 128
+  %job.at = getelementptr %Team, ptr %team, i64 0, i32 3
+  store ptr null, ptr %job.at
   %stop = load ptr, ptr %call
-  %threads.at = getelementptr %Call, ptr %call, i64 0, i32 4
-  %threads = load i64, ptr %threads.at
   %with.scratch = insertvalue %Thread poison, ptr %scratch, 0
   %with.threads = insertvalue %Thread %with.scratch, i64 %threads, 1
   %with.call = insertvalue %Thread %with.threads, ptr %call, 2
   %with.seat = insertvalue %Thread %with.call, i64 %seat, 3
   %with.word = insertvalue %Thread %with.seat, ptr %word, 4
-  store %Thread %with.word, ptr %thread
+  %with.team = insertvalue %Thread %with.word, ptr %team, 5
+  store %Thread %with.team, ptr %thread
   %plain = icmp eq ptr %word, null
   %polled = select i1 %plain, ptr %stop, ptr %word
   %status = call i32 %function(ptr %polled, ptr %thread, ptr %closure, i64 %number)
   call void @report(ptr %call, i32 %status)
-  ret i32 %status
-}
-
-; Run tasks in one seat until none is left, or the call is stopped.
-define internal void @work(ptr %tasks, i64 %seat, ptr %word) {
-entry:
-  %fields.at = getelementptr %Tasks, ptr %tasks, i64 0, i32 2
-  %fields = load { ptr, ptr, i64, ptr }, ptr %fields.at
-  %function = extractvalue { ptr, ptr, i64, ptr } %fields, 0
-  %closure = extractvalue { ptr, ptr, i64, ptr } %fields, 1
-  %count = extractvalue { ptr, ptr, i64, ptr } %fields, 2
-  %call = extractvalue { ptr, ptr, i64, ptr } %fields, 3
-  %facts = load { ptr, ptr, ptr, i64 }, ptr %call
-  %stop = extractvalue { ptr, ptr, ptr, i64 } %facts, 0
-  %first = extractvalue { ptr, ptr, ptr, i64 } %facts, 2
-  %step = extractvalue { ptr, ptr, ptr, i64 } %facts, 3
-  %bytes = mul i64 %step, %seat
-  %scratch = getelementptr i8, ptr %first, i64 %bytes
-  br label %take
-take:
-  %number = atomicrmw add ptr %tasks, i64 1 monotonic
-  %left = icmp slt i64 %number, %count
-  br i1 %left, label %look, label %done
-look:
-  %stopped = load atomic i32, ptr %stop monotonic, align 4
-  %running = icmp eq i32 %stopped, 0
-  br i1 %running, label %compute, label %drop
-compute:
-  call i32 @enter(ptr %function, ptr %closure, i64 %number, ptr %call, ptr %scratch, i64 %seat,
-                  ptr %word)
-  br label %take
-drop:
-  call void @report(ptr %call, i32 2)
+  %job = load ptr, ptr %job.at
+  %alone = icmp eq ptr %job, null
+  br i1 %alone, label %done, label %dismiss
+dismiss:
+  store atomic i64 -1, ptr %team release, align 8
+  %left = atomicrmw xchg ptr %job, i64 0 seq_cst
+  %open = getelementptr %Job, ptr %job, i64 0, i32 2
+  atomicrmw sub ptr %open, i64 %left seq_cst
+  call void @join(ptr %open, ptr %job, ptr %word)
+  %team.at = getelementptr %Job, ptr %job, i64 0, i32 1
+  store atomic ptr null, ptr %team.at seq_cst, align 8
   br label %done
 done:
   ret void
 }
 
-; The same for a helper, if it finds a free seat. It tries that of its vacancy first.
-define internal void @assist(ptr %tasks, i64 %vacancy) {
+; Run one of a fork's tasks in a seat, unless the call is stopped.
+define internal void @perform(ptr %fork, i64 %number, ptr %call, i64 %seat, ptr %word) {
 entry:
-  %call.at = getelementptr %Tasks, ptr %tasks, i64 0, i32 2, i32 3
+  %facts = load { ptr, ptr, ptr, i64 }, ptr %call
+  %stop = extractvalue { ptr, ptr, ptr, i64 } %facts, 0
+  %stopped = load atomic i32, ptr %stop monotonic, align 4
+  %running = icmp eq i32 %stopped, 0
+  br i1 %running, label %compute, label %drop
+compute:
+  %first = extractvalue { ptr, ptr, ptr, i64 } %facts, 2
+  %step = extractvalue { ptr, ptr, ptr, i64 } %facts, 3
+  %bytes = mul i64 %step, %seat
+  %scratch = getelementptr i8, ptr %first, i64 %bytes
+  %fields = load %Fork, ptr %fork
+  %function = extractvalue %Fork %fields, 0
+  %closure = extractvalue %Fork %fields, 1
+  %threads = extractvalue %Fork %fields, 4
+  call void @enter(ptr %function, ptr %closure, i64 %number, ptr %call, ptr %scratch, i64 %threads,
+                   i64 %seat, ptr %word)
+  ret void
+drop:
+  call void @report(ptr %call, i32 2)
+  ret void
+}
+
+; Run tasks of the fork with this number: those of a rank, and then those of the ranks after it.
+; A fork that has ended has none left, so whoever takes a task knows that its fork goes on.
+define internal void @work(ptr %team, ptr %fork, i64 %number, i64 %rank, i64 %seat, ptr %word) {
+entry:
+  %fields = load %Fork, ptr %fork
+  %count = extractvalue %Fork %fields, 2
+  %ranks = extractvalue %Fork %fields, 3
+  %call.at = getelementptr %Team, ptr %team, i64 0, i32 2
+  %call = load ptr, ptr %call.at
+  %job.at = getelementptr %Team, ptr %team, i64 0, i32 3
+  %job = load ptr, ptr %job.at
+  %open = getelementptr %Team, ptr %team, i64 0, i32 5
+  %base = shl i64 %number, 16
+  br label %range
+range:
+  %passed = phi i64 [0, %entry], [%following, %onward]
+  %sum = add i64 %rank, %passed
+  %owner = urem i64 %sum, %ranks
+  %low = mul i64 %owner, %count
+  %high = add i64 %low, %count
+  %first = udiv i64 %low, %ranks
+  %end = udiv i64 %high, %ranks
+  %cursor = getelementptr %Team, ptr %team, i64 0, i32 9, i64 %owner
+  br label %look
+look:
+  %finished = phi i64 [0, %range], [%finished, %take], [%more, %compute]
+  %seen = load atomic i64, ptr %cursor acquire, align 8
+  %current = call i64 @llvm.smax.i64(i64 %seen, i64 %base)
+  %taken = sub i64 %current, %base
+  %task = add i64 %first, %taken
+  %left = icmp slt i64 %task, %end
+  br i1 %left, label %take, label %count.them
+take:
+  %next = add i64 %current, 1
+  %outcome = cmpxchg ptr %cursor, i64 %seen, i64 %next seq_cst seq_cst
+  %won = extractvalue { i64, i1 } %outcome, 1
+  br i1 %won, label %compute, label %look
+compute:
+  call void @perform(ptr %fork, i64 %task, ptr %call, i64 %seat, ptr %word)
+  %more = add i64 %finished, 1
+  br label %look
+count.them:
+  %none = icmp eq i64 %finished, 0
+  br i1 %none, label %onward, label %tell
+tell:
+  call void @close(ptr %open, i64 %finished, ptr %job)
+  br label %onward
+onward:
+  %following = add i64 %passed, 1
+  %others = icmp ult i64 %following, %ranks
+  %latest = load atomic i64, ptr %team monotonic, align 8
+  %same = icmp eq i64 %latest, %number
+  %both = and i1 %others, %same
+  br i1 %both, label %range, label %done
+done:
+  ret void
+}
+
+; Count down what a job's founder waits for, and wake it if it has gone to sleep over that.
+define internal void @close(ptr %open, i64 %count, ptr %job) {
+entry:
+  %before = atomicrmw sub ptr %open, i64 %count seq_cst
+  %last = icmp eq i64 %before, %count
+  br i1 %last, label %rouse, label %done
+rouse:
+  %lock.at = getelementptr %Job, ptr %job, i64 0, i32 3
+  %lock = load ptr, ptr %lock.at
+  call void @parajax_release_lock(ptr %lock)
+  br label %done
+done:
+  ret void
+}
+
+; A helper's time in a team, if it finds a free seat. It takes the lowest rank that is free.
+define internal void @assist(ptr %team) {
+entry:
+  %fork = alloca %Fork
+  %call.at = getelementptr %Team, ptr %team, i64 0, i32 2
   %call = load ptr, ptr %call.at
   %facts = load { ptr, ptr, ptr, i64, i64 }, ptr %call
   %seats = extractvalue { ptr, ptr, ptr, i64, i64 } %facts, 1
   %threads = extractvalue { ptr, ptr, ptr, i64, i64 } %facts, 4
   br label %try
 try:
-  %i = phi i64 [0, %entry], [%next, %taken]
-  %sum = add i64 %vacancy, %i
-  %seat = urem i64 %sum, %threads
+  %seat = phi i64 [1, %entry], [%next.seat, %taken]
   %flag = getelementptr i8, ptr %seats, i64 %seat
-  %outcome = cmpxchg ptr %flag, i8 0, i8 1 seq_cst seq_cst
-  %won = extractvalue { i8, i1 } %outcome, 1
-  br i1 %won, label %sit, label %taken
+  %was.taken = atomicrmw xchg ptr %flag, i8 1 seq_cst
+  %seated = icmp eq i8 %was.taken, 0
+  br i1 %seated, label %enlist, label %taken
 taken:
-  %next = add i64 %i, 1
-  %more = icmp ult i64 %next, %threads
+  %next.seat = add i64 %seat, 1
+  %more = icmp ult i64 %next.seat, %threads
   br i1 %more, label %try, label %done
-sit:
-  call void @work(ptr %tasks, i64 %seat, ptr null)
+enlist:
+  ; Others may leave behind it and come back before it, so a search can miss each free rank.
+  %rank = phi i64 [1, %try], [%next.rank, %held]
+  %holder = getelementptr %Team, ptr %team, i64 0, i32 9, i64 %rank, i32 1
+  %was.held = atomicrmw xchg ptr %holder, i64 1 seq_cst
+  %ranked = icmp eq i64 %was.held, 0
+  br i1 %ranked, label %watch, label %held
+held:
+  %size.at = getelementptr %Team, ptr %team, i64 0, i32 4, i64 0
+  %size = load i64, ptr %size.at
+  %next.rank = add i64 %rank, 1
+  %higher = icmp ult i64 %next.rank, %size
+  br i1 %higher, label %enlist, label %rise
+watch:
+  %last = phi i64 [0, %enlist], [%last, %spin], [%number, %help]
+  %spins = phi i64 [0, %enlist], [%spun, %spin], [0, %help]
+  %number = load atomic i64, ptr %team acquire, align 8
+  %known = icmp eq i64 %number, %last
+  br i1 %known, label %spin, label %news
+news:
+  %ended = icmp slt i64 %number, 0
+  br i1 %ended, label %leave, label %read
+read:
+  %fork.at = getelementptr %Team, ptr %team, i64 0, i32 1
+  %fields = load volatile %Fork, ptr %fork.at
+  fence acquire
+  %again = load atomic i64, ptr %team monotonic, align 8
+  %even = and i64 %again, -2
+  %whole = icmp eq i64 %even, %number
+  %steady = icmp eq i64 %again, %number
+  %ranks = extractvalue %Fork %fields, 3
+  %needed = icmp slt i64 %rank, %ranks
+  %valid = and i1 %whole, %steady
+  %wanted = and i1 %valid, %needed
+  br i1 %wanted, label %help, label %spin
+help:
+  store %Fork %fields, ptr %fork
+  call void @work(ptr %team, ptr %fork, i64 %number, i64 %rank, i64 %seat, ptr null)
+  br label %watch
+spin:
+  $pause
+  %spun = add i64 %spins, 1
+  %patient = icmp ult i64 %spun, $team_spins
+  br i1 %patient, label %watch, label %leave
+leave:
+  store atomic i64 0, ptr %holder seq_cst, align 8
+  br label %rise
+rise:
   store atomic i8 0, ptr %flag seq_cst, align 1
   br label %done
 done:
+  %invited = getelementptr %Team, ptr %team, i64 0, i32 7
+  atomicrmw sub ptr %invited, i64 1 seq_cst
   ret void
 }
 
@@ -178,7 +316,7 @@ look:
   %any = icmp ne i64 %left, 0
   %found = select i1 %any, ptr %job, ptr %earlier
   %next = add i64 %i, 1
-  %more = icmp ult i64 %next, 16
+  %more = icmp ult i64 %next, $jobs
   br i1 %more, label %look, label %done
 done:
   %half = insertvalue { i64, ptr } poison, i64 %total, 0
@@ -259,17 +397,11 @@ help:
   atomicrmw sub ptr @looking, i64 1 seq_cst
   call void @wake()
   call void @wake()
-  %tasks.at = getelementptr %Job, ptr %job, i64 0, i32 1
-  %tasks = load ptr, ptr %tasks.at
-  call void @assist(ptr %tasks, i64 %vacancy)
-  %open.at = getelementptr %Job, ptr %job, i64 0, i32 2
-  %open = atomicrmw sub ptr %open.at, i64 1 seq_cst
-  %last = icmp eq i64 %open, 1
-  br i1 %last, label %rouse, label %idle
-rouse:
-  %callers.at = getelementptr %Job, ptr %job, i64 0, i32 3
-  %callers = load ptr, ptr %callers.at
-  call void @parajax_release_lock(ptr %callers)
+  %team.at = getelementptr %Job, ptr %job, i64 0, i32 1
+  %team = load ptr, ptr %team.at
+  call void @assist(ptr %team)
+  %open = getelementptr %Job, ptr %job, i64 0, i32 2
+  call void @close(ptr %open, i64 1, ptr %job)
   br label %idle
 }
 
@@ -300,58 +432,110 @@ define i32 @run(ptr %kernel, ptr %buffers, ptr %header, i64 %rows, ptr %flag, pt
   %with.step = insertvalue %Call %with.first, i64 %step, 3
   %with.threads = insertvalue %Call %with.step, i64 %threads, 4
   store %Call %with.threads, ptr %call
-  call i32 @enter(ptr %kernel, ptr %buffers, i64 %rows, ptr %call, ptr %own, i64 0, ptr %word)
+  call void @enter(ptr %kernel, ptr %buffers, i64 %rows, ptr %call, ptr %own, i64 %threads, i64 0,
+                   ptr %word)
   %status.at = getelementptr %Call, ptr %call, i64 0, i32 5
   %status = load i32, ptr %status.at
   ret i32 %status
 }
 
-; Call `function` with each number below `count`, on any of the call's threads. Gives its status.
+; The job of a thread's team, which is founded now if need be. It is null if the queue is full.
+define internal ptr @found(ptr %team, ptr %call, i64 %size) {
+entry:
+  %job.at = getelementptr %Team, ptr %team, i64 0, i32 3
+  %old = load ptr, ptr %job.at
+  %missing = icmp eq ptr %old, null
+  br i1 %missing, label %claim, label %done
+claim:
+  %i = phi i64 [0, %entry], [%next, %taken]
+  %job = getelementptr %Job, ptr @queue, i64 %i
+  %team.at = getelementptr %Job, ptr %job, i64 0, i32 1
+  %outcome = cmpxchg ptr %team.at, ptr null, ptr %team seq_cst seq_cst
+  %won = extractvalue { ptr, i1 } %outcome, 1
+  br i1 %won, label %start, label %taken
+taken:
+  %next = add i64 %i, 1
+  %more = icmp ult i64 %next, $jobs
+  br i1 %more, label %claim, label %done
+start:
+  %lines = add i64 %size, 3
+  %bytes = mul i64 %lines, 128
+  call void @llvm.memset.p0.i64(ptr %team, i8 0, i64 %bytes, i1 false)
+  %call.at = getelementptr %Team, ptr %team, i64 0, i32 2
+  store ptr %call, ptr %call.at
+  store ptr %job, ptr %job.at
+  %size.at = getelementptr %Team, ptr %team, i64 0, i32 4, i64 0
+  store i64 %size, ptr %size.at
+  %open = getelementptr %Job, ptr %job, i64 0, i32 2
+  store atomic i64 1, ptr %open monotonic, align 8
+  ret ptr %job
+done:
+  ret ptr %old
+}
+
+; Call `function` with each number below `count`, on any of a thread's threads. Gives the status.
+; If there are fewer tasks than threads, each task may have several.
 define i32 @parallel_for(ptr %thread, ptr %function, ptr %closure, i64 %count) {
 entry:
-  %tasks = alloca %Tasks, align 128
+  %fork = alloca %Fork
   %fields = load %Thread, ptr %thread
   %threads = extractvalue %Thread %fields, 1
   %call = extractvalue %Thread %fields, 2
   %seat = extractvalue %Thread %fields, 3
   %word = extractvalue %Thread %fields, 4
-  store i64 0, ptr %tasks
-  %with.function = insertvalue { ptr, ptr, i64, ptr } poison, ptr %function, 0
-  %with.closure = insertvalue { ptr, ptr, i64, ptr } %with.function, ptr %closure, 1
-  %with.count = insertvalue { ptr, ptr, i64, ptr } %with.closure, i64 %count, 2
-  %with.call = insertvalue { ptr, ptr, i64, ptr } %with.count, ptr %call, 3
-  %fields.at = getelementptr %Tasks, ptr %tasks, i64 0, i32 2
-  store { ptr, ptr, i64, ptr } %with.call, ptr %fields.at
-  %few = icmp slt i64 %count, %threads
-  %wanted = select i1 %few, i64 %count, i64 %threads
-  %helpers = sub i64 %wanted, 1
-  %single = icmp slt i64 %helpers, 1
-  br i1 %single, label %alone, label %claim
-claim:
-  %i = phi i64 [0, %entry], [%next, %taken]
-  %job = getelementptr %Job, ptr @queue, i64 %i
-  %tasks.at = getelementptr %Job, ptr %job, i64 0, i32 1
-  %outcome = cmpxchg ptr %tasks.at, ptr null, ptr %tasks seq_cst seq_cst
-  %won = extractvalue { ptr, i1 } %outcome, 1
-  br i1 %won, label %offer, label %taken
-taken:
-  %next = add i64 %i, 1
-  %more = icmp ult i64 %next, 16
-  br i1 %more, label %claim, label %alone
+  %team = extractvalue %Thread %fields, 5
+  %some = call i64 @llvm.smax.i64(i64 %count, i64 1)
+  %ranks = call i64 @llvm.smin.i64(i64 %some, i64 %threads)
+  %each = udiv i64 %threads, %ranks
+  %with.function = insertvalue %Fork poison, ptr %function, 0
+  %with.closure = insertvalue %Fork %with.function, ptr %closure, 1
+  %with.count = insertvalue %Fork %with.closure, i64 %count, 2
+  %with.ranks = insertvalue %Fork %with.count, i64 %ranks, 3
+  %whole = insertvalue %Fork %with.ranks, i64 %each, 4
+  store %Fork %whole, ptr %fork
+  %single = icmp eq i64 %ranks, 1
+  br i1 %single, label %alone, label %gather
+gather:
+  %job = call ptr @found(ptr %team, ptr %call, i64 %threads)
+  %full = icmp eq ptr %job, null
+  br i1 %full, label %alone, label %publish
 alone:
-  call void @work(ptr %tasks, i64 %seat, ptr %word)
-  br label %done
-offer:
-  %open.at = getelementptr %Job, ptr %job, i64 0, i32 2
-  store atomic i64 %wanted, ptr %open.at monotonic, align 8
-  store atomic i64 %helpers, ptr %job seq_cst, align 8
+  %task = phi i64 [0, %entry], [0, %gather], [%next, %compute]
+  %left = icmp slt i64 %task, %count
+  br i1 %left, label %compute, label %done
+compute:
+  call void @perform(ptr %fork, i64 %task, ptr %call, i64 %seat, ptr %word)
+  %next = add i64 %task, 1
+  br label %alone
+publish:
+  %open = getelementptr %Team, ptr %team, i64 0, i32 5
+  %awaited = add i64 %count, 1
+  store atomic i64 %awaited, ptr %open monotonic, align 8
+  %last = load atomic i64, ptr %team monotonic, align 8
+  %odd = add i64 %last, 1
+  %number = add i64 %last, 2
+  store atomic i64 %odd, ptr %team monotonic, align 8
+  fence release
+  %fork.at = getelementptr %Team, ptr %team, i64 0, i32 1
+  store volatile %Fork %whole, ptr %fork.at
+  store atomic i64 %number, ptr %team release, align 8
+  %invited.at = getelementptr %Team, ptr %team, i64 0, i32 7
+  %invited = load atomic i64, ptr %invited.at monotonic, align 8
+  %helpers = sub i64 %ranks, 1
+  %missing = sub i64 %helpers, %invited
+  %enough = icmp slt i64 %missing, 1
+  br i1 %enough, label %share, label %invite
+invite:
+  atomicrmw add ptr %invited.at, i64 %missing seq_cst
+  %present = getelementptr %Job, ptr %job, i64 0, i32 2
+  atomicrmw add ptr %present, i64 %missing seq_cst
+  atomicrmw add ptr %job, i64 %missing seq_cst
   call void @wake()
   call void @wake()
-  call void @work(ptr %tasks, i64 %seat, ptr %word)
-  %left = atomicrmw xchg ptr %job, i64 0 seq_cst
-  atomicrmw sub ptr %open.at, i64 %left seq_cst
-  call void @join(ptr %job, ptr %word)
-  store atomic ptr null, ptr %tasks.at seq_cst, align 8
+  br label %share
+share:
+  call void @work(ptr %team, ptr %fork, i64 %number, i64 0, i64 %seat, ptr %word)
+  call void @join(ptr %open, ptr %job, ptr %word)
   br label %done
 done:
   %status.at = getelementptr %Call, ptr %call, i64 0, i32 5
@@ -359,10 +543,9 @@ done:
   ret i32 %status
 }
 
-; Wait for the helpers. The caller counts as open until it goes to sleep.
-define internal void @join(ptr %job, ptr %word) {
+; Wait until others have counted `open.at` down. The founder counts as open until it goes to sleep.
+define internal void @join(ptr %open.at, ptr %job, ptr %word) {
 entry:
-  %open.at = getelementptr %Job, ptr %job, i64 0, i32 2
   %lock.at = getelementptr %Job, ptr %job, i64 0, i32 3
   br label %look
 look:
@@ -373,7 +556,7 @@ look:
 spin:
   $pause
   %spun = add i64 %spins, 1
-  %patient = icmp ult i64 %spun, $spins
+  %patient = icmp ult i64 %spun, $team_spins
   br i1 %patient, label %look, label %tire
 tire:
   %old = load ptr, ptr %lock.at
@@ -403,7 +586,8 @@ done:
 
 ; A forked child has none of its parent's workers and calls.
 define void @forget_threads() {
-  call void @llvm.memset.p0.i64(ptr @queue, i8 0, i64 2048, i1 false)
+  %queued = mul i64 $jobs, 128
+  call void @llvm.memset.p0.i64(ptr @queue, i8 0, i64 %queued, i1 false)
   %bytes = mul i64 $most_workers, 128
   call void @llvm.memset.p0.i64(ptr @workers, i8 0, i64 %bytes, i1 false)
   store i64 0, ptr @started

@@ -22,7 +22,10 @@ FFI_VERSION = (0, 1)
 
 _MOST_WORKERS = 1024
 # About 0.1 ms, which is what a sleep and a waking take. A map in a loop finds its helpers awake.
-_SPINS = 2000
+_SPINS = 1000
+# About 0.3 ms, of looks that take less time. A step of a program seldom has a longer serial part.
+_TEAM_SPINS = 12_000
+_JOBS = 32  # teams at a time; a function that finds no place on the queue has one thread
 _TICK_MICROSECONDS = 100_000  # between two looks for signals, each of which takes the GIL
 # CPython's functions, by the names that the runtime calls them.
 _LENT = {
@@ -135,6 +138,8 @@ def _source() -> str:
     return string.Template(text).substitute(
         pause=f"call void @llvm.{pause}",
         spins=_SPINS,
+        team_spins=_TEAM_SPINS,
+        jobs=_JOBS,
         tick=_TICK_MICROSECONDS,
         most_workers=_MOST_WORKERS,
         ffi_major=FFI_VERSION[0],

@@ -16,9 +16,10 @@ from children import run_forked
 import parajax
 from parajax import _compiler, parallelize
 from parajax._base._cache import RecentCache
+from parajax._compiler._cost import _fitted
 from parajax._compiler._llvm import _machine_code
 from parajax._compiler._runtime import _cache, _threads
-from parajax._core import _choice, _chunks, _fitted, _model, _shared
+from parajax._core import _choice, _chunks, _model, _shared
 from parajax._vectorize import _grid
 
 # With these flags, XLA makes machine code for the same programs in half the time.

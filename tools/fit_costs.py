@@ -1,4 +1,4 @@
-"""Fit the cost model to the corpus, and write src/parajax/_core/_fitted.py.
+"""Fit the cost model to the corpus, and write src/parajax/_compiler/_cost/_fitted.py.
 
     python tools/fit_costs.py time build/times.json   times each way to run each program
     python tools/fit_costs.py fit build/*.json        fits the prices, and reports on the choices
@@ -33,7 +33,7 @@ from parajax._compiler._llvm import _target
 from parajax._core import _choice, _chunk_size, _engines, _model
 
 ROOT = Path(__file__).parent.parent
-TARGET = ROOT / "src/parajax/_core/_fitted.py"
+TARGET = ROOT / "src/parajax/_compiler/_cost/_fitted.py"
 sys.path.insert(0, str(ROOT / "benchmarks"))
 
 CHUNKS = 1, 16, 256, 4096, None  # each on all devices; None is a whole shard

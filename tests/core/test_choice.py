@@ -9,7 +9,8 @@ from jax import lax
 
 import parajax
 from parajax._compiler import Compiler
-from parajax._core import _choice, _fitted
+from parajax._compiler._cost import _fitted
+from parajax._core import _choice
 
 
 def batch(*shape, dtype="f4"):

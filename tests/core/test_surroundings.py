@@ -16,9 +16,10 @@ from helpers import assert_same, halvings, rows, run_child
 import parajax
 from parajax._base._cpu import usable_cores
 from parajax._compiler import Compiler, _driver
+from parajax._compiler._cost import _fitted
 from parajax._compiler._llvm import _machine_code, _target
 from parajax._compiler._runtime._ffi_header import version_if_fitting
-from parajax._core import _fitted, _model
+from parajax._core import _model
 
 HOST = _target.host.__wrapped__
 

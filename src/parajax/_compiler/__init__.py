@@ -3,6 +3,8 @@
 It knows no device and no option. docs/compiler.md follows a program through it.
 """
 
+from ._cost._programs import Time, seconds
+from ._cost._widths import scratch_budget
 from ._driver import Compiler, unavailable
 from ._ir._dump import DumpError
 from ._ir._graph import UnsupportedError
@@ -17,7 +19,10 @@ __all__ = [
     "Kernel",
     "Lanes",
     "Tally",
+    "Time",
     "UnsupportedError",
     "call",
+    "scratch_budget",
+    "seconds",
     "unavailable",
 ]

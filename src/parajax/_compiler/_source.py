@@ -2,9 +2,10 @@
 
 from ._codegen._emitter import Emitter
 from ._codegen._memory import Buffer, Memory
-from ._codegen._tensors import Tensor, array_at
+from ._codegen._tensors import Tensor, array_at, sharing_work, store_together
 from ._cost._tally import tally
 from ._ir._graph import Region
+from ._ir._maps import ANY_ROWS
 from ._llvm import _tasks
 from ._llvm._builder import Builder
 from ._llvm._lines import Lanes
@@ -39,9 +40,10 @@ def write_code(graph: Region, processor: Processor, lanes: Lanes) -> Code:
     places = enumerate(graph.results, len(inputs) + 1)
     outputs = [array_at(builder, x, buffers.load(place)) for place, x in places]
     emitter.destinations.update(zip(graph.results, outputs, strict=True))
-    for output, result in zip(outputs, emitter.run(graph, arguments), strict=True):
-        if result is not output:
-            output.fill(result)
+    results = emitter.run(graph, arguments)
+    for group in sharing_work(results):
+        if left := [i for i in group if results[i] is not outputs[i]]:
+            store_together([outputs[i] for i in left], [results[i] for i in left], None)
 
     _tasks.define(builder, ENTRY_POINT, builder.root)
     width = 8 * processor.vector_bytes
@@ -49,6 +51,7 @@ def write_code(graph: Region, processor: Processor, lanes: Lanes) -> Code:
     lines = [*builder.definitions.values(), _tasks.runtime_calls(processor)]
     source = "\n".join([*lines, f"attributes #0 = {{ {attributes} }}"])
     can_fail = any(op.can_fail for op in graph.ops) or _lapack.CALL in builder.definitions
-    ratio = max((block_ratio(op) for op in graph.walk() if op.name == "map"), default=0)
+    batch = next((op for op in graph.ops if op.name == "map" and op["length"] == ANY_ROWS), None)
+    builder.root.role, ratio = ("group", 0.0) if batch is None else ("plain", block_ratio(batch))
     counted = tally(builder.root, processor.vector_bytes, ratio)
     return Code(memory.scratch, can_fail, counted, source, bytes(memory.table) or b"\0")

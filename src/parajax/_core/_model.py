@@ -1,7 +1,7 @@
 """The cost model: how many seconds a job takes in each way that it can run.
 
-A time is a sum of counts, each times its price in `_fitted.py`. XLA's counts are read from the
-jaxpr. A kernel's are estimated from the compiler's graph, and counted once its code is written.
+A time is a sum of counts, each times its price in `_compiler/_cost/_fitted.py`. XLA's counts
+are read from the jaxpr. A kernel's are estimated from the compiler's graph, and counted once its code is written.
 """
 
 import collections
@@ -9,10 +9,9 @@ import math
 
 from .._base import _compat, _cpu
 from .._base._arrays import ceil_div
-from .._compiler import Tally
+from .._compiler import Tally, Time, seconds
 from .._jaxprs._estimate import Setting
 from .._jaxprs._guesses import CACHE_BYTES, Counts, slowest_of
-from ._fitted import NANOSECONDS
 from ._job import Job, kept_with_job, row_bytes
 
 XLA = "xla from 0.12" if _compat.JAX_VERSION >= (0, 12) else "xla"
@@ -20,6 +19,7 @@ XLA = "xla from 0.12" if _compat.JAX_VERSION >= (0, 12) else "xla"
 # The shares of work that more cores do not speed up, by Amdahl's law: if each has rows of its own,
 # if they share one heavy or one light operation, and if memory is the limit.
 _APART, _HEAVY_OPERATION, _LIGHT_OPERATION, _MEMORY = 0.02, 0.05, 0.12, 0.3
+_SPREAD = 0.04  # the same if a kernel's threads share one loop
 _GRAIN = 1 << 16  # elements; XLA gives a thread no fewer of a light operation
 _LANES = 8
 _LEAST_FOR_A_LIBRARY = 128  # elements; XLA writes a smaller product out
@@ -41,11 +41,6 @@ _SERIAL |= {"small matrices", "small stack", *([] if _compat.SORTS_IN_PARALLEL e
 _HEAVY = frozenset(
     ("product", "own product", "patches", "angle", "power", "random", "fourier", "sort")
 )
-
-
-def seconds(prices: str, counts: Counts) -> float:
-    own = NANOSECONDS[prices]
-    return 1e-9 * sum(own[kind] * count for kind, count in counts.items())
 
 
 def _gain(cores: float, serial: float) -> float:
@@ -170,12 +165,17 @@ def kernel_counts(tally: Tally, lanes: int, rows: int, threads: int) -> Counts:
         (tally.once, 1),
         (tally.block, blocks / math.sqrt(busy) if tally.block_ratio else 1),
         (tally.group, ceil_div(groups, busy) * slowdown),
+        (tally.spread, ceil_div(groups, busy) * slowdown / _gain(threads // busy, _SPREAD)),
     )
     counts: Counts = collections.defaultdict(float)
     for part, times in parts:
         for kind, count in part.items():
             counts[kind] += times * count
     return counts
+
+
+def program_seconds(time: Time, threads: int) -> float:
+    return time.serial + time.spread / _gain(threads, _SPREAD)
 
 
 def around_kernel(job: Job, rows: int, threads: int, in_trace: bool, scratch: int = 0) -> Counts:

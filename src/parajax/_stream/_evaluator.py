@@ -50,6 +50,8 @@ class Evaluator:
             )
         self.rows, self.job = task.rows, self.specialization.streamed_job
         self.outputs = self.specialization.outputs
+        # Each of its threads has rows of its own.
+        task = task._replace(threads=min(task.threads, max(task.rows, 1)))
         self._task, self._platform = task._replace(job=self.job), _devices.default_device().platform
         self.devices = jax.local_devices(backend=self._platform)[: task.most_devices]
         self.build = describe_build(self.devices[0])

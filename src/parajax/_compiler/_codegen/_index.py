@@ -14,6 +14,7 @@ import numpy as np
 
 from .._ir._graph import BOOL, I32, I64, Bounds, Shape
 from .._llvm._builder import Builder, Variable
+from .._llvm._spreading import Share, spread
 from .._llvm._values import Expr
 
 Index: TypeAlias = "int | Affine"
@@ -237,23 +238,28 @@ def repeat(
     partition: bool = False,
     most: int | None = None,
     expected: float | None = None,
+    share: Share | None = None,
 ) -> None:
     """Run `body` for each index from `start` up to `stop`. With `partition`, piece by piece.
 
     Where the bounds of the two ends say less, `most` limits the number of steps, and `expected` is
-    its mean.
+    its mean. A task runs only its `share` of a loop from zero.
     """
-    pieces, written = [(start, stop)], 0
+    pieces, written, ends = [(start, stop)], 0, share and share.ends(bounds(stop)[1])
     while pieces:
         start, stop = pieces.pop()
         may_partition = (
             partition and isinstance(start, int) and written + len(pieces) + 1 < _MOST_PIECES
         )
         if isinstance(length := stop - start, int) and length <= 1:
-            if length == 1:
+            if length == 1 and ends is None:
                 body(start)
+            elif length == 1 and ends is not None:
+                index = scalar(builder, start)
+                with builder.when((ends[0] <= index) & (index < ends[1])):
+                    body(start)
         elif (
-            point := _try_loop(builder, start, stop, body, may_partition, most, expected)
+            point := _try_loop(builder, start, stop, body, may_partition, most, expected, ends)
         ) is not None:
             pieces += [(point, stop), (start, point)]
             continue
@@ -268,9 +274,13 @@ def _try_loop(
     may_partition: bool,
     most: int | None,
     expected: float | None,
+    ends: tuple[Expr, Expr] | None,
 ) -> int | None:
-    """Write the loop, or say where to partition it."""
-    variable, limit = Variable.of(builder, scalar(builder, start)), scalar(builder, stop)
+    """Write the loop, as far as it lies within `ends`, or say where to partition it."""
+    first, limit = scalar(builder, start), scalar(builder, stop)
+    if ends is not None:
+        first, limit = first.max(ends[0]), limit.min(ends[1])
+    variable = Variable.of(builder, first)
     if expected is None or isinstance(stop - start, int):
         expected = mean(stop - start)
     try:
@@ -296,24 +306,40 @@ def for_each(
     *,
     unroll: bool = False,
     partition: bool = False,
+    work: float = 0,
 ) -> None:
-    """Run `body` for each position of an array, in order."""
+    """Run `body` for each position of an array, in order.
+
+    If the instructions of all its `work` are given, any order will do, and threads may share it.
+    """
     if unroll or math.prod(shape) == 0:
         for position in itertools.product(*map(range, shape)):
             body(position)
         return
+    with spread(builder, work, shape) as shares:
+        nested(builder, shape, body, shares, partition)
+
+
+def nested(
+    builder: Builder,
+    shape: Sequence[int],
+    body: Callable[[Position], None],
+    shares: Sequence[Share | None],
+    partition: bool = False,
+) -> None:
+    """A loop for each axis, which takes that axis' share."""
 
     def nest(outer: Position) -> None:
-        if len(outer) == len(shape):
+        if (axis := len(outer)) == len(shape):
             body(outer)
-        else:
-            inner = len(shape) - len(outer) <= MOST_PARTITIONED_AXES
-            repeat(
-                builder,
-                0,
-                shape[len(outer)],
-                lambda i: nest((*outer, i)),
-                partition=partition and inner,
-            )
+            return
+        repeat(
+            builder,
+            0,
+            shape[axis],
+            lambda i: nest((*outer, i)),
+            partition=partition and len(shape) - axis <= MOST_PARTITIONED_AXES,
+            share=shares[axis],
+        )
 
     nest(())

@@ -186,23 +186,19 @@ class Memory:
         self.builder, self.table_pointer, self.table = builder, table, bytearray()
         self.copies: dict[Hashable, Buffer] = {}  # of arrays in another order
         self._pools = _Pool(), _Pool()
-        self._pointers = {builder.root: _tasks.scratch(builder)}
+        builder.scratch[builder.root] = _tasks.scratch(builder)
 
     @property
     def scratch(self) -> Scratch:
         shared, own = ((x.below, x.above + -x.above % APART_BYTES) for x in self._pools)
         return Scratch(*shared, *own)
 
-    def begin_task(self) -> None:
-        """Give the scope that is being written, and all within it, its thread's memory."""
-        self._pointers[self.builder.scope] = _tasks.scratch(self.builder)
-
     def _place(self) -> tuple[int, Expr]:
         """The number of the pool in use here, and its pointer."""
-        scope = self.builder.scope
-        while scope not in self._pointers and scope.parent is not None:
+        scope, pointers = self.builder.scope, self.builder.scratch
+        while scope not in pointers and scope.parent is not None:
             scope = scope.parent
-        return int(scope is not self.builder.root), self._pointers[scope]
+        return int(scope is not self.builder.root), pointers[scope]
 
     def allocate(self, size: int, dtype: DType, varying: bool, *, fresh: bool = False) -> Buffer:
         """A buffer. A `fresh` one shares its memory with no earlier one."""

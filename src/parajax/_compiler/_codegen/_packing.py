@@ -86,4 +86,4 @@ def _fill(target: Stored, x: Tensor, axis: int) -> None:
         fill(band, 0, whole, panel)
         fill(band, whole, 1, rest)
 
-    _index.repeat(x.builder, 0, bands, fill_band)
+    _index.for_each(x.builder, [bands], lambda at: fill_band(at[0]), work=x.size * (1 + x.cost) / 4)

@@ -5,6 +5,7 @@ then gives straight code for a small array and a fused loop for a large one.
 """
 
 import abc
+import collections
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -54,6 +55,7 @@ class Tensor(abc.ABC):
         self.builder, self.shape, self.dtype, self.varying = builder, shape, dtype, varying
         self.size = math.prod(shape)
         self.pending: dict[object, float] = {}  # the cost of each step that `at` will compute
+        self.looped: float = 0  # what loops within `at` add to that
         self.reads: frozenset[Buffer] = frozenset()
         self.strides: frozenset[Strides] = frozenset()  # of the memory that `at` reads
         self.view: Hashable = None  # says how it rearranges one buffer, if that is all that it does
@@ -127,6 +129,20 @@ def store_together(targets: Sequence[Stored], sources: Sequence[Tensor], mask: E
     for_each(sources, targets, store, unroll=isinstance(sources[0], Registers) or short)
 
 
+def sharing_work(arrays: Sequence[Tensor]) -> list[list[int]]:
+    """The places of all arrays, in groups that are best computed in one loop."""
+    sharing = collections.defaultdict(list)
+    for i, array in enumerate(arrays):
+        for step in array.pending:
+            sharing[step, array.shape].append(i)
+    groups, done = [], set[int]()
+    for i, array in enumerate(arrays):
+        found = {i, *(j for step in array.pending for j in sharing.pop((step, array.shape), []))}
+        groups += [sorted(found - done)] if found - done else []
+        done |= found
+    return groups
+
+
 def for_each(
     sources: Sequence[Tensor],
     targets: Sequence[Tensor],
@@ -137,15 +153,20 @@ def for_each(
     """Run `body`, which takes an element of each source to the targets, in any order."""
     builder, shape, cost = sources[0].builder, sources[0].shape, joint_cost(sources)
     uniform = all(isinstance(x, Stored) and not x.varying for x in targets)
+    size, looped = sources[0].size * uniform, max(x.looped for x in sources)
+    accesses = len(targets) + len(frozenset().union(*(x.reads for x in sources)))
     if uniform and (not unroll or (builder.one_row and sources[0].size > most_scalars(builder))):
         writes = [_vectors.row_major(x.shape) for x in targets]
         vectorized = _vectors.vectorization(
             builder, shape, widest(sources), cost, joint_strides(sources), writes
         )
         if vectorized is not None and not (unroll and vectorized.outer(shape)):
-            _vectors.for_each(builder, shape, vectorized, body, cost, may_partition(cost))
+            registers = size / vectorized.strips[0].lanes.width
+            work = max(vectorized.cost, registers * (cost + accesses)) + registers * looped
+            _vectors.for_each(builder, shape, vectorized, body, cost, may_partition(cost), work)
             return
-    _index.for_each(builder, shape, body, unroll=unroll, partition=may_partition(cost))
+    work = size * (cost + accesses + looped)
+    _index.for_each(builder, shape, body, unroll=unroll, partition=may_partition(cost), work=work)
 
 
 def widest(arrays: Iterable[Tensor]) -> DType:
@@ -254,6 +275,7 @@ class Lazy(Tensor):
             self.strides |= source.strides if len(source.shape) == len(shape) else frozenset()
             self.depth = max(self.depth, source.depth + 1)
             self.copies = max(self.copies, source.copies)
+            self.looped = max(self.looped, source.looped)
             self.is_piecewise |= source.is_piecewise
         if cost:
             self.pending[element] = cost
@@ -302,6 +324,21 @@ def transposed(x: Tensor, order: Sequence[int]) -> Lazy:
     )
     result.moves(x, [(axis, 1) for axis in order])
     result.view = None if x.view is None else (x.view, "transposed", *order)
+    return result
+
+
+def in_blocks(x: Tensor, axis: int, start: int, count: int, length: int) -> Lazy:
+    """A view of blocks along an axis, from the index `start` on. Its first axis numbers them."""
+
+    def element(position: Position) -> Expr:
+        number, *at = position
+        at[axis] += number * length + start
+        return x.at(tuple(at))
+
+    shape = (count, *x.shape[:axis], length, *x.shape[axis + 1 :])
+    result = Lazy(x.builder, shape, x.dtype, x.varying, element, [x], 0)
+    result.moves(x, [(axis, length), *((i, 1) for i in range(len(x.shape)))])
+    result.view = None if x.view is None else (x.view, "in blocks", axis, start, shape)
     return result
 
 

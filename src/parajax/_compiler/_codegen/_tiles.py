@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from .._ir._graph import DType, Shape
 from .._llvm._builder import Builder
+from .._llvm._spreading import Share, spread
 from .._llvm._values import Expr
 from . import _folds, _index, _vectors
 from ._folds import Merge, State
@@ -27,6 +28,12 @@ class Product(NamedTuple):
     dtype: DType
     factors: Callable[[Position, Position], tuple[Expr, Expr]]
     of_vectors: bool = False  # whether each result has factors of its own
+
+    @property
+    def work(self) -> float:
+        """In instructions, with the lanes along one of its axes."""
+        count = math.prod(self.shape) * math.prod(self.inner)
+        return count * (3 if self.of_vectors else 1) / _vectors.width(self.builder, self.dtype)
 
     def merge(self, count: int) -> Merge:
         add = Expr.__or__ if self.dtype.kind == "b" else Expr.__add__
@@ -67,7 +74,11 @@ def tile_side(builder: Builder, interleave: int) -> int:
 
 
 def for_each_tile(
-    builder: Builder, shape: Shape, sides: Mapping[int, int], body: Callable[[list[Position]], None]
+    builder: Builder,
+    shape: Shape,
+    sides: Mapping[int, int],
+    body: Callable[[list[Position]], None],
+    shares: Sequence[Share | None] = (),
 ) -> None:
     """Run `body` on tiles with these `sides`, and on the smaller ones at the edges."""
 
@@ -80,9 +91,13 @@ def for_each_tile(
             return
         side = min(sides.get(axis, 1), shape[axis])
         whole, rest = divmod(shape[axis], side)
-        _index.repeat(builder, 0, whole, lambda i: nest((*corner, i * side), (*extent, side)))
+        share = shares[axis] if shares else None
+        _index.repeat(
+            builder, 0, whole, lambda i: nest((*corner, i * side), (*extent, side)), share=share
+        )
         if rest:
-            nest((*corner, whole * side), (*extent, rest))
+            edge = (*corner, whole * side), (*extent, rest)
+            _index.repeat(builder, 0, 1, lambda _: nest(*edge), share=share)
 
     nest((), ())
 
@@ -121,6 +136,7 @@ def along_result(product: Product, tiling: Tiling, put: Put) -> None:
     """A panel of one factor stays in the cache while the tiles along the second axis pass it."""
     builder, shape, (axis, strips, second, rows) = product.builder, product.shape, tiling
     others = [i for i in range(len(shape)) if i not in (axis, second)]
+    stack, height = [shape[i] for i in others], 1 if second is None else shape[second]
 
     def panel(indices: dict[int, "_index.Index"]) -> None:
         def tile(lines: list[Position]) -> None:
@@ -134,13 +150,16 @@ def along_result(product: Product, tiling: Tiling, put: Put) -> None:
             ):
                 put(position, value)
 
-        for_each_tile(builder, (1 if second is None else shape[second],), {0: rows}, tile)
+        for_each_tile(builder, (height,), {0: rows}, tile, shares[-1:])
 
     def matrix(outer: Position) -> None:
         indices = dict(zip(others, outer, strict=True))
-        _vectors.along(builder, strips, lambda own: panel({**indices, axis: own[0]}))
+        _vectors.along(
+            builder, strips, lambda own: panel({**indices, axis: own[0]}), share=shares[-2]
+        )
 
-    _index.for_each(builder, [shape[i] for i in others], matrix)
+    with spread(builder, product.work, [*stack, strips[0].steps, height // rows]) as shares:
+        _index.nested(builder, stack, matrix, shares)
 
 
 def along_sum(product: Product, vectorized: _vectors.Vectorization, side: int, put: Put) -> None:
@@ -153,4 +172,7 @@ def along_sum(product: Product, vectorized: _vectors.Vectorization, side: int, p
         for position, value in zip(places, sums, strict=True):
             put(position, value)
 
-    for_each_tile(product.builder, product.shape, dict.fromkeys(long[-1:], side), tile)
+    sides = dict.fromkeys(long[-1:], side)
+    tiles = [size // sides.get(axis, 1) for axis, size in enumerate(product.shape)]
+    with spread(product.builder, 2 * product.work, tiles) as shares:
+        for_each_tile(product.builder, product.shape, sides, tile, shares)

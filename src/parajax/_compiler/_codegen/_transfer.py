@@ -1,6 +1,7 @@
 """Moving rows between a map's arrays and the lanes."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,24 +10,74 @@ from .._llvm._builder import Builder
 from .._llvm._lines import Atom, Name
 from .._llvm._outlining import call, function_text
 from .._llvm._values import POINTER, Expr
-from . import _index
+from . import _index, _tensors
 from ._emitter import Emitter
 from ._index import Index, Position
 from ._memory import Buffer, advance
-from ._tensors import Stored, Tensor
+from ._tensors import Lazy, Stored, Tensor, array_at
+from ._vectors import Strides, row_major
 
 _MOST_INTERLEAVED = 4  # elements in a row
 
 
+class Batch(NamedTuple):
+    """An array of the shape `(outer, rows, inner)`, from the address `first` on."""
+
+    first: Expr
+    outer: int
+    rows: int  # which need not be known if `outer` is 1
+
+    def read(self, builder: Builder, like: Value, row: Index) -> Tensor:
+        """One row, where it lies."""
+        if self.outer == 1:
+            return array_at(builder, like, self._start(builder, like, row))
+        buffer, strides = self._row(builder, like, row)
+
+        def element(at: Position) -> Expr:
+            return buffer.load(self._place(builder, like, at))
+
+        whole = Stored(builder, (buffer.size,), buffer)
+        result = Lazy(builder, like.shape, like.dtype, False, element, [whole], 0)
+        result.strides = frozenset([strides])
+        return result
+
+    def write(self, row: Index, source: Tensor) -> None:
+        builder, like = source.builder, Value(source.shape, source.dtype)
+        if self.outer == 1:
+            array_at(builder, like, self._start(builder, like, row)).fill(source)
+            return
+        buffer = self._row(builder, like, row)[0]
+
+        def store(at: Position) -> None:
+            buffer.store(self._place(builder, like, at), source.at(at))
+
+        _tensors.for_each([source], [Stored(builder, like.shape, buffer)], store)
+
+    def _start(self, builder: Builder, like: Value, row: Index) -> Expr:
+        return advance(builder, self.first, row, like.size // self.outer * like.dtype.itemsize)
+
+    def _row(self, builder: Builder, like: Value, row: Index) -> tuple[Buffer, Strides]:
+        """The memory from a row's start to its end, and the row's strides in it."""
+        inner = like.size // self.outer
+        size = (self.outer - 1) * self.rows * inner + inner
+        strides = tuple(n if n < inner else n * self.rows for n in row_major(like.shape))
+        return Buffer(builder, self._start(builder, like, row), size, like.dtype, False), strides
+
+    def _place(self, builder: Builder, like: Value, at: Position) -> Index:
+        inner = like.size // self.outer
+        piece, within = _index.divide(builder, _index.flatten(at, like.shape), inner)
+        return piece * (self.rows * inner) + within
+
+
 class Operand:
-    """An array with its rows first, from the address `first` on, and the lanes' copy of their rows.
+    """A map's array, and the lanes' copy of their rows.
 
     With `outlined`, operands of one type share their code, which keeps a program with hundreds of
     them quick to compile.
     """
 
-    def __init__(self, emitter: Emitter, like: Value, first: Expr, *, outlined: bool) -> None:
-        self._emitter, self._like, self._first, self._outlined = emitter, like, first, outlined
+    def __init__(self, emitter: Emitter, like: Value, batch: Batch, *, outlined: bool) -> None:
+        self._emitter, self._like, self._batch, self._outlined = emitter, like, batch, outlined
         self.staged: Stored | None = None
 
     def stage(self) -> Stored:
@@ -43,9 +94,24 @@ class Operand:
     def copy(self, row: Index, lane: "Index | None", *, inward: bool) -> None:
         """Copy one lane's row, or without `lane` a row for each lane, from `row` on."""
         assert self.staged is not None
-        builder, size = self._emitter.builder, self._like.size
+        builder, (first, outer, rows) = self._emitter.builder, self._batch
+        step, staged = (
+            self._like.size // outer * self._like.dtype.itemsize,
+            self.staged.buffer.pointer,
+        )
+
+        def copy_piece(number: Index) -> None:
+            outside = advance(builder, first, number, rows * step)
+            inside = advance(builder, staged, number, builder.lanes.total * step)
+            self._copy_piece((outside, inside), row, lane, inward)
+
+        _index.repeat(builder, 0, outer, copy_piece)
+
+    def _copy_piece(
+        self, pointers: tuple[Expr, Expr], row: Index, lane: "Index | None", inward: bool
+    ) -> None:
+        builder, size = self._emitter.builder, self._like.size // self._batch.outer
         dtype = np.dtype(np.uint8) if self._like.dtype == BOOL else self._like.dtype
-        pointers = self._first, self.staged.buffer.pointer
         if not self._outlined:
             _Copier(builder, *pointers, size, dtype).copy(row, lane, inward)
             return

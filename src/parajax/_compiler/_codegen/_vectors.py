@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 from .._ir._graph import DType, Shape
 from .._llvm._builder import Builder
 from .._llvm._lines import Lanes
+from .._llvm._spreading import Share, spread
 from . import _index, _patterns
 from ._index import Index, Position
 
@@ -145,18 +146,25 @@ def for_each(
     body: Callable[[Position], None],
     cost: float,
     partition: bool,
+    work: float = 0,
 ) -> None:
-    """Run `body` for all positions. With `partition`, the outer loops may be partitioned too."""
+    """Run `body` for all positions. With `partition`, the outer loops may be partitioned too.
 
-    def line(outer: Position) -> None:
-        along(
-            builder,
-            vectorized.strips,
-            lambda own: body(vectorized.join(outer, own)),
-            cost <= _MOST_PARTITIONED,
-        )
+    If the instructions of all its `work` are given, threads may share it.
+    """
+    outer = vectorized.outer(shape)
+    with spread(builder, work, [*outer, vectorized.strips[0].steps]) as shares:
 
-    _index.for_each(builder, vectorized.outer(shape), line, partition=partition)
+        def line(at: Position) -> None:
+            along(
+                builder,
+                vectorized.strips,
+                lambda own: body(vectorized.join(at, own)),
+                cost <= _MOST_PARTITIONED,
+                share=shares[-1],
+            )
+
+        _index.nested(builder, outer, line, shares, partition)
 
 
 def along(
@@ -165,6 +173,7 @@ def along(
     body: Callable[[Position], None],
     partition: bool = False,
     wanted: "tuple[Index, Index] | None" = None,
+    share: Share | None = None,
 ) -> None:
     """Run `body` for each step. Those outside the range that is `wanted` may be left out."""
     for strip in strips:
@@ -178,4 +187,4 @@ def along(
             body(strip.at(number))
 
         with builder.across(strip.lanes, strip.live):
-            _index.repeat(builder, limits[0], limits[1], step, partition=partition)
+            _index.repeat(builder, limits[0], limits[1], step, partition=partition, share=share)

@@ -8,7 +8,7 @@ from ..._jaxprs._guesses import Counts, cache_level
 from .._ir._graph import Op, Region, is_uneven
 from .._ir._operations import ELEMENTWISE, UPDATES
 from .._ir._program import Program
-from .._ir._tally import Tally
+from .._ir._tally import LEAST_SPREAD, Tally
 from .._llvm._lines import ONE_ROW, Lanes
 from .._llvm._target import Processor
 from . import _instructions
@@ -27,7 +27,9 @@ _KINDS = {
     "dot_general": "product",
     "sort": "sort",
 }
+_SERIAL = "sequence", "own factor", "own spectrum", "sort"
 _BLOCK_COST = 500  # instructions
+_FUSED = 10  # instructions for each element of a usual loop
 
 
 class _Step(NamedTuple):
@@ -38,6 +40,7 @@ class _Step(NamedTuple):
     times: float
     cost: float
     own: bool
+    width: int  # of a register, in its elements
 
     @property
     def size(self) -> int:
@@ -67,16 +70,12 @@ class Estimator:
     """Estimates the tally of a program's kernel, for any lanes."""
 
     def __init__(self, program: Program, processor: Processor, widths: Widths) -> None:
-        self._processor, self._widths, graph = processor, widths, program.graph
+        self._widths, graph = widths, program.graph
         results = list(zip(graph.results, program.mapped_outputs, strict=True))
         self._moved = [x for x in graph.params if x.varying] + [x for x, own in results if own]
         self._summed = [x for x, own in results if not own and x.varying]
         self._summed += (op.inputs[0] for op in graph.ops if op.name == "over_rows")
-        self._steps = [
-            _Step(op, _kind(op), times, _instructions.op_cost(op), op.outputs[0].varying)
-            for op, times in _instructions.runs(graph)
-            if op.name not in _instructions.FREE and "is_index" not in op.attributes
-        ]
+        self._steps = _steps(graph, processor)
         self._once = _within([op for op in graph.ops if not any(x.varying for x in op.outputs)])
         self._divergent = _within(widths.waiting())
         self._uneven = _within([x for x in graph.walk() if x.name == "while" and is_uneven(x)])
@@ -98,13 +97,14 @@ class Estimator:
         return dict(counts)
 
     def tally(self, lanes: Lanes) -> Tally:
-        once, group = (collections.defaultdict[str, float](float) for _ in range(2))
+        once, group, spread = (collections.defaultdict[str, float](float) for _ in range(3))
         for step in self._steps:
             once["packing"] += _shared_bytes(step.op)
             if step.op in self._once:
-                once["once"] += step.times * step.cost / min(step.size, self._width(step.op))
+                once["once"] += step.times * step.cost / min(step.size, step.width)
             elif lanes == ONE_ROW:
-                self._add_for_row(group, step)
+                chance = 0.5 if step.op in self._branched else 1
+                _add_for_row(spread if _is_spread(step) else group, step, chance * step.times)
             else:
                 self._add_for_simd(group, step, lanes)
         for op, times in self._loops:
@@ -123,20 +123,17 @@ class Estimator:
         work *= lanes.interleave if lanes != ONE_ROW else 1 / 4
         ratio = max(work, 1) / (_BLOCK_COST + total) if self._summed else 0
         block: Counts = {"total": sum(dense), "scattered total": total - sum(dense)}
-        return Tally(dict(once), block, dict(group), ratio)
-
-    def _width(self, op: Op) -> int:
-        return self._processor.vector_bytes // max(op.outputs[0].dtype.itemsize, 4)
+        return Tally(dict(once), block, dict(group), dict(spread), ratio)
 
     def _add_for_simd(self, counts: Counts, step: _Step, lanes: Lanes) -> None:
         work, op = step.times * step.cost, step.op
         if not step.own:
-            counts["shared"] += work / min(step.size, self._width(op))
+            counts["shared"] += work / min(step.size, step.width)
             return
         if calls_lapack(op, True):
             _add_call(counts, step, lanes.total)
             return
-        registers = lanes.interleave * max(lanes.width / self._width(op), 1)
+        registers = lanes.interleave * max(lanes.width / step.width, 1)
         spills = math.log2(max(lanes.total * self._widths.row_bytes / CACHE_BYTES, 0.5) * 2)
         if op.attributes.get("chirped"):
             counts["chirp"] += registers * work
@@ -153,33 +150,63 @@ class Estimator:
         counts["idle"] += registers * work * idle * math.log2(lanes.total)
         counts["matrix"] += step.times * _shared_bytes(op)
 
-    def _add_for_row(self, counts: Counts, step: _Step) -> None:
-        op, size, width = step.op, step.size, self._width(step.op)
-        times = step.times / (2 if op in self._branched else 1)
-        if calls_lapack(op, False):
-            _add_call(counts, step, 1)
-        elif step.kind in ("sort", "sequence"):
-            counts[step.kind] += times * step.cost / min(max(size / 16, 1), width)
-        elif step.kind == "index":
-            is_small = op.name == "gather" and op.inputs[0].size <= 4 * width
-            counts[op.name] += times * size / (width if is_small else min(step.window, width))
-        elif step.kind in ("own factor", "own spectrum"):
-            counts[step.kind] += times * step.cost / min(max(min(op.shapes[0][-2:]) / 4, 1), width)
-        elif size <= 4:
-            counts["scalar math" if step.kind == "math" else "scalar"] += times * step.cost
-        else:  # a slice is scattered only where each lane has a row
-            each = 1 if step.kind == "slice" else step.cost / size
-            counts[step.kind] += times * each * -(-size // width)
-            counts["array"] += times * (1 if step.kind in ("plain", "move") else 10)
-            shape = max((x.shape for x in (*op.outputs, *op.inputs)), key=math.prod)
-            counts["partition"] += times * size / shape[-1] * (step.kind == "move")
-            counts["shuffle"] += times * size / width * (len(shape) > 1 and shape[-1] < width)
-            counts["spill"] += (
-                times * size / width * (cache_level(4 * size) in ("third cache", "memory"))
-            )
-        if op.attributes.get("chirped"):
-            counts["chirp"] += times * step.cost / width
-        counts["matrix"] += times * _shared_bytes(op)
+
+def array_counts(region: Region, processor: Processor) -> tuple[Counts, Counts]:
+    """A region's work with the lanes along its arrays: on one thread, and in loops for several."""
+    own, spread = (collections.defaultdict[str, float](float) for _ in range(2))
+    for step in _steps(region, processor):
+        if step.op.name != "mapped":
+            _add_for_row(spread if _is_spread(step) else own, step, step.times)
+    return own, spread
+
+
+def _steps(region: Region, processor: Processor) -> list[_Step]:
+    return [
+        _Step(
+            op,
+            _kind(op),
+            times,
+            _instructions.op_cost(op),
+            op.outputs[0].varying,
+            processor.vector_bytes // max(op.outputs[0].dtype.itemsize, 4),
+        )
+        for op, times in _instructions.runs(region)
+        if op.name not in _instructions.FREE and "is_index" not in op.attributes and op.outputs
+    ]
+
+
+def _is_spread(step: _Step) -> bool:
+    """Whether threads are likely to share its loop, in which a few operations are fused."""
+    is_large = max(step.cost, _FUSED * step.size) >= LEAST_SPREAD * step.width
+    return is_large and step.kind not in _SERIAL and step.op.name != "scatter"
+
+
+def _add_for_row(counts: Counts, step: _Step, times: float) -> None:
+    op, size, width = step.op, step.size, step.width
+    if calls_lapack(op, False):
+        _add_call(counts, step, 1)
+    elif step.kind in ("sort", "sequence"):
+        counts[step.kind] += times * step.cost / min(max(size / 16, 1), width)
+    elif step.kind == "index":
+        is_small = op.name == "gather" and op.inputs[0].size <= 4 * width
+        counts[op.name] += times * size / (width if is_small else min(step.window, width))
+    elif step.kind in ("own factor", "own spectrum"):
+        counts[step.kind] += times * step.cost / min(max(min(op.shapes[0][-2:]) / 4, 1), width)
+    elif size <= 4:
+        counts["scalar math" if step.kind == "math" else "scalar"] += times * step.cost
+    else:  # a slice is scattered only where each lane has a row
+        each = 1 if step.kind == "slice" else step.cost / size
+        counts[step.kind] += times * each * -(-size // width)
+        counts["array"] += times * (1 if step.kind in ("plain", "move") else 10)
+        shape = max((x.shape for x in (*op.outputs, *op.inputs)), key=math.prod)
+        counts["partition"] += times * size / shape[-1] * (step.kind == "move")
+        counts["shuffle"] += times * size / width * (len(shape) > 1 and shape[-1] < width)
+        counts["spill"] += (
+            times * size / width * (cache_level(4 * size) in ("third cache", "memory"))
+        )
+    if op.attributes.get("chirped"):
+        counts["chirp"] += times * step.cost / width
+    counts["matrix"] += times * _shared_bytes(op)
 
 
 def _is_on_scalars(body: Region) -> bool:

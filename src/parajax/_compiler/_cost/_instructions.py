@@ -78,6 +78,8 @@ def op_cost(op: Op) -> float:
         return size * math.log2(length + 1) ** 2 * (inner + 2 * len(op.inputs)) / 2
     if name == "map":
         return inner * max(op["length"], 1)
+    if name == "mapped":
+        return float(op["rows"] * region_cost(op["program"].graph))
     if name == "callback":
         return _CALLBACK
     if name == "butterflies":

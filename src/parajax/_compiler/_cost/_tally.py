@@ -13,6 +13,7 @@ from ..._jaxprs._guesses import CACHE_BYTES, Counts
 from .._ir._tally import Tally
 from .._llvm._lines import Line, Name, Scope
 
+_PARTS = "block", "group", "spread"
 _BEYOND = "second cache", "third cache", "memory"
 _KINDS = {
     **dict.fromkeys(("load", "store"), "access"),
@@ -33,8 +34,8 @@ _VARIABLE = "align 64"
 def tally(root: Scope, vector_bytes: int, block_ratio: float) -> Tally:
     counter = _Counter(vector_bytes)
     counter.add(root, "once", 1)
-    once, block, group = (dict(counter.parts[x]) for x in ("once", "block", "group"))
-    return Tally(once, block, group, block_ratio)
+    once, block, group, spread = (dict(counter.parts[x]) for x in ("once", *_PARTS))
+    return Tally(once, block, group, spread, block_ratio)
 
 
 class _Traffic(NamedTuple):
@@ -54,7 +55,8 @@ class _Counter:
 
     def add(self, scope: Scope, part: str, times: float) -> _Traffic:
         """Count a scope that runs so many `times`."""
-        part = scope.role if scope.role in ("block", "group") else part
+        if scope.role in _PARTS and part != "spread" and (part, scope.role) != ("once", "spread"):
+            part = scope.role
         counts, touched = (
             self.parts[part],
             collections.defaultdict[tuple[Hashable, int], float](float),
@@ -78,7 +80,7 @@ class _Counter:
                 fits = sum(step.touched.values()) <= most
                 missed[i] += sum(whole.values()) if fits else inner.times * step.missed[i]
         touched.update({key: min(moved, key[1]) for key, moved in touched.items()})
-        if scope.role in ("array", "plain") and scope.parent is not None:
+        if scope.role in ("array", "plain", "spread") and scope.parent is not None:
             return _Traffic(touched, missed)
         # What each step touches stays in a cache if it fits, unless it is part of a long array.
         for level, most, moved in zip(_BEYOND, CACHE_BYTES.values(), missed, strict=True):

@@ -7,7 +7,7 @@ the shapes that its attributes refer to.
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -127,7 +127,8 @@ class Op:
         self.uses = self.inputs + self.captures
         inner = [x for region in regions for x in region.ops]
         self.calls_back: bool = name == "callback" or any(x.calls_back for x in inner)
-        self.can_fail: bool = name in ("fail", "callback") or any(x.can_fail for x in inner)
+        fails = name in ("fail", "callback") or self.attributes.get("can_fail")
+        self.can_fail: bool = fails or any(x.can_fail for x in inner)
         for value, replaced in zip(self.outputs, _replaced(self), strict=True):
             value.op, value.replaces = self, replaced
 
@@ -187,12 +188,12 @@ def invariants(loop: Op) -> Iterator[tuple[Value, Value]]:
             yield from ((value, tested), (value, param))
 
 
-def clone(graph: Region) -> Region:
-    """A graph that shares no value with the first."""
-    new: dict[Value, Value] = {}
+def clone(graph: Region, given: Mapping[Value, Value] | None = None) -> Region:
+    """A graph that shares no value with the first but its captures. Some new ones may be `given`."""
+    new: dict[Value, Value] = dict(given or {})
 
     def define(values: Sequence[Value]) -> list[Value]:
-        for old in values:
+        for old in (x for x in values if x not in new):
             value = new[old] = Value(*old.type)
             value.varying, value.bounds = old.varying, old.bounds
         return [new[x] for x in values]
@@ -201,13 +202,13 @@ def clone(graph: Region) -> Region:
         params = define(region.params)
         ops = [
             op.but(
-                inputs=[new[x] for x in op.inputs],
+                inputs=[new.get(x, x) for x in op.inputs],
                 regions=list(map(copy, op.regions)),
                 outputs=define(op.outputs),
             )
             for op in region.ops
         ]
-        return Region(params, ops, [new[x] for x in region.results])
+        return Region(params, ops, [new.get(x, x) for x in region.results])
 
     return copy(graph)
 

@@ -1,9 +1,12 @@
 """The operation `map`, which runs its region once for each row, on several threads.
 
-Its inputs are the number of rows, and then an array with the rows first for each parameter of the
-region. What all rows share, the region captures. An output is `mapped` if it has each row's
+Its inputs are the number of rows, and then an array for each parameter of the region. That has the
+shape `(outer, rows, inner)`, or any other of that size. What all rows share, the region captures. An output is `mapped` if it has each row's
 result, and is their sum if not. With `lanes` other than one, a row lies in each, and the region's
 values say which of them vary.
+
+While passes run on a whole program, each of its maps is an operation `mapped`, which has the row's
+`program` as an attribute, and takes what the rows share as inputs too.
 """
 
 from collections.abc import Sequence
@@ -29,7 +32,8 @@ def map_op(
         for x, is_mapped in zip(body.results, mapped, strict=True)
     ]
     shapes = [(), *((length, *x.shape) for x in body.params)]
-    attributes = {"mapped": tuple(mapped), "lanes": lanes, "length": length}
+    outer = (1,) * (len(inputs) + len(mapped))
+    attributes = {"mapped": tuple(mapped), "lanes": lanes, "length": length, "outer": outer}
     return Op("map", [count, *inputs], types, attributes, [body], shapes)
 
 

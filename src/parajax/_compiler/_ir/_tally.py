@@ -6,12 +6,16 @@ from typing import NamedTuple
 from ..._jaxprs._guesses import Counts
 
 MOST_BLOCKS = 1024
+# In instructions: the least for a task, and for a loop that is spread over the threads. A fork and
+# a join take a microsecond or two, and the results then lie in another core's cache.
+TASK_WORK, LEAST_SPREAD = 10_000, 40_000
 
 
 class Tally(NamedTuple):
     once: Counts
     block: Counts  # for each block of rows
     group: Counts  # for each time that rows fill the lanes
+    spread: Counts  # the same, in loops that several threads can share
     # If the map has a sum: the work of a group over that of one more block.
     block_ratio: float = 0
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from ._graph import BOOL, F32, HALVES, I32, U16, Op, Region, Type, Value, squeezed
+from ._graph import BOOL, F32, HALVES, I32, U16, DType, Op, Region, Type, Value, squeezed
 from ._operations import CONTROL, DENSE, ELEMENTWISE, FOLDS, MOVES
 
 
@@ -244,14 +244,16 @@ def _map(op: Op) -> bool:
     """Check a map. Rows in lanes are the innermost ones, since a task's lanes are all its own."""
     (body,), (count, *inputs), length = op.regions, op.inputs, op["length"]
 
-    def batch(x: Value, mapped: bool = True) -> Type:
-        return Type(squeezed((length, *x.shape)), x.dtype) if mapped else x.type
+    def sizes(values: Sequence[Value], repeats: Sequence[int]) -> list[tuple[int, DType]]:
+        return [(x.size * n, x.dtype) for x, n in zip(values, repeats, strict=False)]
 
+    arrays, rows = [*inputs, *op.outputs], [*body.params, *body.results]
+    repeats = [length if own else 1 for own in (*[True] * len(inputs), *op["mapped"])]
     return (
         _are_indices([count])
         and not count.shape
-        and _types(inputs) == list(map(batch, body.params))
-        and _types(op.outputs) == list(map(batch, body.results, op["mapped"]))
+        and sizes(arrays, [1] * len(arrays)) == sizes(rows, repeats)
+        and all(x.size % outer == 0 for x, outer in zip(rows, op["outer"], strict=True))
         and (math.prod(op["lanes"]) == 1 or not any(x.name == "map" for x in body.walk()))
     )
 

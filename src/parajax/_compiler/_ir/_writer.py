@@ -88,7 +88,7 @@ class Writer:
     ) -> list[Value]:
         if name == "constant" and attributes:
             return [self.constant(attributes["value"])]
-        if name not in (*CONTROL, "fail") and all(0 in type_.shape for type_ in types):
+        if name not in (*CONTROL, "fail", "mapped") and all(0 in type_.shape for type_ in types):
             return [self.constant(np.zeros(*type_)) for type_ in types]
         if name == "square":
             name, inputs = "multiply", [*inputs, *inputs]

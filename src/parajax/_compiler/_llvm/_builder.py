@@ -39,6 +39,7 @@ class Builder:
         self.definitions: dict[str, str] = {}  # of the helper functions, by name
         self.bodies: dict[str, Scope] = {}  # of those that another builder has written
         self.outlined: dict[str, str] = {}  # their names, by their text
+        self.scratch: dict[Scope, Expr] = {}  # the memory of the kernel's function, and of tasks
         self.known: dict[Hashable, Expr] = {}
         self._types: dict[tuple[DType, int], str] = {}
         self.active = self.constant(True, BOOL)  # the lanes whose results matter

@@ -65,6 +65,7 @@ class Function:
     def __init__(self, outer: "Function | None" = None) -> None:
         self._prefix: str = "v" if outer is None else outer._prefix + "v"
         self._numbers = itertools.count()
+        self.may_fork = outer is None  # whether it knows its thread, and may have others help
         self.allocations: list[Line] = []  # and whatever else comes before its body
 
     def label(self) -> str:
@@ -83,8 +84,9 @@ class Access(NamedTuple):
 
 
 # What a scope is: a loop over an array; a loop whose steps wait for each other; code that runs for
-# each block of a map's rows, or for each group of rows that fills the lanes; or none of these.
-Role: TypeAlias = Literal["array", "sequence", "block", "group", "plain"]
+# each block of a map's rows, or for each group of rows that fills the lanes; work that threads
+# share; or none of these.
+Role: TypeAlias = Literal["array", "sequence", "block", "group", "spread", "plain"]
 
 
 class Scope:

@@ -65,7 +65,8 @@ def parallel_for(builder: Builder, count: Expr, lanes: Lanes) -> Iterator[Expr]:
     Its rows lie in `lanes`. It may read all values from outside, and its results are in memory.
     """
     with builder.function(lanes) as body:
-        body.role = "block"
+        body.role, body.function.may_fork = "block", True
+        builder.scratch[body] = scratch(builder)
         yield number(builder)
     captured = captures(body)
     # An offset from a pointer is added again in the task, where it can become part of an address.

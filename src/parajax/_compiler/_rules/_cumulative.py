@@ -62,9 +62,10 @@ def cumulative(
             _scan(Span.of(builder, 0, length, is_varying), reducer.start, take, merge, put, RUN)
 
     if vectorized is None:
-        _index.for_each(builder, lines, line, unroll=unroll)
+        work = sources[0].size * (1 + cost / _LANES) * is_along
+        _index.for_each(builder, lines, line, unroll=unroll, work=work)
     else:
-        _vectors.for_each(builder, lines, vectorized, line, cost, partition=False)
+        _vectors.for_each(builder, lines, vectorized, line, cost, False, vectorized.cost * length)
     return [*results] or [
         emitter.registers(x, [values[at][i] for at in _tensors.positions(op.shape)])
         for i, x in enumerate(op.outputs)

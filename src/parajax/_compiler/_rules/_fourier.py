@@ -92,5 +92,5 @@ def butterflies(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     if vectorized is None:
         _index.for_each(builder, shape, butterfly)
     else:
-        _vectors.for_each(builder, shape, vectorized, butterfly, cost, partition=False)
+        _vectors.for_each(builder, shape, vectorized, butterfly, cost, False, vectorized.cost)
     return list(outputs)

@@ -8,13 +8,16 @@ from .._codegen._emitter import Emitter
 from .._codegen._index import Index
 from .._codegen._memory import APART_BYTES, advance
 from .._codegen._tensors import Stored, Tensor
-from .._cost._instructions import region_cost
-from .._ir._graph import F64, I64, Op
-from .._ir._maps import refilled
-from .._ir._tally import MOST_BLOCKS
+from .._codegen._transfer import Batch
+from .._cost._instructions import op_cost, region_cost
+from .._ir._bounds import counted_steps
+from .._ir._graph import F64, I64, Op, Region
+from .._ir._maps import ANY_ROWS, refilled
+from .._ir._tally import LEAST_SPREAD, MOST_BLOCKS
 from .._llvm import _tasks
 from .._llvm._builder import Variable
 from .._llvm._lines import ONE_ROW, Lanes
+from .._llvm._spreading import shared_out
 from .._llvm._values import Expr
 from . import _map_row, _map_simd
 from ._map_sums import Accumulators, is_added_by_lane
@@ -35,19 +38,28 @@ def map_(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     used = set(body.with_params([]).captures())
     pairs = zip(body.params, inputs[1:], strict=True)
     stored = {param: _in_memory(emitter, x) for param, x in pairs if param in used}
-    outputs = list(map(emitter.destination, op.outputs))
+    outputs, length = list(map(emitter.destination, op.outputs)), op["length"]
+    outer, groups = dict(zip(body.params, op["outer"], strict=False)), -(-length // lanes.total)
+    work = math.inf if length == ANY_ROWS else groups * _group_work(op)
     # The tasks only read what they share, so it is computed before them.
     before = {x: emitter.arrays[x] for x in op.captures}
     emitter.arrays.update({x: emitter.reusable(y, strictly=True) for x, y in before.items()})
 
     def write_task(stripes: Stripes, sums: dict[int, list[Stored]]) -> None:
-        addresses = {param: x.buffer.pointer for param, x in stored.items()}
-        mapped = {i: y.buffer.pointer for i, y in enumerate(outputs) if i not in sums}
+        if length != ANY_ROWS:  # all of its tasks are counted as one
+            emitter.builder.scope.role = "spread" if work >= LEAST_SPREAD else "plain"
+        given = {x: Batch(y.buffer.pointer, outer[x], length) for x, y in stored.items()}
+        pairs = zip(outputs, op["outer"][len(body.params) :], strict=True)
+        made = {
+            i: Batch(y.buffer.pointer, n, length) for i, (y, n) in enumerate(pairs) if i not in sums
+        }
         engine = _map_row if lanes == ONE_ROW else _map_simd
-        engine.write_task(emitter, Work(body, stripes, addresses, mapped, sums))
+        engine.write_task(emitter, Work(body, stripes, given, made, sums, max(groups, 1)))
 
     if summed := {i: y for i, y in enumerate(outputs) if not op["mapped"][i]}:
         _in_blocks(emitter, op, rows, summed, write_task)
+    elif work < LEAST_SPREAD or (length != ANY_ROWS and _is_even(body)):
+        _in_shares(emitter, lanes, length, work, write_task)
     else:
         _in_stripes(emitter, lanes, rows, write_task)
     emitter.arrays.update(before)
@@ -69,6 +81,24 @@ def _groups(rows: Expr, lanes: Lanes) -> Expr:
     return (rows + (lanes.total - 1)) / lanes.total
 
 
+def _is_even(body: Region) -> bool:
+    """Whether all rows take the same time."""
+    loops = (op for op in body.walk() if op.name == "while")
+    return all(counted_steps(op) is not None for op in loops) and not any(
+        op.name == "case" and op_cost(op) > region_cost(body) / 4 for op in body.walk()
+    )
+
+
+def _in_shares(
+    emitter: Emitter, lanes: Lanes, rows: int, work: float, write_task: WriteTask
+) -> None:
+    """Tasks with rows of their own, which are those of the same thread each time that they run."""
+    builder, groups = emitter.builder, -(-rows // lanes.total)
+    with shared_out(builder, work * (work >= LEAST_SPREAD), groups, lanes) as share:
+        start, stop = ((x * lanes.total).min(rows) for x in share.ends(groups))
+        write_task(Stripes.starting_at(builder, start, stop - start, stop), {})
+
+
 def _in_stripes(emitter: Emitter, lanes: Lanes, rows: Expr, write_task: WriteTask) -> None:
     """A task for each thread. All take stripes from one cursor, which balances uneven rows."""
     builder, lines = emitter.builder, math.lcm(lanes.total, _LINE_ROWS)
@@ -79,7 +109,6 @@ def _in_stripes(emitter: Emitter, lanes: Lanes, rows: Expr, write_task: WriteTas
     )
     stripes = Stripes.starting_at(builder, rows.like(0), threads.eq(1).select(rows, length), rows)
     with _tasks.parallel_for(builder, _groups(rows, lanes).min(threads), lanes):
-        emitter.memory.begin_task()
         write_task(stripes, {})
 
 
@@ -103,7 +132,6 @@ def _in_blocks(
         go_on_if((first := done.get()) < blocks)
         count = (blocks - first).min(at_once)
         with _tasks.parallel_for(builder, count, lanes) as number:
-            memory.begin_task()
             ends = ((first + number + k) * groups / blocks * lanes.total for k in range(2))
             start, stop = (x.min(rows) for x in ends)
             sums.clear(own := advance(builder, partials, anywhere(number), step))
@@ -120,10 +148,16 @@ def _in_blocks(
     sums.round(total)
 
 
+def _group_work(op: Op) -> float:
+    """The instructions for each time that rows fill the lanes."""
+    lanes = Lanes(*op["lanes"])
+    return max(region_cost(op.regions[0]), 1) * (lanes.interleave if lanes != ONE_ROW else 1 / 4)
+
+
 def block_ratio(op: Op) -> float:
     """The work of a group of rows over what one more block costs, or zero if there is no sum."""
     (body,), lanes = op.regions, Lanes(*op["lanes"])
-    work = max(region_cost(body), 1) * (lanes.interleave if lanes != ONE_ROW else 1 / 4)
+    work = _group_work(op)
     summed = [x for x, mapped in zip(body.results, op["mapped"], strict=True) if not mapped]
     by_lane = is_added_by_lane(body) if lanes != ONE_ROW else lambda _: False
     cost: float = _BLOCK_COST + sum(x.size * (lanes.total if by_lane(x) else 1) for x in summed)

@@ -3,10 +3,7 @@
 from .._codegen import _index
 from .._codegen._emitter import Emitter
 from .._codegen._index import Index
-from .._codegen._memory import advance
-from .._codegen._tensors import Stored, array_at
-from .._ir._graph import Region, Value
-from .._llvm._values import Expr
+from .._ir._graph import Region
 from ._map_sums import Reduction, ScatterReduction, scattered, uses_in
 from ._map_tasks import Work, anywhere, materialized_together
 
@@ -23,21 +20,17 @@ def write_task(emitter: Emitter, work: Work) -> None:
     ops = [op for op in body.ops if op not in scatters.values()]
     region = Region([], ops, [x for group in groups for x in group])
 
-    def row_of(value: Value, first: Expr, row: Index) -> Stored:
-        pointer = advance(builder, first, row, value.size * value.dtype.itemsize)
-        return array_at(builder, value, pointer)
-
     def compute(row: Index) -> None:
         builder.scope.role = "group"
-        emitter.arrays.update({x: row_of(x, first, row) for x, first in work.inputs.items()})
+        emitter.arrays.update({x: batch.read(builder, x, row) for x, batch in work.inputs.items()})
         arrays = iter(materialized_together(emitter, emitter.run(region, [])))
         for place, group in enumerate(groups):
             if place in reductions:
                 reductions[place].add([next(arrays) for _ in group], builder.active)
             else:
-                row_of(group[0], work.outputs[place], row).fill(next(arrays))
+                work.outputs[place].write(row, next(arrays))
 
     with builder.loop() as go_on_if:
         start, stop = work.stripes.claim(builder)
         go_on_if(start < stop)
-        _index.repeat(builder, anywhere(start), anywhere(stop), compute, expected=1)
+        _index.repeat(builder, anywhere(start), anywhere(stop), compute, expected=work.groups)

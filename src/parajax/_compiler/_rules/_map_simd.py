@@ -42,8 +42,8 @@ def write_task(emitter: Emitter, work: Work) -> None:
     builder, body = emitter.builder, work.body
     outlined = len(body.params) + len(work.outputs) > _MOST_INLINE_OPERANDS
     inputs = []
-    for value, first in work.inputs.items():
-        inputs.append(Operand(emitter, value, first, outlined=outlined))
+    for value, batch in work.inputs.items():
+        inputs.append(Operand(emitter, value, batch, outlined=outlined))
         emitter.arrays[value] = inputs[-1].stage()
     outputs, ops = _outputs(emitter, work, outlined)
     loop, operands = refilled(body), [x for x in outputs if isinstance(x, Operand)]
@@ -52,7 +52,7 @@ def write_task(emitter: Emitter, work: Work) -> None:
     compute: Compute = lambda fresh: (fresh, emitter.run(region, []))  # noqa: E731
     if loop is not None:
         compute = _refilling(emitter, feed, region, loop)
-    with builder.loop(role="group") as go_on_if:
+    with builder.loop(expected=work.groups, role="group") as go_on_if:
         fresh = feed.fill()
         go_on_if(feed.occupied.get().ne(0))
         builder.active = builder.mask(fresh)

@@ -1,13 +1,13 @@
 """What a map's task is given, whichever engine writes it."""
 
-import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._codegen import _index
 from .._codegen._emitter import Emitter
 from .._codegen._index import Index
-from .._codegen._tensors import Stored, Tensor
+from .._codegen._tensors import Stored, Tensor, sharing_work
+from .._codegen._transfer import Batch
 from .._ir._graph import I64, Region, Value
 from .._llvm._builder import Builder
 from .._llvm._lines import Name
@@ -39,9 +39,10 @@ class Work(NamedTuple):
 
     body: Region
     stripes: Stripes
-    inputs: dict[Value, Expr]  # the first row's address, for each parameter that is used
-    outputs: dict[int, Expr]  # the same for each mapped result, by its place
+    inputs: dict[Value, Batch]  # for each parameter that is used
+    outputs: dict[int, Batch]  # for each mapped result, by its place
     sums: dict[int, list[Stored]]  # for each other result, the zeros to which the rows are added
+    groups: int  # how often rows fill the lanes in all tasks, or 1 if that is not known
 
 
 def anywhere(row: Expr) -> Index:
@@ -50,14 +51,8 @@ def anywhere(row: Expr) -> Index:
 
 def materialized_together(emitter: Emitter, arrays: Sequence[Tensor]) -> list[Tensor]:
     """Compute lazy arrays that share work in one loop."""
-    sharing = collections.defaultdict(list)
-    for i, array in enumerate(arrays):
-        for step in array.pending:
-            sharing[step, array.shape].append(i)
     done = list(arrays)
-    for array in done:
-        found = {i for step in array.pending for i in sharing.pop((step, array.shape), [])}
-        if len(group := sorted(i for i in found if done[i].pending)) > 1:
-            for i, computed in zip(group, emitter.computed([done[i] for i in group]), strict=True):
-                done[i] = computed
+    for group in (x for x in sharing_work(arrays) if len(x) > 1):
+        for i, computed in zip(group, emitter.computed([arrays[i] for i in group]), strict=True):
+            done[i] = computed
     return done

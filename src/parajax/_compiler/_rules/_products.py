@@ -4,13 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from .._codegen import _packing, _tensors, _tiles, _vectors
 from .._codegen._emitter import Emitter
 from .._codegen._index import Position
-from .._codegen._tensors import Lazy, Registers, Tensor
+from .._codegen._tensors import Lazy, Registers, Stored, Tensor
 from .._codegen._tiles import Product, Put, Tiling
 from .._codegen._vectors import Strides
-from .._ir._graph import DType, Op, Shape
+from .._ir._graph import DType, Op, Shape, Value
+from .._ir._terms import with_axis
+from .._llvm._spreading import Blocks
 from .._llvm._values import Expr
 from ._elementwise import convert, multiply
 
@@ -90,6 +94,9 @@ def dot_general(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         return [lazy_sums(emitter, op, product, inputs, strides)]
     if not output.varying:
         result = UniformResult(emitter, op)
+        results = output.size / (4 if product.of_vectors or 1 in _own_sizes(factors, op) else 64)
+        if (blocks := Blocks.of(emitter.builder, inner, product.work, results)) is not None:
+            factors, inner = _of_blocks(emitter, product, factors, blocks), (blocks.count,)
         uniform_product(emitter, factors, op.shape, inner, output.dtype, result.put_along)
         return [result.finish()]
     axes = [x.own_axis(y, op.shape) for x, y in (factors, factors[::-1])]
@@ -104,6 +111,39 @@ def dot_general(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     ]
     _tiles.across_rows(_product(factors, op.shape, inner, output.dtype), sides, True, stored.set)
     return [stored]
+
+
+def _own_sizes(factors: Sequence[Factor], op: Op) -> list[int]:
+    """For each factor, the elements along the axes of the result that only it has."""
+    return [
+        math.prod(n for i, n in enumerate(op.shape) if i in x.places and i not in y.places)
+        for x, y in (factors, factors[::-1])
+    ]
+
+
+def _of_blocks(
+    emitter: Emitter, product: Product, factors: Sequence[Factor], blocks: Blocks
+) -> list[Factor]:
+    """Compute a long sum block by block. Gives the factors whose product adds those up."""
+    rank, shape = len(product.shape), (blocks.count, *product.shape)
+    partials = emitter.stored(Value(shape, product.dtype), shape)
+    for first, count, length in blocks.runs:
+        views = []
+        for x, places in factors:
+            axis = places.index(rank + blocks.axis)
+            view = _tensors.in_blocks(x, axis, first * blocks.length, count, length)
+            views.append(Factor(view, [0, *(i + (i >= 0) for i in places)]))
+
+        def put(at: Position, value: Expr, first: int = first) -> None:
+            partials.set((at[0] + first, *at[1:]), value)
+
+        inner = with_axis(product.inner, blocks.axis, length)
+        own = (count, *product.shape)
+        uniform_product(emitter, views, own, inner, product.dtype, lambda _, put=put: put)
+    ones = Stored(
+        emitter.builder, shape[:1], emitter.memory.constant(np.ones(shape[0], product.dtype))
+    )
+    return [Factor(partials, [rank, *range(rank)]), Factor(ones, [rank])]
 
 
 def is_short(product: Product, inputs: Sequence[Tensor]) -> bool:
@@ -130,7 +170,7 @@ def lazy_sums(
 
     result = emitter.lazy(op, element, inputs, total, strides)
     if isinstance(result, Lazy) and length > 1:  # its inputs' steps are within its own
-        result.pending = {element: total}
+        result.pending, result.looped = {element: total}, cost * length - total
     return result
 
 

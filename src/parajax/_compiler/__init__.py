@@ -5,7 +5,8 @@ It knows no device and no option. docs/compiler.md follows a program through it.
 
 from ._cost._programs import Time, seconds
 from ._cost._widths import scratch_budget
-from ._driver import Compiler, unavailable
+from ._driver import Compiler, ProgramCompiler, unavailable
+from ._frontend._refusals import MAP_WITH_OPTIONS
 from ._ir._dump import DumpError
 from ._ir._graph import UnsupportedError
 from ._ir._tally import Tally
@@ -14,10 +15,12 @@ from ._runtime._ffi import call
 from ._runtime._kernel import Kernel
 
 __all__ = [
+    "MAP_WITH_OPTIONS",
     "Compiler",
     "DumpError",
     "Kernel",
     "Lanes",
+    "ProgramCompiler",
     "Tally",
     "Time",
     "UnsupportedError",

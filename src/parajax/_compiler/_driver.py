@@ -5,21 +5,25 @@ import os
 import platform
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
 
 from .._base._arrays import ceil_div
+from .._base._compat import jax_jit
 from .._jaxprs._guesses import Counts
 from ._cost._estimate import Estimator
+from ._cost._programs import Time, Timer
 from ._cost._widths import Widths, scratch_budget
 from ._frontend._stablehlo import StableHlo, lower
+from ._ir._graph import Region
 from ._ir._program import Program
 from ._ir._tally import Tally
 from ._llvm import _target
 from ._llvm._lines import ONE_ROW, Lanes
-from ._pipeline import across_rows, as_map, read_program
+from ._passes import BEFORE_FINDING, Pass
+from ._pipeline import across_rows, as_kernel, as_map, read_program, with_maps
 from ._runtime import _ffi, _lapack
 from ._runtime._cache import Memo
 from ._runtime._callbacks import Callbacks
@@ -38,6 +42,8 @@ class Compiler:
     the places `constants` are rounded as constants would be. Raises `UnsupportedError`.
     """
 
+    _passes: Sequence[Pass] | None = None  # in place of the usual ones after the lowering
+
     def __init__(
         self,
         func: Callable[..., object],
@@ -48,12 +54,18 @@ class Compiler:
     ) -> None:
         self._processor = _target.host()
         self._roles = tuple(mapped_inputs), tuple(mapped_outputs), tuple(constants)
-        lowered = lower(func, types)
+        lowered = lower(func, types, marks_solvers=self._passes is not None)
         self.results, self._data = lowered.results, lowered.data
         self._callbacks = Callbacks(lowered.callbacks) if lowered.callbacks else None
-        self._memo = Memo(lowered.text(), self._roles, self._processor, bool(_lapack.targets()))
+        self._memo = Memo(
+            lowered.text(),
+            type(self).__name__,
+            self._roles,
+            self._processor,
+            bool(_lapack.targets()),
+        )
         self._lowered: StableHlo | None = lowered  # until it is read
-        self._kernels: dict[Lanes, Kernel] = {}
+        self._kernels: dict[str, Kernel] = {}
         self._lock = threading.RLock()
         self._memo.answer(("compiles",), lambda: self._read() is not None)  # or else this raises
 
@@ -61,7 +73,9 @@ class Compiler:
         """The program. Reading is slow, so it waits for a question that the memo cannot answer."""
         with self._lock:
             if self._lowered is not None:
-                self._program = read_program(self._lowered, *self._roles, _lapack.targets())
+                self._program = read_program(
+                    self._lowered, *self._roles, _lapack.targets(), self._passes
+                )
                 self._lowered = None
             return self._program
 
@@ -142,28 +156,28 @@ class Compiler:
         return self._with_lanes(Lanes(*found))
 
     def _with_lanes(self, lanes: Lanes) -> Kernel:
-        memo, name = self._memo, f"{lanes.width}x{lanes.interleave}"
+        def graph() -> Region:
+            return as_map(self._read() if lanes == ONE_ROW else self._across_rows, lanes)
+
+        return self._kernel(f"{lanes.width}x{lanes.interleave}", lanes, graph)
+
+    def _kernel(self, name: str, lanes: Lanes, graph: Callable[[], Region]) -> Kernel:
+        memo = self._memo
 
         def keep(code: Code) -> None:
             if len(code.table) <= _MOST_KEPT_TABLE:
                 memo.save(name, code.packed())
 
         with self._lock:
-            if lanes not in self._kernels:
-                if (parts := memo.load(name)) is not None:
-                    code = Code.unpacked(parts)
-                else:
-                    program = self._read() if lanes == ONE_ROW else self._across_rows
-                    code = write_code(as_map(program, lanes), self._processor, lanes)
-                self._kernels[lanes] = Kernel(
-                    code,
-                    self._processor,
-                    lanes,
-                    self._callbacks,
-                    self._data,
-                    keep,
+            if name not in self._kernels:
+                parts = memo.load(name)
+                code = (
+                    Code.unpacked(parts) if parts else write_code(graph(), self._processor, lanes)
                 )
-            return self._kernels[lanes]
+                self._kernels[name] = Kernel(
+                    code, self._processor, lanes, self._callbacks, self._data, keep
+                )
+            return self._kernels[name]
 
     def _lanes(
         self, rows: int, lanes: Lanes, most_bytes: int | None, threads: int, narrow: bool
@@ -179,6 +193,44 @@ class Compiler:
                 lanes = Lanes(width // 2, 1)
             else:
                 return lanes
+
+
+class ProgramCompiler(Compiler):
+    """The kernels for a whole program. Its maps have one engine's lanes, or under "auto" any."""
+
+    _passes = BEFORE_FINDING
+
+    def __init__(self, func: Callable[..., object], types: Sequence[object], outputs: int) -> None:
+        super().__init__(func, types, [True] * len(types), [True] * outputs)
+        self._timer, self._graphs = Timer(self._processor, across_rows), dict[str, Region]()
+
+    def _graph(self, engine: str) -> Region:
+        with self._lock:
+            if engine not in self._graphs:
+                engines = ("simd", "row") if engine == "auto" else (engine,)
+                self._graphs[engine] = with_maps(self._read(), self._timer, engines)
+            return self._graphs[engine]
+
+    def time(self, engine: str) -> Time:
+        """Its expected time, before any code is written."""
+        return Time(
+            *self._memo.answer(
+                ("time", engine), lambda: self._timer.of_ops(self._graph(engine).ops)
+            )
+        )
+
+    def maps(self, engine: str) -> list[tuple[int, int]]:
+        """The rows of each of its maps, and how many of them are computed at once."""
+
+        def within(graph: Region) -> Iterator[tuple[int, int]]:
+            for op in (x for x in graph.walk() if x.name == "mapped"):
+                yield op["rows"], op["lanes"].total
+                yield from within(op["program"].graph)
+
+        return self._memo.answer(("maps", engine), lambda: list(within(self._graph(engine))))
+
+    def kernel(self, engine: str, *_: object, **__: object) -> Kernel:
+        return self._kernel(engine, ONE_ROW, lambda: as_kernel(self._graph(engine)))
 
 
 def unavailable(through_xla: bool) -> str | None:
@@ -202,7 +254,7 @@ def _ffi_works() -> bool:
 def _passes_self_test() -> bool:
     x, one = np.arange(100, dtype=np.int32), jax.ShapeDtypeStruct((), np.int32)
     kernel = Compiler(lambda x: [x * x], [one], [True], [True]).kernel("simd", len(x))
-    run = jax.jit(lambda x: _ffi.call(kernel, [x], [(x.shape, x.dtype)], len(x), 2)[0][0])
+    run = jax_jit(lambda x: _ffi.call(kernel, [x], [(x.shape, x.dtype)], len(x), 2)[0][0])
     try:
         with jax.core.eval_context(), jax.default_device("cpu"):
             return bool(np.array_equal(run(x), x * x))

@@ -18,6 +18,7 @@ _WORDS = {
     "debug_callback": "a Python callback (`debug.callback`)",
     "debug_print": "a Python callback (`debug.print`)",
 }
+MAP_WITH_OPTIONS = "parajax.map_with_options"  # the target of a call that stands for one
 _TYPES = {"f": "float", "i": "int", "ui": "uint"}
 
 
@@ -42,6 +43,8 @@ def primitive(location: str) -> str:
 
 
 def of_operation(name: str, target: str | None, location: str, *, is_complex: bool) -> str:
+    if target == MAP_WITH_OPTIONS:
+        return 'a map that has `max_memory`, a `chunk_size` or `engine="xla"` into a whole program'
     source = primitive(location) or target or name
     if source == "ffi_call":
         return f"the foreign function `{target}`"

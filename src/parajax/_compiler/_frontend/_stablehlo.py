@@ -4,15 +4,15 @@ import re
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 
 from ..._base import _compat
+from ..._base._compat import jax_jit
 from .._ir._graph import BOOL, HALVES, Attributes, Data, Op, Region, Type, UnsupportedError, Value
-from . import _refusals
+from . import _refusals, _solvers
 from ._data import TARGET, without_data
 from ._refusals import Refusal
 
@@ -82,12 +82,15 @@ class StableHlo(NamedTuple):
         return f"{self.module.operation.get_asm(enable_debug_info=False)}{purposes}{data}"
 
 
-def lower(func: Callable[..., object], types: Sequence[object]) -> StableHlo:
-    traced = jax.jit(func, keep_unused=True).trace(*types)
+def lower(
+    func: Callable[..., object], types: Sequence[object], *, marks_solvers: bool = False
+) -> StableHlo:
+    traced = jax_jit(func, keep_unused=True).trace(*types)
     results = [Type(x.shape, x.dtype) for x in traced.jaxpr.out_avals]
     closed, data = without_data(traced.jaxpr)
-    if data:
-        traced = jax.jit(jaxpr_as_fun(closed), keep_unused=True).trace(*types)
+    closed = _solvers.marked(closed) if marks_solvers else closed
+    if closed is not traced.jaxpr:
+        traced = jax_jit(jaxpr_as_fun(closed), keep_unused=True).trace(*types)
     lowered = _compat.lower_with_constants_inside(traced)
     return StableHlo(
         lowered.compiler_ir("stablehlo"), _compat.host_callbacks(lowered), results, data
@@ -211,8 +214,11 @@ class _Reader:
         if (data := self._data.get(attributes.get("call_target_name", ""))) is not None:
             self._type(op.result)  # which may be one that is refused
             return [data]
+        if (target := attributes.get("call_target_name", "")).startswith(_solvers.TARGET):
+            ops += _solvers.as_reduction(target, inputs[0], self._type(operands[0]).shape)
+            return ops[-1].outputs
         if name == "custom_call":
-            name = _custom_name(target := attributes["call_target_name"])
+            name = _custom_name(target)
             attributes.update({"reaches_lapack": True} if target in self._lapack else {})
         if name in _IDENTITIES:
             return inputs

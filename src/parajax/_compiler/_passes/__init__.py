@@ -19,7 +19,7 @@ from ._prune import drop_unused, shorten_sorts
 from ._refill import choose_refilled
 from ._rounding import fuse_products, use_constants
 from ._signs import find_signs
-from ._simplify import simplify
+from ._simplify import simplify, simplify_rolled
 from ._tabulate import tabulate
 from ._variance import find_varying
 
@@ -27,13 +27,17 @@ Pass: TypeAlias = Callable[[Region], Region]
 
 FIRST: list[Pass] = [drop_unused]
 # After `_sums.sum_early`, which must know what is mapped and what is summed:
-COMMON: list[Pass] = [
+LOWERING: list[Pass] = [
     expand,
     find_signs,
     add_in_place,
     widen_halves,
     split_complex,
     use_constants,
+]
+# In a whole program, maps are then found, and each one's row takes the remaining passes by itself:
+BEFORE_FINDING: list[Pass] = [simplify_rolled]
+OPTIMIZING: list[Pass] = [
     simplify,
     select_interiors,
     fuse_products,

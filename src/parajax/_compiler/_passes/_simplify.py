@@ -17,10 +17,19 @@ _CHEAP_BRANCHES = 24
 
 
 def simplify(graph: Region) -> Region:
+    return _simplified(graph, unrolls=True)
+
+
+def simplify_rolled(graph: Region) -> Region:
+    """The same with all loops left as they are, since any may turn out to be a map."""
+    return _simplified(graph, unrolls=False)
+
+
+def _simplified(graph: Region, *, unrolls: bool) -> Region:
     size = None
     for _ in range(_MOST_ROUNDS):  # a round sees which loop state the last one left unchanged
         writer = Writer([x.type for x in graph.params])
-        writer.root.results = _Copier(writer).inline(graph, writer.root.params)
+        writer.root.results = _Copier(writer, unrolls).inline(graph, writer.root.params)
         graph = prune(writer.root)
         before, size = size, sum(1 + len(op.outputs) for op in graph.walk())
         if size == before or not any(op.name in CONTROL for op in graph.ops):
@@ -29,8 +38,8 @@ def simplify(graph: Region) -> Region:
 
 
 class _Copier:
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
+    def __init__(self, writer: Writer, unrolls: bool) -> None:
+        self._writer, self._unrolls = writer, unrolls
         self._new: dict[Value, Value] = {}
 
     def _look_up(self, values: Sequence[Value]) -> list[Value]:
@@ -98,7 +107,9 @@ class _Copier:
         cond, body = op.regions
         size = sum(1 if x.name != "while" else 200 for x in body.walk())
         most = min(_MOST_UNROLLED_STEPS, _MOST_UNROLLED_OPERATIONS // max(size, 1))
-        if self._steps(op, state, 1)[0]:
+        if not self._unrolls:
+            most = min(most, 1)
+        elif self._steps(op, state, 1)[0]:
             state = self._align_counter(op, state)
         steps, ends = self._steps(
             op, state, most if (_bounds.counted_steps(op) or 0) <= most else 0

@@ -6,7 +6,7 @@ are taken once, on their sum, which the operation `over_rows` stands for.
 """
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from .._cost._instructions import update_of
 from .._ir._graph import Op, Region, Type, Value, simple_reducer
@@ -36,7 +36,7 @@ def sum_early(graph: Region, mapped: Sequence[bool], mapped_outputs: Sequence[bo
         for op in graph.ops:
             if op in roots:
                 sums[op.outputs[0]] = {op}
-            elif own.intersection(op.inputs) <= sums.keys() and _is_linear(op, own, zeros):
+            elif own.intersection(op.inputs) <= sums.keys() and is_linear(op, own, zeros):
                 sums[op.outputs[0]] = set().union(*(sums.get(x, ()) for x in op.inputs))
         is_needed_by_row = (
             x
@@ -81,7 +81,7 @@ def _adds(op: Op) -> bool:
     return simple_reducer(op.regions[0]) == "add"
 
 
-def _is_linear(op: Op, own: set[Value], zeros: set[Value]) -> bool:
+def is_linear(op: Op, own: set[Value], zeros: Container[Value]) -> bool:
     """Whether it has inputs from the row, and their sum gives the sum of its results."""
     moving = [x in own for x in op.inputs]
     if not any(moving) or len(op.outputs) != 1 or op.captures:

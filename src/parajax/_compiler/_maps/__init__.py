@@ -1,0 +1,1 @@
+"""Finding the maps in a whole program, and choosing those that pay."""

@@ -1,0 +1,214 @@
+"""Making the program of one row from a group of operations, or from the body of a `lax.map`."""
+
+import collections
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._ir import _axes
+from .._ir._bounds import counted_steps, counter_step
+from .._ir._graph import Op, Region, Type, Value, clone, simple_reducer, squeezed
+from .._ir._operations import CONTROL
+from .._ir._program import Program
+from ._control import Kind, Step
+from ._groups import Group, rows_of
+
+# Operations that cost nothing, and are better repeated in a map and outside than passed between.
+_VIEWS = "broadcast_in_dim", "constant", "iota"
+
+
+class Candidate(NamedTuple):
+    """A map that could stand in for some operations of a region."""
+
+    program: Program
+    rows: int
+    inputs: list[Value]
+    outputs: list[Value]
+    strides: tuple[int, ...]  # of the inputs and then the outputs; zero for those without rows
+    replaced: list[Op]
+    before: list[Op]  # new operations that the map needs
+    after: list[tuple[Op, Value]]  # and those that need it, each with the output to take over
+    is_uneven: bool = False
+
+
+class _Copier:
+    """Writes the graph for one row. What it uses from outside becomes a parameter."""
+
+    def __init__(self, rows: int) -> None:
+        self.graph, self._rows = Region([]), rows
+        self.inputs: list[tuple[Value, int]] = []
+        self.new: dict[tuple[Value, int], Value] = {}
+
+    def value(self, old: Value, stride: int) -> Value:
+        if (old, stride) not in self.new:
+            op = old.op if old.op is not None and old.op.name in _VIEWS else None
+            own = rows_of(op, old, stride, self._rows) if op is not None and stride else None
+            if op is not None and (own is not None or not stride):
+                self.graph.ops.append(self.copy(op, own.steps if own else {}))
+            else:
+                self.inputs.append((old, stride))
+                self.graph.params += self._define([old], [stride])
+        return self.new[old, stride]
+
+    def _define(self, values: Sequence[Value], strides: Sequence[int]) -> list[Value]:
+        for old, stride in zip(values, strides, strict=True):
+            self.new[old, stride] = Value(_axes.row_shape(old.shape, stride, self._rows), old.dtype)
+        return [self.new[x] for x in zip(values, strides, strict=True)]
+
+    def copy(self, op: Op, steps: dict[Step, _axes.Strides]) -> Op:
+        if op.name in CONTROL:
+            return self._control(op, steps)
+        strides = steps.get(Step(op)) or (0,) * (len(op.inputs) + len(op.outputs))
+        if op.name == "fail":
+            used = dict(x for step, own in steps.items() for x in zip(step.used, own, strict=False))
+            strides = tuple(used.get(x, 0) for x in op.outputs)
+        inputs = [self.value(*x) for x in zip(op.inputs, strides, strict=False)]
+        regions = [
+            self._region(x, {}, [0] * len(x.params), [0] * len(x.results)) for x in op.regions
+        ]
+        outputs = self._define(op.outputs, strides[len(inputs) :])
+        fields = _axes.for_one_row(op, strides, self._rows)
+        return op.but(inputs=inputs, regions=regions, outputs=outputs, **fields)
+
+    def _control(self, op: Op, steps: dict[Step, _axes.Strides]) -> Op:
+        strides = [steps.get(Step(op, i), (0,))[0] for i in range(len(op.outputs))]
+        is_loop = op.name == "while"
+        inputs = [self.value(*x) for x in zip(op.inputs, strides if is_loop else [0], strict=True)]
+        regions = [
+            self._region(x, steps, strides * is_loop, [0] if is_loop and not i else strides)
+            for i, x in enumerate(op.regions)
+        ]
+        outputs = self._define(op.outputs, strides)
+        return Op(op.name, inputs, [x.type for x in outputs], op.attributes, regions, None, outputs)
+
+    def _region(
+        self,
+        region: Region,
+        steps: dict[Step, _axes.Strides],
+        given: Sequence[int],
+        returned: Sequence[int],
+    ) -> Region:
+        params = self._define(region.params, given)
+        ops = [self.copy(op, steps) for op in region.ops]
+        return Region(
+            params, ops, [self.value(*x) for x in zip(region.results, returned, strict=True)]
+        )
+
+
+def of_group(group: Group, region: Region) -> Candidate:
+    copier, rows, members = _Copier(group.rows), group.rows, group.members
+    needed, replaced = set(region.results), []
+    for op in reversed(region.ops):
+        stays = op.name in (*_VIEWS, "reshape", "transpose") and op.outputs[0] in needed
+        if op in members and not stays:
+            replaced.append(op)
+        else:
+            needed.update(op.uses)
+    outputs, strides, mapped, after = [], [], [], []
+    for op, own in members.items():
+        new = copier.copy(op, own.steps)
+        copier.graph.ops.append(new)
+        for old, value, stride in zip(op.outputs, new.outputs, own.outputs, strict=True):
+            if old not in needed or op.name in (*_VIEWS, "reshape", "transpose"):
+                continue
+            copier.graph.results.append(value)
+            mapped.append(own.kinds.get(old) is not Kind.SUM)
+            if mapped[-1] and not stride:  # all rows have the same
+                stride, after = old.size, [*after, _first_row(old, rows)]
+                old = after[-1][0].inputs[0]
+            outputs.append(old)
+            strides.append(stride)
+    inputs, given = [x for x, _ in copier.inputs], [n for _, n in copier.inputs]
+    program = Program(copier.graph, tuple(map(bool, given)), tuple(mapped))
+    is_uneven = any(x.is_uneven for x in members.values())
+    return Candidate(
+        program, rows, inputs, outputs, (*given, *strides), replaced[::-1], [], after, is_uneven
+    )
+
+
+def _first_row(value: Value, rows: int) -> tuple[Op, Value]:
+    shape = (rows, *value.shape)
+    attributes = {"start_indices": (0,) * len(shape), "strides": (1,) * len(shape)}
+    types = [Type((1, *value.shape), value.dtype)]
+    return Op("slice", [Value(shape, value.dtype)], types, attributes, (), [shape]), value
+
+
+def of_loop(loop: Op, region: Region) -> Candidate | None:
+    """The map for a loop whose steps pass nothing on, and each write a row of its results."""
+    (cond, body), rows = loop.regions, counted_steps(loop)
+    if rows is None or rows < 2 or loop.calls_back or len(cond.ops) > 1:
+        return None
+    place = cond.params.index(cond.ops[0].inputs[0])
+    counter, start, stop = body.params[place], loop.inputs[place], cond.ops[0].inputs[1]
+    if (start.bounds, stop.bounds, counter_step(loop, place)) != ((0, 0), (rows, rows), 1):
+        return None
+    uses = collections.Counter([*body.results, *(x for op in body.ops for x in op.uses)])
+    users = collections.defaultdict(list)
+    for op in region.ops:
+        for value in op.uses:
+            users[value].append(op)
+    if users[loop.outputs[place]] or loop.outputs[place] in region.results:
+        return None
+
+    def is_at_counter(op: Op, part: Value, starts: Sequence[Value]) -> bool:
+        """All other starts are moved to zero, since the part is as long as the array there."""
+        whole = op.shapes[0]
+        return (
+            whole[:1] == (rows,)
+            and starts[0] is counter
+            and 0 < part.size * rows == op.inputs[0].size
+            and (op.shape if op.name == "dynamic_slice" else op.shapes[1])[0] == 1
+        )
+
+    writes = []
+    for param, result, output in zip(body.params, body.results, loop.outputs, strict=True):
+        op = result.made_by("dynamic_update_slice")
+        if param is counter:
+            continue
+        if op is None or op.inputs[0] is not param or (uses[param], uses[result]) != (1, 1):
+            return None
+        if not is_at_counter(op, op.inputs[1], op.inputs[2:]):
+            return None
+        writes.append((op, output))
+    outside = set(loop.captures)
+    reads = [
+        op
+        for op in body.ops
+        if op.name == "dynamic_slice"
+        and op.inputs[0] in outside
+        and is_at_counter(op, op.outputs[0], op.inputs[1:])
+    ]
+    left_out = {*reads, *(op for op, _ in writes)}
+    params = [counter, *(op.outputs[0] for op in reads)]
+    row = Region(
+        params, [x for x in body.ops if x not in left_out], [op.inputs[1] for op, _ in writes]
+    )
+    copier = _Copier(rows)
+    copier.graph.params += clone(Region(params)).params
+    copier.new.update(((old, 0), new) for old, new in zip(params, copier.graph.params, strict=True))
+    for op in row.ops:
+        new = copier.copy(op, {})
+        copier.graph.ops.append(new)
+    copier.graph.results = [copier.value(x, 0) for x in row.results]
+
+    numbers = Op("iota", [], [Type((rows,), counter.dtype)], {"iota_dimension": 0})
+    sums = [_sum_of(x, users[x], rows) if x not in region.results else None for _, x in writes]
+    outputs = [y.outputs[0] if y else x for (_, x), y in zip(writes, sums, strict=True)]
+    inputs = [*numbers.outputs, *(op.inputs[0] for op in reads), *(x for x, _ in copier.inputs)]
+    given = [*(x.size for x in params), *[0] * len(copier.inputs)]
+    made = [0 if y else x.size for x, y in zip(row.results, sums, strict=True)]
+    program = Program(copier.graph, tuple(map(bool, given)), tuple(map(bool, made)))
+    replaced = [loop, *(x for x in sums if x)]
+    return Candidate(program, rows, inputs, outputs, (*given, *made), replaced, [numbers], [])
+
+
+def _sum_of(stacked: Value, users: Sequence[Op], rows: int) -> Op | None:
+    """The sum over the first axis of an array, if that is all that is needed of it."""
+    if len(users) != 1 or (op := users[0]).name != "reduce" or op["dimensions"] != (0,):
+        return None
+    start = op.inputs[1].made_by("constant")
+    is_plain = simple_reducer(op.regions[0]) == "add" and stacked.dtype.kind != "b"
+    from_zero = start is not None and not np.any(start["value"])
+    has_rows = op.shapes[0][0] == rows and squeezed(op.shapes[0]) == stacked.shape
+    return op if is_plain and from_zero and has_rows else None

@@ -1,4 +1,4 @@
-"""Map a JAX function over a batch on all of a machine's devices."""
+"""Run a JAX function, or its map over a batch, on all of a machine's cores or devices."""
 
 from . import tune_jax
 from ._base import _moved
@@ -7,6 +7,7 @@ from ._base._messages import RowMixingWarning
 from ._call import _options as _call_options
 from ._call._check import Check
 from ._core._plan import Plan
+from ._jit import jit
 from ._parallelize import parallelize
 from ._stream import Run, Saved, load, stream
 from ._tune import Report, tune
@@ -20,6 +21,7 @@ __all__ = [
     "RowMixingWarning",
     "Run",
     "Saved",
+    "jit",
     "load",
     "parallelize",
     "stream",

@@ -4,9 +4,8 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
-import jax
-
 from ._base._arrays import PyTree
+from ._base._compat import jax_jit
 from ._call import _dispatch
 from ._call._arguments import Call
 from ._call._check import Check, check
@@ -53,7 +52,7 @@ class Parallelized(Wrapper, Generic[P, R]):
 
     def trace(self, /, *args: PyTree, **kwargs: PyTree) -> Any:
         """Trace the call as `jax.jit` around it would."""
-        return jax.jit(self).trace(*args, **kwargs)
+        return jax_jit(self).trace(*args, **kwargs)
 
     def eval_shape(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """The shapes and dtypes of the result, without running the call."""

@@ -26,7 +26,7 @@ from ._messages import is_library_file
 JAX_VERSION: tuple[int, ...] = tuple(jax.__version_info__[:3])
 
 # JAX's own, even if the user goes on to set `jax.vmap = parajax.vmap`.
-jax_vmap = jax.vmap
+jax_vmap, jax_jit = jax.vmap, jax.jit
 
 # Moved from `jax.core` to `jax.extend.core` in 0.10. Ends with support for 0.9.
 _core: Any = jax.extend.core if JAX_VERSION >= (0, 10) else jax.core
@@ -94,7 +94,7 @@ def lower_with_constants_inside(traced: jax.stages.Traced) -> Any:
     closed = traced.jaxpr
     # JAX must see into a program with functions that it has yet to expand, such as `searchsorted`.
     if JAX_VERSION >= (0, 12) and closed.out_avals and not (closed.effects or closed.is_high):
-        traced = jax.jit(functools.partial(_opaque.bind, closed=closed)).trace(*closed.in_avals)
+        traced = jax_jit(functools.partial(_opaque.bind, closed=closed)).trace(*closed.in_avals)
     parameters = mlir.LoweringParameters(hoist_constants_as_args=False)
     return traced.lower(lowering_platforms=("cpu",), _private_parameters=parameters)
 
@@ -240,6 +240,11 @@ def without_trace_or_mesh() -> Iterator[None]:
         except ValueError:  # it refuses under a `vmap` with an axis name, and in 0.8 under any
             stack.enter_context(jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())))
         yield
+
+
+def is_typed_literal(x: object) -> bool:
+    """Whether it is one of the numbers and NumPy arrays to which JAX has attached a type."""
+    return type(x).__module__.startswith("jax.") and type(x).__name__.startswith("Typed")
 
 
 def is_differentiated(x: object) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._arrays import Array, DType
+
+_PLAIN = np.dtype(int)
 
 
 def is_array(leaf: object) -> bool:
@@ -54,6 +57,26 @@ def is_static(leaf: object) -> bool:
 
 def is_key(dtype: DType) -> bool:
     return not isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def generator_of(x: Array) -> Any:
+    """The generator of an array of keys, or None for any other."""
+    return jax.random.key_impl(x) if is_key(getattr(x, "dtype", _PLAIN)) else None
+
+
+def without_keys(x: Array) -> Array:
+    """An array, or its data if it holds keys."""
+    if not is_key(getattr(x, "dtype", _PLAIN)):
+        return x
+    is_abstract = isinstance(x, jax.ShapeDtypeStruct)
+    return jax.eval_shape(jax.random.key_data, x) if is_abstract else jax.random.key_data(x)
+
+
+def with_keys(arrays: Sequence[Array], generators: Sequence[Any]) -> list[Array]:
+    return [
+        x if generator is None else jax.random.wrap_key_data(x, impl=generator)
+        for x, generator in zip(arrays, generators, strict=True)
+    ]
 
 
 def is_float0(leaf: object) -> bool:

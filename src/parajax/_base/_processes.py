@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import ArrayLike
 
 from ._arrays import HostArray
-from ._compat import without_trace_or_mesh
+from ._compat import jax_jit, without_trace_or_mesh
 
 
 def count() -> int:
@@ -43,7 +43,7 @@ def to_host(array: jax.Array) -> HostArray:
     if not array.is_fully_addressable and not array.is_fully_replicated:
         assert isinstance(array.sharding, NamedSharding)
         with without_trace_or_mesh():
-            array = jax.jit(
+            array = jax_jit(
                 _same, out_shardings=NamedSharding(array.sharding.mesh, PartitionSpec())
             )(array)
     return np.asarray(array)

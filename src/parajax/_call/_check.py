@@ -12,10 +12,11 @@ import numpy as np
 
 from .._base import _processes
 from .._base._arrays import Array, DType, HostArray
+from .._base._compat import jax_jit
 from .._base._messages import as_table, counted
 from .._core import _derive, _devices, _launch, _planner
 from .._core._job import ArgumentSpec, Job, Task
-from .._core._native import KernelExecutor
+from .._core._native import KernelExecutor, for_a_kernel
 from .._jaxprs import _context
 from .._jaxprs._disturb import disturbed
 from ._arguments import Call
@@ -75,7 +76,17 @@ class Check:
 
 
 def check(specialization: Specialization, task: Task, call: Call) -> Check:
-    job, operands = task.job, specialization.operands(call, task.rows)
+    names = [x.name for x in specialization.outputs]
+    return check_job(task, specialization.operands(call, task.rows), names)
+
+
+def check_job(task: Task, operands: Sequence[Array], names: Sequence[str]) -> Check:
+    job = task.job
+    if job.is_program:
+        operands = [
+            x if hasattr(x, "shape") else np.asarray(x, y.dtype)
+            for x, y in zip(operands, job.inputs, strict=True)
+        ]
     if not _context.at_top_level() or any(type(x) is jax.ShapeDtypeStruct for x in operands):
         raise TypeError(
             "check computes, so it needs real arrays. Call it outside jit, grad and vmap."
@@ -88,20 +99,19 @@ def check(specialization: Specialization, task: Task, call: Call) -> Check:
     on_host = (_processes.to_host(x) if isinstance(x, jax.Array) else x for x in operands)
     inputs = [x[picked] if spec.mapped else x for spec, x in zip(job.inputs, on_host, strict=True)]
 
-    reference = Reference(job, inputs, count)
+    with for_a_kernel(job.is_program):  # so that XLA also computes the maps in it
+        reference = Reference(job, inputs, count)
     schedule = _planner.schedule(job, task.rows, _devices.at_top_level(task, operands)[0])
     actual = schedule.kernel and KernelExecutor(job.inputs, job.outputs, schedule, count).run(
         inputs
     )
     actual = actual or _launch.launch(task._replace(rows=count), inputs)
     differences = tuple(
-        _compare(output.name, spec, np.asarray(y), reference, place)
-        for place, (output, spec, y) in enumerate(
-            zip(specialization.outputs, job.outputs, actual, strict=True)
-        )
+        _compare(name, spec, np.asarray(y), reference, place)
+        for place, (name, spec, y) in enumerate(zip(names, job.outputs, actual, strict=True))
     )
-    rows = f"{count:,} of {counted(task.rows, 'row')}"
-    return Check(f'engine="{schedule.engine}" against plain XLA, on {rows}:', differences)
+    rows = "" if job.is_program else f", on {count:,} of {counted(task.rows, 'row')}"
+    return Check(f'engine="{schedule.engine}" against plain XLA{rows}:', differences)
 
 
 class Reference:
@@ -117,13 +127,13 @@ class Reference:
         self.margin = _MARGIN_IN_HALF_PRECISION if is_coarse else _MARGIN
         self._jaxpr, consts = _derive.trace_chunk(job, rows)
         self._fixed = [*consts, np.ones(rows, np.float32)]
-        run = jax.jit(functools.partial(jax.core.eval_jaxpr, self._jaxpr, ()))
+        run = jax_jit(functools.partial(jax.core.eval_jaxpr, self._jaxpr, ()))
         self.outputs = list(map(np.asarray, run(*self._fixed, *inputs)))
 
     @functools.cached_property
     def trials(self) -> list[list[HostArray]]:
         """The same with the last digits changed, in the inputs and after math functions."""
-        run = jax.jit(functools.partial(jax.core.eval_jaxpr, disturbed(self._jaxpr), ()))
+        run = jax_jit(functools.partial(jax.core.eval_jaxpr, disturbed(self._jaxpr), ()))
         random, trials = np.random.default_rng(0), []
         for _ in range(_TRIALS):
             inputs = [_nudged(x, random) for x in self._inputs]

@@ -110,7 +110,7 @@ class FrontEnd(abc.ABC):
 
     def captured(self) -> list[Array]:
         """The job's last inputs."""
-        return [_plain(x[...] if _context.is_ref(x) else x) for x in self._captured]
+        return [_leaves.without_keys(x[...] if _context.is_ref(x) else x) for x in self._captured]
 
     @abc.abstractmethod
     def outputs(self) -> list[Output]:
@@ -154,7 +154,7 @@ class FrontEnd(abc.ABC):
         generators = self.generators
 
         def evaluate(*inputs: Array) -> list[Array]:
-            values = with_keys(inputs, generators)
+            values = _leaves.with_keys(inputs, generators)
             consts = [x if i is None else values[i] for i, x in zip(slots, kept, strict=True)]
             return list(map(jnp.asarray, jax.core.eval_jaxpr(jaxpr, (), *consts, *values[:count])))
 
@@ -188,13 +188,6 @@ class FrontEnd(abc.ABC):
         )
 
 
-def with_keys(operands: Sequence[Array], generators: Sequence[Generator]) -> list[Array]:
-    return [
-        x if generator is None else jax.random.wrap_key_data(x, impl=generator)
-        for x, generator in zip(operands, generators, strict=True)
-    ]
-
-
 @functools.lru_cache(maxsize=256)
 def _input_spec(
     shape: Shape, dtype: DType, weak: bool, axis: int | None = None
@@ -226,14 +219,10 @@ def _is_sparse_in_a_loop(x: Array, jaxpr: Jaxpr) -> bool:
     return is_sparse and any(e.primitive.name in _walk.LOOPS for e in _walk.all_equations(jaxpr))
 
 
-def _plain(x: Array) -> Array:
-    return jax.random.key_data(x) if _leaves.is_key(x.dtype) else x
-
-
 def _placed(spec: ArgumentSpec, x: Array) -> Array:
     """A constant as an array that is quick to pass, and that ties no call to a device."""
     if isinstance(x, jax.Array) and not _leaves.is_key(x.dtype):
         return _compat.retyped(x, weak=spec.weak, committed=False)
     with _context.detached():
-        x = np.asarray(_plain(x))
+        x = np.asarray(_leaves.without_keys(x))
         return _devices.Destination(_devices.default_device()).put(spec, x)

@@ -11,6 +11,8 @@ import numpy as np
 
 from .._base._arrays import Array, PyTree, ceil_div, rows_first
 from .._base._cache import RecentCache
+from .._base._compat import jax_jit
+from .._base._leaves import with_keys
 from .._base._messages import RowMixingWarning, warn_at_caller
 from .._core import _log, _planner
 from .._core._devices import Resources
@@ -22,7 +24,7 @@ from . import _row_function
 from ._arguments import Call
 from ._batch_function import BatchFunction
 from ._flat import Flat
-from ._front_end import FrontEnd, Trace, with_keys
+from ._front_end import FrontEnd, Trace
 from ._options import Options
 
 
@@ -121,7 +123,7 @@ class Specialization:
                 inputs[place] = x.item()
         if not _context.at_top_level():
             return function.call(*inputs)
-        return list(shared(lambda: jax.jit(function.call), jax.jit, function.key)(*inputs))
+        return list(shared(lambda: jax_jit(function.call), jax_jit, function.key)(*inputs))
 
     @functools.cached_property
     def streamed_job(self) -> Job:

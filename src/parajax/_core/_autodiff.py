@@ -16,10 +16,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from .. import _compiler
 from .._base._arrays import Array
 from .._jaxprs import _context
 from .._jaxprs._walk import Jaxpr
-from . import _derive, _devices, _log, _planner
+from . import _derive, _devices, _log, _native, _planner, _programs
+from ._chunks import in_groups_of
 from ._derive import merge, opposite, select
 from ._devices import AnyMesh, Context
 from ._job import Task
@@ -53,7 +55,10 @@ def run(task: Task, operands: Sequence[Array]) -> list[Array]:
     # Written out, the program is open to `checkify` and to whatever else reads jaxprs, but only
     # the primitive can be transposed.
     linear = not task.job.effects and any(isinstance(x, partial_eval.JaxprTracer) for x in operands)
-    if _context.is_staging() and not linear and not task.job.uses_refs:
+    # JAX cannot batch the tangent of a `custom_vjp`, so there the primitive has to be batched first.
+    stays = task.job.uses_refs or (task.job.is_program and task.job.read_rules().reverse_only)
+    stays = stays or (_context.in_program.value and not task.job.effects and not task.nested)
+    if _context.is_staging() and not linear and not stays:
         return _write_out(task, operands)
     return _bind(task, operands)
 
@@ -103,7 +108,32 @@ def _program(task: Task, context: Context) -> Function:
 
 
 def _inline(*operands: Array, task: Task, context: Context, **_: object) -> list[Array]:
+    if _native.for_a_kernel.value and not task.nested:
+        return _in_kernel(task.as_run, operands)
     return list(_program(task.as_run, context)(*operands))
+
+
+def _in_kernel(task: Task, operands: Sequence[Array]) -> list[Array]:
+    """A job within a whole program, whose compiler makes a map of this loop over the rows."""
+    job = task.job
+    if job.is_program:
+        return job.function(None).call(*operands)
+    if job.engine == "xla" or job.chunk_size != "auto" or job.max_memory is not None:
+        types = [spec.type(task.rows) for spec in job.outputs]
+        return list(jax.ffi.ffi_call(_compiler.MAP_WITH_OPTIONS, types)(*operands))
+    if job.division.whole or job.division.mixing or job.division.only_chunk:
+        size = task.rows if job.division.whole else job.division.only_chunk or task.rows
+        compute = in_groups_of(job.function(size).call, size, job.inputs, job.outputs)
+        return compute(jnp.ones(task.rows, jnp.float32), *operands)
+    mapped, row = [spec.mapped for spec in job.inputs], job.function(None).call
+
+    def step(_: None, own: Sequence[Array]) -> tuple[None, list[Array]]:
+        return None, row(*merge(mapped, own, select(opposite(mapped), operands)))
+
+    pairs = zip(
+        job.outputs, jax.lax.scan(step, None, select(mapped, operands), task.rows)[1], strict=True
+    )
+    return [y if spec.mapped else y.sum(0, dtype=spec.dtype) for spec, y in pairs]
 
 
 def _write_out(task: Task, operands: Sequence[Array]) -> list[Array]:
@@ -152,14 +182,20 @@ def _jvp(
         spec.is_inexact and type(t) is not zero
         for spec, t in zip(task.job.inputs, tangents, strict=True)
     )
-    outputs = _run_in_rule(task._replace(job=_derive.primal(task.job, perturbed)), primals)
-    moving = [spec.is_inexact and any(perturbed) for spec in task.job.outputs]
-    nonzero = []
-    if any(moving):
-        nonzero = _bind(
-            task._replace(job=_derive.tangent(task.job, perturbed)),
-            [*primals, *select(perturbed, tangents)],
+    job, given = task.job, select(perturbed, tangents)
+    if job.is_program and any(perturbed):
+        is_for_reverse = any(isinstance(x, partial_eval.JaxprTracer) for x in given)
+        forward, linear, takes, moving = _programs.derivative(
+            job, perturbed, is_for_reverse=is_for_reverse
         )
+    else:
+        forward, takes = _derive.primal(job, perturbed), tuple(range(len(primals)))
+        moving = tuple(spec.is_inexact and any(perturbed) for spec in job.outputs)
+        linear = _derive.tangent(job, perturbed) if any(moving) else job
+    known = [*primals, *_run_in_rule(task._replace(job=forward), primals)]
+    outputs, nonzero = known[len(primals) :][: len(job.outputs)], []
+    if any(moving):
+        nonzero = _bind(task._replace(job=linear), [*(known[i] for i in takes), *given])
     zeros = [zero(jax.typeof(y).to_tangent_aval()) for y in select(opposite(moving), outputs)]
     return outputs, merge(moving, nonzero, zeros)
 
@@ -172,7 +208,8 @@ def _transpose(
     if not any(nonzero):
         return [None] * len(operands)
     known = select(opposite(linear), operands)
-    transposed = task._replace(job=_derive.transpose(task.job, linear, nonzero))
+    transpose = _programs.transposed if task.job.is_program else _derive.transpose
+    transposed = task._replace(job=transpose(task.job, linear, nonzero))
     results = _run_in_rule(transposed, [*known, *select(nonzero, cotangents)])
     return merge(linear, results, [None] * len(known))
 
@@ -183,6 +220,9 @@ def _batch(
     batched = tuple(dim is not None for dim in dims)
     if not any(batched):
         return _bind(task, operands), [None] * len(task.job.outputs)
+    if task.job.is_program:
+        job, grown = _programs.batched(task.job, tuple(dims), axis.size)
+        return _bind(task._replace(job=job), operands), [0 if x else None for x in grown]
     batched, moved = _derive.to_batch(task.job, batched), list(operands)
     for i, (spec, dim) in enumerate(zip(task.job.inputs, dims, strict=True)):
         if batched[i]:

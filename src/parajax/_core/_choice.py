@@ -7,6 +7,7 @@ from typing import NamedTuple
 from .. import _compiler
 from .._base import _cpu
 from .._base._arrays import ceil_div
+from .._base._messages import counted
 from .._jaxprs import _context
 from . import _chunk_size, _engines, _model
 from ._devices import Context
@@ -50,7 +51,7 @@ def choose(job: Job, rows: int, context: Context, threads: Sequence[int] = ()) -
         if engine == "auto":
             return _fastest(job, rows, context, threads)
         option = _estimated(job, engine, rows, context, threads, forced=True)
-        option = _counted(job, option, rows, context, forced=True)
+        option = _counted(job, option, rows, context, threads, forced=True)
         return _finished(job, option, context, source, forced=True)
     except ObstacleError as error:
         if engine != "auto":
@@ -87,7 +88,7 @@ def _fastest(job: Job, rows: int, context: Context, threads: Sequence[int]) -> O
             )
         try:
             if option.kernel is None:
-                options[option.engine] = _counted(job, option, rows, context, forced=False)
+                options[option.engine] = _counted(job, option, rows, context, threads, forced=False)
                 continue
             why = "it is expected to be the fastest"
             why += f" that is left, as {obstacle}" if obstacle else ""
@@ -175,6 +176,10 @@ def _estimated(
             around = _model.seconds(
                 "kernel", _model.around_kernel(job, rows, count, context.place == "trace")
             )
+            if isinstance(compiler, _compiler.ProgramCompiler):
+                time = compiler.time(engine if forced else "auto")
+                yield Option(engine, _model.program_seconds(time, count) + around, count)
+                continue
             for lanes, tally in compiler.estimates(engine, rows, count).items():
                 own = _model.seconds(engine, _model.kernel_counts(tally, lanes.total, rows, count))
                 yield Option(engine, own + around, count, lanes=lanes)
@@ -183,15 +188,23 @@ def _estimated(
         return min(options(), key=lambda x: (x.seconds, -x.workers))
 
 
-def _counted(job: Job, option: Option, rows: int, context: Context, *, forced: bool) -> Option:
+def _counted(
+    job: Job, option: Option, rows: int, context: Context, threads: Sequence[int], *, forced: bool
+) -> Option:
     """The option with its code written, and the time of what that code does."""
-    threads = option.workers
-    kernel = _engines.written(job, option.engine, rows, threads, option.lanes, forced=forced)
-    own = _model.kernel_counts(kernel.tally, kernel.lanes, rows, threads)
-    scratch = kernel.scratch.total(threads)
-    around = _model.around_kernel(job, rows, threads, context.place == "trace", scratch)
-    time = _model.seconds("written", own) + _model.seconds("kernel", around)
-    return option._replace(seconds=combined(time, option.seconds), kernel=kernel)
+    kernel = _engines.written(job, option.engine, rows, option.workers, option.lanes, forced=forced)
+
+    def seconds(count: int) -> float:
+        own = _model.kernel_counts(kernel.tally, kernel.lanes, rows, count)
+        scratch = kernel.scratch.total(count)
+        around = _model.around_kernel(job, rows, count, context.place == "trace", scratch)
+        return _model.seconds("written", own) + _model.seconds("kernel", around)
+
+    time = combined(seconds(option.workers), option.seconds)
+    if kernel.tally.spread or option.workers > rows:  # only the code shows which loops are shared
+        best = min(threads, key=seconds)
+        time, option = time * seconds(best) / seconds(option.workers), option._replace(workers=best)
+    return option._replace(seconds=time, kernel=kernel)
 
 
 def combined(counted: float, estimated: float) -> float:
@@ -207,4 +220,10 @@ def _finished(job: Job, option: Option, context: Context, why: str, *, forced: b
     how = f"the SIMD engine computes {option.kernel.lanes} rows at once"
     if option.engine == "row":
         how = "the row engine computes one row at a time, with the lanes along its arrays"
+    if isinstance(compiler := _engines.compiler_of(job, forced=forced), _compiler.ProgramCompiler):
+        maps = compiler.maps(option.engine if forced else "auto")
+        in_lanes = sum(lanes > 1 for _, lanes in maps)
+        how = f"parajax compiles the whole program, with {counted(len(maps), 'map')}"
+        how += f", {in_lanes} with a row in each lane" * bool(maps)
+        option = option._replace(engine="simd") if in_lanes else option
     return option._replace(reason=f"{how}; {why}")

@@ -115,6 +115,7 @@ def written(
     if (problem := _found(job).problems.get(engine)) is not None:
         raise ObstacleError(problem)
     with guard(job, [engine], forced=forced):
+        engine = "auto" if job.is_program and not forced else engine
         kernel = compiler.kernel(engine, rows, limit, threads=threads, lanes=lanes, narrow=forced)
     if limit is not None and kernel.scratch.total(1) > limit:
         allowed = format_bytes(limit)
@@ -172,7 +173,11 @@ def _read(job: Job) -> _compiler.Compiler:
         roles = [x.mapped for x in inputs], [x.mapped for x in outputs]
         constants = [place for place, spec in enumerate(inputs) if spec.is_constant]
         with _context.detached(), _native.for_a_kernel(True):
-            compiler = _compiler.Compiler(row.call, argument_types(inputs, None), *roles, constants)
+            compiler = (
+                _compiler.ProgramCompiler(row.call, argument_types(inputs, None), len(outputs))
+                if job.is_program
+                else _compiler.Compiler(row.call, argument_types(inputs, None), *roles, constants)
+            )
         # The buffers are made from the specs, and a kernel writes to them unchecked.
         if compiler.results != (room := [(x.shape, x.dtype) for x in outputs]):
             raise TypeError(f"a row has the results {compiler.results}, and room for {room}")

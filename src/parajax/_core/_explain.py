@@ -22,13 +22,20 @@ def plan(task: Task, context: Context, perturbed: tuple[bool, ...]) -> Plan:
     job, rows = task.job, task.rows
     schedule = _planner.schedule(job, rows, context)
     if schedule.kernel is None and (refusal := _engines.refusal(job, context.layout.platform)):
-        schedule = schedule._replace(reason=f"{refusal}\n{schedule.reason.splitlines()[-1]}")
+        chunking = [] if job.is_program else schedule.reason.splitlines()[-1:]
+        schedule = schedule._replace(reason="\n".join([refusal, *chunking]))
     elif schedule.kernel is not None and context.place == "call":
         schedule = schedule._replace(chunk=_planner.on_xla(job, rows, context, "").chunk)
     lines = _details(job, rows, context, schedule)
     if any(perturbed) and any(spec.is_inexact for spec in job.outputs):
         lines += _of_gradient(job, rows, context, perturbed)
-    return dataclasses.replace(schedule.describe(rows, task.devices), _details=lines)
+    found = schedule.describe(rows, task.devices)
+    return dataclasses.replace(found, _details=lines, _is_program=job.is_program)
+
+
+def plain_plan(reason: str) -> Plan:
+    """That of a whole program which is left to `jax.jit`."""
+    return Plan(1, 1, 1, 0, reason, _is_program=True)
 
 
 def _details(job: Job, rows: int, context: Context, schedule: Schedule) -> Details:
@@ -39,16 +46,19 @@ def _details(job: Job, rows: int, context: Context, schedule: Schedule) -> Detai
     else:
         scratch, threads = schedule.kernel.scratch, schedule.threads
         memory = f"{format_bytes(scratch.total(threads) / threads)} of scratch for each thread"
-    lines = [("memory", memory)]
+    lines = [] if job.is_program and schedule.kernel is None else [("memory", memory)]
     if _engines.compiler_if_any(job, context.layout.platform) is None:
         return tuple(lines)
     options = _options(job, rows, context)
     if schedule.kernel is not None:
+        options = {"xla": options["xla"]} if job.is_program else options
         options[schedule.engine] = _choice.choose(job, rows, context)
     times = ", ".join(f"{engine} {_rounded(1e3 * x.seconds)} ms" for engine, x in options.items())
     guess = "" if job.root.cost.bounded else "; the length of a loop is a guess"
     lines.append(("estimates", times + guess))
 
+    if job.is_program:
+        return tuple(lines)
     now = min(options.values(), key=lambda x: x.rank).engine
 
     def overtakers(sizes: Iterable[int]) -> Iterator[str]:

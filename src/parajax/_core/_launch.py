@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable, Sequence
 import jax
 
 from .._base._arrays import Array
+from .._base._compat import jax_jit
 from .._jaxprs import _context
 from . import _devices, _engines, _log, _planner
-from ._devices import Context, Destination
 from ._job import Task
 from ._native import KernelExecutor
 from ._plan import Schedule
@@ -46,12 +46,12 @@ def _prepare(task: Task, operands: Sequence[Array]) -> tuple[PreparedCall, Sched
         _devices.warn_of_idle_cores(context.threads)
     if schedule.kernel is None or context.keeps_mesh:
         return XlaExecutor(task.job, schedule, task.rows, destination), schedule
-    return _on_host(task, schedule, context, destination), schedule
+    return on_host(task, schedule, operands), schedule
 
 
-def _on_host(
-    task: Task, schedule: Schedule, context: Context, destination: Destination
-) -> PreparedCall:
+def on_host(task: Task, schedule: Schedule, operands: Sequence[Array]) -> PreparedCall:
+    """The call of a schedule's kernel, for operands that lie as these do."""
+    context, destination = _devices.at_top_level(task, operands)
     job, rows, looks_for_nans = task.job, task.rows, _context.looks_for_nans()
     executor = KernelExecutor(job.inputs, job.outputs, schedule, rows)
 
@@ -60,7 +60,7 @@ def _on_host(
             stand_in = _planner.on_xla(job, rows, context, "it raises a row's error as usual")
             return XlaExecutor(job, stand_in, rows, destination)(operands)
         if looks_for_nans:
-            jax.jit(lambda ys: [y + y.dtype.type(0) for y in ys])(outputs)  # raises, as `jit` does
+            jax_jit(lambda ys: [y + y.dtype.type(0) for y in ys])(outputs)  # raises, as `jit` does
         return list(map(destination.put, job.outputs, outputs))
 
     return call

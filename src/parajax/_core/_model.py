@@ -60,6 +60,8 @@ def _gain_within(kind: str, elements: int, cores: int) -> float:
 def _sizes(job: Job, rows: int) -> tuple[int, int, int]:
     """The bytes of all rows' inputs, of their outputs, and of the sums."""
     sums = sum(math.prod(x.shape) * x.dtype.itemsize for x in job.outputs if not x.mapped)
+    if job.is_program:
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in job.inputs), sums, 0
     return rows * row_bytes(job.inputs), rows * row_bytes(job.outputs), sums
 
 

@@ -75,6 +75,8 @@ class KernelExecutor:
 
     def lowered(self, devices: int, count: Array, *inputs: Array) -> list[Array]:
         """The call in a program on so many devices, which must not each compute all rows."""
+        if devices > 1 and self.schedule.is_program:  # whose arrays XLA may then keep sharded
+            return self.declined()
         if devices > 1 and self.schedule.avoids_collectives:
             return _on_each_device(devices, self._once(), inputs)
         if devices > 1 and (self.schedule.threads > 1 or self._kernel.calls_back):

@@ -15,6 +15,8 @@ Details: TypeAlias = tuple[tuple[str, str], ...]  # further lines to print, each
 class Plan:
     """How a call runs. `f.plan(*args, **kwargs)` returns one.
 
+    A whole program counts as one row.
+
     Attributes:
         devices: The number of devices that compute, or whose cores do.
         rows_per_device: The most rows that a device computes, padding included. Threads of
@@ -36,6 +38,7 @@ class Plan:
     engine: str = "xla"
     threads: int = dataclasses.field(default=0, compare=False)
     _details: Details = dataclasses.field(default=(), compare=False, repr=False)
+    _is_program: bool = dataclasses.field(default=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "threads", self.threads or self.devices)
@@ -45,7 +48,9 @@ class Plan:
 
     def __str__(self) -> str:
         lines: dict[str, object] = {"engine": self.engine, "threads": self.threads}
-        if self.engine == "xla":
+        if self.engine == "xla" and self._is_program:
+            del lines["threads"]
+        elif self.engine == "xla":
             lines = {
                 "engine": self.engine,
                 "devices": self.devices,
@@ -72,6 +77,7 @@ class Schedule(NamedTuple):
     avoids_collectives: bool = False  # its kernel may take longer than a device waits for another
     stoppable: bool = False  # it may take long, so it watches a flag between chunks
     leaves_cores_idle: bool = False  # XLA could use cores that are not devices
+    is_program: bool = False
 
     @property
     def rows_per_device(self) -> int:

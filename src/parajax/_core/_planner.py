@@ -8,6 +8,7 @@ import math
 
 import jax
 
+from .. import _compiler
 from .._base import _cpu, _processes
 from .._base._arrays import ceil_div
 from .._base._messages import format_bytes
@@ -31,7 +32,7 @@ def task(job: Job, rows: int, resources: Resources, *, nested: bool, is_tied: bo
     one_device = job.division.only_chunk is None and ("ordered" in job.effects or stacks)
     alone = nested or is_tied or "axis" in job.effects
     devices = 1 if alone or one_device else max(min(resources.devices, rows), 1)
-    threads = 1 if alone or (one_device and job.effects) else max(min(resources.threads, rows), 1)
+    threads = 1 if alone or (one_device and job.effects) else resources.threads
     return Task(job, rows, devices, threads, nested)
 
 
@@ -45,13 +46,18 @@ def schedule(job: Job, rows: int, context: Context) -> Schedule:
         chunk = exact_chunk(job, rows, layout, agreed=context.compiles).chunk_size
         stoppable = _may_take_long(job, seconds, context)
         return Schedule(rows, layout, chunk, reason, engine, kernel, stoppable=stoppable)
-    threads, in_program = min(threads, ceil_div(rows, kernel.lanes)), context.place != "call"
+    in_program, scratch = context.place != "call", kernel.scratch
+    # With fewer rows than threads, the others help with large loops, as far as memory allows.
+    busy, room = ceil_div(rows, kernel.lanes), _compiler.scratch_budget(4 * scratch.total(1))
+    while threads > busy and not (kernel.tally.spread and scratch.total(threads) <= room):
+        threads -= 1
     if job.max_memory is not None:  # which is for each device, and a program has just one
         total = job.max_memory * (1 if in_program else layout.devices)
-        threads = max(n for n in range(1, threads + 1) if kernel.scratch.total(n) <= total)
+        threads = max(n for n in range(1, threads + 1) if scratch.total(n) <= total)
     chunk = exact_chunk(job, rows, layout.alone()).chunk_size if in_program else kernel.lanes
     is_short = job.root.cost.bounded and seconds * threads < _MOST_SECONDS_BEFORE_A_COLLECTIVE
     found = Schedule(rows, layout.alone(), chunk, reason, engine, kernel, threads)
+    found = found._replace(is_program=job.is_program)
     return found._replace(avoids_collectives=not (is_short or _cpu.collectives_can_wait()))
 
 
@@ -68,6 +74,9 @@ def on_xla(job: Job, rows: int, context: Context, why: str) -> Schedule:
 
 
 def _on_xla(job: Job, rows: int, context: Context, option: _choice.Option) -> Schedule:
+    if job.is_program:
+        stoppable = _may_take_long(job, option.seconds, context)
+        return Schedule(1, context.layout, 1, option.reason, stoppable=stoppable)
     if context.place == "map":
         choice = exact_chunk(job, rows, context.layout)
         return Schedule(

@@ -11,6 +11,7 @@ from jax.extend.core import primitives
 from jax.sharding import NamedSharding, PartitionSpec
 
 from .._base._arrays import Array, deinterleave
+from .._base._compat import jax_jit
 from .._jaxprs import _context
 from . import _chunks, _log
 from ._chunks import ChunkedJob, Chunks
@@ -142,7 +143,7 @@ def _jit(job: ChunkedJob, schedule: Schedule, func: Function, **options: Any) ->
 
     renamed.__name__ = renamed.__qualname__ = job.name
     _log.compiled.programs += schedule.kernel is None
-    return jax.jit(renamed, **options)
+    return jax_jit(renamed, **options)
 
 
 def with_type(value: Array, spec: ArgumentSpec) -> Array:

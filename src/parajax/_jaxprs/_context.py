@@ -20,6 +20,8 @@ from ._walk import Jaxpr
 # A user context, unlike a context variable, is part of the key of JAX's own caches. A jitted
 # parallel function is therefore traced apart for nested and for top-level use.
 _nested: Any = jax.make_user_context(False)
+# The same for the trace of a whole program, in which a map stays one step until it is lowered.
+in_program: Any = jax.make_user_context(False)
 _EMPTY_MESH = jax.sharding.AbstractMesh((), ())
 
 with jax.core.eval_context():
@@ -73,6 +75,16 @@ def trace_apart(
         if any(map(is_ref, consts)):
             jaxpr = _on_values(jaxpr, [*map(is_ref, consts), *[False] * len(types)])
         return jaxpr if keep_mesh else without_mesh(jaxpr), consts
+
+
+def trace_program(
+    func: Callable[..., Sequence[Array]], types: Sequence[Array]
+) -> tuple[Jaxpr, list[Array]]:
+    """The same for a whole program, whose maps may have all threads."""
+    with in_program(True):
+        avals = [x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in types]
+        jaxpr, consts = _compat.trace_flat(func, avals, "a program", None)
+    return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars]), consts
 
 
 def is_ref(value: object) -> bool:

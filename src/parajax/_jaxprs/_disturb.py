@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Var
 
+from .._base._compat import jax_jit
 from . import _walk
 from ._walk import Equation, Jaxpr
 
@@ -39,7 +40,7 @@ def _by_logarithms(eqn: Equation) -> list[Equation]:
         result: jax.Array = (eqn.primitive.bind(signs, **params) * size).astype(x.dtype)
         return result
 
-    (call,) = jax.make_jaxpr(jax.jit(product))(eqn.invars[0].aval).eqns
+    (call,) = jax.make_jaxpr(jax_jit(product))(eqn.invars[0].aval).eqns
     return [call.replace(invars=eqn.invars, outvars=eqn.outvars)]
 
 

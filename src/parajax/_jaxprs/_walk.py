@@ -88,6 +88,30 @@ def pruned(jaxpr: Jaxpr, wanted: Sequence[bool]) -> Jaxpr:
     return partial_eval.dce_jaxpr(jaxpr, list(wanted), instantiate=True)[0]
 
 
+def divided(
+    jaxpr: Jaxpr, count: int, first: Sequence[Atom], second: Sequence[Atom]
+) -> tuple[Jaxpr, Jaxpr]:
+    """The equations that need only the first `count` inputs, and the others.
+
+    The former give the results `first`, and then what else the latter need. Those take that, and
+    what they need of the first inputs and results, before the other inputs, and give `second`.
+    """
+    later, eqns = set(map(id, jaxpr.invars[count:])), ([], [])  # type: ignore[var-annotated]
+    for eqn in jaxpr.eqns:
+        eqns[is_late := not later.isdisjoint(map(id, eqn.invars))].append(eqn)
+        later.update(map(id, eqn.outvars if is_late else ()))
+    used = (*(x for eqn in eqns[1] for x in eqn.invars), *second)
+    passed = {id(x): x for x in used if id(x) not in later and not isinstance(x, Literal)}
+    known = {*map(id, jaxpr.invars), *map(id, first)}
+    results = [*first, *(x for key, x in passed.items() if key not in known)]
+    return (
+        jaxpr.replace(invars=jaxpr.invars[:count], eqns=eqns[0], outvars=results),
+        jaxpr.replace(
+            invars=[*passed.values(), *jaxpr.invars[count:]], eqns=eqns[1], outvars=list(second)
+        ),
+    )
+
+
 def needed_inputs(jaxpr: Jaxpr, wanted: Sequence[bool]) -> list[bool]:
     return list(partial_eval.dce_jaxpr(jaxpr, list(wanted))[1])
 

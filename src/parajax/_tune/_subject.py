@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from .._base import _signals
 from .._base._arrays import Array, PyTree, ceil_div
 from .._base._cache import RecentCache
+from .._base._compat import jax_jit
 from .._base._leaves import static_key
 from .._call._arguments import Call, CallStructure, Flattener, Parameters
 from .._call._dispatch import context_of
@@ -68,7 +69,7 @@ class Plain:
         call = self.flatten(arguments, bound)
         jitted = self._cached(values, call)
         if out_shardings is not None:
-            jitted = jax.jit(jitted, out_shardings=out_shardings)
+            jitted = jax_jit(jitted, out_shardings=out_shardings)
         operands = [jnp.asarray(x) for x in _weak_numbers(call)]
         return jitted.lower(*operands).compile, functools.partial(jitted, *operands)
 
@@ -85,7 +86,7 @@ class Plain:
             args, kwargs = structure.rebuild(operands, statics)
             return self.func(*args, **kwargs, **values)
 
-        return jax.jit(candidate)
+        return jax_jit(candidate)
 
 
 def _weak_numbers(call: Call) -> list[Array]:

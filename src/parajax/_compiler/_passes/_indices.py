@@ -2,7 +2,7 @@
 
 import collections
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -62,28 +62,31 @@ _EVALUATORS: dict[str, Callable[..., Data | None]] = {
 }
 
 
+def index_facts(graph: Region, users: Sequence[Op]) -> dict[Op, tuple[IndexFacts, ...]]:
+    """What is known of the indices of some of a graph's gathers and scatters."""
+    parts = {op: _parts(op) for op in users}
+    wanted = {x for own in parts.values() for x in own}
+    data = _evaluated(list(graph.walk()), wanted) if users else {}
+    return {op: _facts(op, parts[op], data) for op in users}
+
+
 def study_indices(graph: Region) -> Region:
     ops = list(graph.walk())
-    users = {
-        op: None
-        for op in ops
-        if op.name in WINDOW_ATTRIBUTES and indices_of(op).size >= _LEAST_STUDIED
-    }
+    indexing = (op for op in ops if op.name in WINDOW_ATTRIBUTES)
+    users = index_facts(graph, [op for op in indexing if indices_of(op).size >= _LEAST_STUDIED])
     if not users:
         return graph
-    parts = {op: _parts(op) for op in users}
-    data = _evaluated(ops, {x for own in parts.values() for x in own})
     uses = collections.Counter(x for op in ops for x in op.inputs)
     uses.update(
         x for region in (graph, *(x for op in ops for x in op.regions)) for x in region.results
     )
-    uses.subtract(indices_of(op) for op in users if parts[op] != [indices_of(op)])
+    uses.subtract(indices_of(op) for op in users if _parts(op) != [indices_of(op)])
 
     def marked(op: Op) -> Op:
         if op.name == "concatenate" and not uses[op.outputs[0]]:
             return op.but(attributes=op.attributes | {"is_index": True})
         if op in users:
-            return op.but(attributes=op.attributes | {"facts": _facts(op, parts[op], data)})
+            return op.but(attributes=op.attributes | {"facts": users[op]})
         return op.within(lambda region: region.with_ops(map(marked, region.ops)))
 
     return graph.with_ops(map(marked, graph.ops))

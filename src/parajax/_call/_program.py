@@ -19,6 +19,7 @@ from ._results import key_spec
 
 _NUMBERS = bool, int, float, complex
 _SPREAD_OVER_DEVICES = "shard_map", "xla_pmap", "reshard"
+_MAY_PLACE = "device_put", "jit", "sharding_constraint"
 
 
 class LeftToJaxError(Exception):
@@ -215,7 +216,10 @@ def _check_placement(jaxpr: Jaxpr, arrays: Sequence[Array]) -> None:
     while left:
         for eqn in (x for x in left.pop().eqns if x.primitive.name != "parallelize"):
             values = (y for x in eqn.params.values() for y in (x if isinstance(x, tuple) else [x]))
-            if eqn.primitive.name in _SPREAD_OVER_DEVICES or any(map(_is_placement, values)):
+            name = eqn.primitive.name
+            if name in _SPREAD_OVER_DEVICES or (
+                name in _MAY_PLACE and any(map(_is_placement, values))
+            ):
                 raise LeftToJaxError(
                     f"the function places arrays on devices, at {_walk.quote(eqn)}"
                 )
@@ -225,4 +229,4 @@ def _check_placement(jaxpr: Jaxpr, arrays: Sequence[Array]) -> None:
 def _is_placement(value: object) -> bool:
     if isinstance(value, jax.NamedSharding):
         return not value.mesh.empty
-    return isinstance(value, jax.sharding.Sharding | jax.Device | jax.memory.Space)
+    return isinstance(value, jax.sharding.Sharding | jax.Device) or value is jax.memory.Space.Host

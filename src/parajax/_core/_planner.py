@@ -48,7 +48,8 @@ def schedule(job: Job, rows: int, context: Context) -> Schedule:
         return Schedule(rows, layout, chunk, reason, engine, kernel, stoppable=stoppable)
     in_program, scratch = context.place != "call", kernel.scratch
     # With fewer rows than threads, the others help with large loops, as far as memory allows.
-    busy, room = ceil_div(rows, kernel.lanes), _compiler.scratch_budget(4 * scratch.total(1))
+    busy = ceil_div(rows, kernel.lanes)
+    room = (needed := scratch.total(min(busy, threads))) + _compiler.scratch_budget(needed)
     while threads > busy and not (kernel.tally.spread and scratch.total(threads) <= room):
         threads -= 1
     if job.max_memory is not None:  # which is for each device, and a program has just one

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from .._ir._graph import Op, Region, Shape, Value
-from .._ir._operations import CONTROL, ELEMENTWISE, MOVES
+from .._ir._operations import CONTROL, ELEMENTWISE, LARGE_SIZE, MOVES
 from .._llvm._values import Expr
 from . import _tensors, _vectors
 from ._index import Position
@@ -17,6 +17,7 @@ from ._tensors import Lazy, Registers, Stored, Tensor
 Rule: TypeAlias = Callable[["Emitter", Op, list[Tensor]], Sequence[Tensor]]
 Mutable: TypeAlias = Stored | Registers
 
+_REDUCTIONS = "reduce", "sum_of_products"
 _ALWAYS_IN_REGISTERS = 4  # elements
 _DEEPEST = 140  # lazy arrays within each other, each of which costs Python three frames
 _FITS_THE_CACHE = 512  # elements; a larger array is worth more recomputing
@@ -93,13 +94,35 @@ class Emitter:
         self._frames[-1].remember(value, self.arrays[value])
 
     def _step(self, op: Op, frame: _Frame) -> None:
+        passing: dict[Value, Tensor] = {}  # what the operation's own loop is to store
         for value in op.uses if frame.live else ():
-            if value in frame.live:
-                self._prepare(value, op, frame)
+            if (
+                value in frame.live
+                and value not in passing
+                and (due := self._due(value, op, frame))
+            ):
+                if (
+                    _is_one_pass(op)
+                    and self.builder.one_row
+                    and value.size >= LARGE_SIZE
+                    and self.arrays[value].depth <= _DEEPEST
+                ):
+                    passing.update((x, self.arrays[x]) for x in due)
+                else:
+                    self.materialize(due)
+        targets = {x: self.stored(array) for x, array in passing.items()}
+        first = next((x for x in op.inputs if x in passing), None)
+        given = (
+            {first: _tensors.storing(passing[first], passing.values(), targets.values())}
+            if first
+            else {}
+        )
         inputs = [
-            self.arrays[x].reshape(shape) for x, shape in zip(op.inputs, op.shapes, strict=True)
+            given.get(x, self.arrays[x]).reshape(shape)
+            for x, shape in zip(op.inputs, op.shapes, strict=True)
         ]
-        for value, array in zip(op.outputs, self._rules[op.name](self, op, inputs), strict=True):
+        outputs = zip(op.outputs, self._rules[op.name](self, op, inputs), strict=True)
+        for value, array in (*targets.items(), *outputs):
             self._define(value, array)
         for value in op.uses:
             if frame.last_use[value] == frame.step:
@@ -114,25 +137,29 @@ class Emitter:
                 self.memory.release(buffer)
         frame.maybe_unused.clear()
 
-    def _prepare(self, value: Value, op: Op, frame: _Frame) -> None:
-        """Compute a lazy input if it is too deep, or if something else would repeat its work.
+    def _due(self, value: Value, op: Op, frame: _Frame) -> list[Value]:
+        """What to store now, if a lazy input is too deep or something else would repeat its work.
 
         Elementwise operations share work within one loop. Any other has a loop of its own.
         """
         array = self.arrays[value]
         deep = array.depth > _DEEPEST
         if not deep and (op.name in ELEMENTWISE or _is_cheap(array, array.cost)):
-            return
+            return []
+        # A reduction reads all of its arrays at one position.
+        together = op.inputs if op.name in _REDUCTIONS else [value]
         sharing = dict.fromkeys(x for step in array.pending for x in frame.needed_by[step])
         others = [
             other
             for other in sharing
             if other.shape == value.shape
-            and (other is not value or frame.last_use[value] > frame.step)
+            and (other not in together or frame.last_use[other] > frame.step)
             and not _is_cheap(array, _shared_cost(array, self.arrays[other]))
         ]
-        if others or deep or op.name in (*CONTROL, "map") or op.uses.count(value) > 1:
-            self.materialize([value, *others])
+        is_read_again = op.uses.count(value) > 1 and op.name not in _REDUCTIONS
+        if others or deep or op.name in (*CONTROL, "map") or is_read_again:
+            return [value, *others]
+        return []
 
     def materialize(self, values: Sequence[Value]) -> None:
         """Compute values of one shape now, together."""
@@ -261,6 +288,11 @@ class Emitter:
         if isinstance(target, Stored) and target.buffer.mask is not self.builder.active:
             return self.builder.active if target.varying else None
         return None
+
+
+def _is_one_pass(op: Op) -> bool:
+    """Whether its rule reads each element of its arrays at once, and not when the result is used."""
+    return op.name in _REDUCTIONS and op.outputs[0].size == 1
 
 
 def _is_cheap(array: Tensor, cost: float) -> bool:

@@ -8,7 +8,7 @@ import abc
 import collections
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
 from .._ir._graph import Data, DType, Shape, Value, squeezed
 from .._llvm._builder import Builder
@@ -339,6 +339,19 @@ def in_blocks(x: Tensor, axis: int, start: int, count: int, length: int) -> Lazy
     result = Lazy(x.builder, shape, x.dtype, x.varying, element, [x], 0)
     result.moves(x, [(axis, length), *((i, 1) for i in range(len(x.shape)))])
     result.view = None if x.view is None else (x.view, "in blocks", axis, start, shape)
+    return result
+
+
+def storing(x: Tensor, sources: Collection[Tensor], targets: Collection[Stored]) -> Lazy:
+    """`x`, each of whose elements, when it is read, has those of the `sources` stored."""
+
+    def element(at: Position) -> Expr:
+        for target, value in zip(targets, [source.at(at) for source in sources], strict=True):
+            target.set(at, value)
+        return x.at(at)
+
+    result = Lazy(x.builder, x.shape, x.dtype, False, element, [x, *sources], len(targets))
+    result.strides |= {_vectors.row_major(x.shape)}
     return result
 
 

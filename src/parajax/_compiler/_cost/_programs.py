@@ -1,10 +1,12 @@
 """The expected time of a whole program's parts, as loops over arrays and as maps."""
 
+import collections
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..._jaxprs._guesses import Counts, slowest_of
+from ..._jaxprs._guesses import Counts, cache_level, slowest_of
 from .._ir._graph import Op, Region, Value
+from .._ir._operations import ELEMENTWISE, UPDATES
 from .._ir._program import Program
 from .._llvm._lines import ONE_ROW, Lanes
 from .._llvm._target import Processor
@@ -14,16 +16,56 @@ from ._fitted import NANOSECONDS
 from ._widths import Widths
 
 # Maps are chosen for so many threads, whatever a call has, since its bits must not depend on that.
-_THREADS = 4
-_FORK_SECONDS, _LEAST_SPREAD_SECONDS = 1e-6, 8e-6
+_THREADS, _GAIN = 4, 2.5
+_FORK_SECONDS, _LEAST_SPREAD_SECONDS = 1.5e-6, 8e-6
 _TASK_SECONDS = 1e-7
-# For each element that goes into a map or out of it: as it lies, and if its order changes.
-_COPY_SECONDS, _TURN_SECONDS = 5e-11, 2e-10
+# For each element that goes into a map or out of it: as it lies, if its order changes, and if
+# the next one lies far away.
+_COPY_SECONDS, _TURN_SECONDS, _JUMP_SECONDS = 7e-11, 2e-10, 4e-10
+# For an array that is written and read, by where so many like it lie. Memory comes in new pages.
+_BYTE_SECONDS: dict[str | None, float] = {"third cache": 2e-11, "memory": 2.5e-10}
+_LIVE = 3
+_STREAMS, _LINE = 32, 16  # that a core can follow, and the elements that are worth a jump
+_PARTLY_READ = "gather", "dynamic_slice", *UPDATES
+_FUSED = (*ELEMENTWISE, *_instructions.FREE, "reduce", "concatenate", "pad", "mapped")
 
 
 def seconds(prices: str, counts: Counts) -> float:
     own = NANOSECONDS[prices]
     return 1e-9 * sum(own[kind] * count for kind, count in counts.items())
+
+
+def _traffic(region: Region, lanes: int = 1) -> float:
+    """The time to write the arrays that no loop is likely to fuse, and to read them again."""
+    steps = list(_instructions.runs(region))
+    made = {
+        x: times for op, times in steps if op.name not in _instructions.FREE for x in op.outputs
+    }
+    stored = {
+        x
+        for op in region.walk()
+        if op.name == "while"
+        for x in op.regions[1].results
+        if x.replaces is None
+    }
+    for op, _ in steps:
+        if op.name not in _FUSED:
+            stored.update(
+                x for x in op.inputs if x.size <= op.outputs[0].size or op.name not in _PARTLY_READ
+            )
+            stored.update(() if op.name in _PARTLY_READ else op.outputs)
+    uses = collections.Counter(
+        x for op, _ in steps if op.name not in ELEMENTWISE for x in op.inputs
+    )
+    stored.update(x for x, count in uses.items() if count > 1)
+    sizes = [
+        (lanes * x.size * x.dtype.itemsize, made[x])
+        for x in stored
+        if x in made and (x.varying or lanes == 1)
+    ]
+    return sum(
+        times * size * _BYTE_SECONDS.get(cache_level(_LIVE * size), 0) for size, times in sizes
+    )
 
 
 class Time(NamedTuple):
@@ -34,7 +76,7 @@ class Time(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        return self.serial + self.spread / _THREADS
+        return self.serial + self.spread / _GAIN
 
 
 class Timer:
@@ -46,6 +88,7 @@ class Timer:
         region = Region([], list(ops))
         own, shared = array_counts(region, self._processor)
         serial, spread = seconds("row", own), seconds("row", shared)
+        spread += _traffic(region)
         for op, times in _instructions.runs(region):
             if op.name == "mapped":
                 serial, spread = serial + times * op["time"][0], spread + times * op["time"][1]
@@ -70,15 +113,37 @@ class Timer:
             groups = -(-rows // lanes.total)
             own = {kind: count for kind, count in tally.group.items() if kind != "transpose"}
             work = groups * (seconds(engine, own) + seconds(engine, tally.spread))
-            work += sum(self._moving(x, stride, rows, lanes) for x, stride in arrays if stride)
+            work += groups * _traffic(marked.graph, lanes.total)
+            work += _moving(arrays, rows, lanes)
             once = _TASK_SECONDS + seconds(engine, tally.once) + seconds(engine, tally.block)
             if work < _LEAST_SPREAD_SECONDS:
                 found[lanes] = Time(once + work)
             else:
                 busy = _THREADS if tally.spread else min(groups, _THREADS)
-                found[lanes] = Time(once + _FORK_SECONDS, work * _THREADS / busy)
+                found[lanes] = Time(once + _FORK_SECONDS, work * max(_GAIN / busy, 1))
         return found
 
-    def _moving(self, array: Value, stride: int, rows: int, lanes: Lanes) -> float:
-        in_order = stride == 1 if lanes != ONE_ROW else stride * rows == array.size or stride >= 16
-        return array.size * (_COPY_SECONDS if in_order else _TURN_SECONDS)
+    def least_of_map(self, rows: int, arrays: Sequence[tuple[Value, int]]) -> float:
+        """What a map takes whatever its rows compute."""
+        moving = min(_moving(arrays, rows, lanes) for lanes in (ONE_ROW, Lanes(2, 1)))
+        return _TASK_SECONDS + moving / _GAIN
+
+
+def _moving(arrays: Sequence[tuple[Value, int]], rows: int, lanes: Lanes) -> float:
+    """The time to pass arrays in memory, and to bring each row to where it is computed."""
+
+    streams = sum(x.size // (rows * stride) for x, stride in arrays if stride)
+
+    def of_array(array: Value, stride: int) -> float:
+        size, is_first = array.size * array.dtype.itemsize, stride * rows == array.size
+        # Lanes that take a little of each of many lines get no help from prefetching.
+        if lanes == ONE_ROW:
+            each = _COPY_SECONDS if is_first or stride >= _LINE else _JUMP_SECONDS
+        elif stride == 1:
+            each = _COPY_SECONDS if streams <= _STREAMS else _JUMP_SECONDS
+        else:
+            each = _TURN_SECONDS
+        own = array.size * each
+        return own + size * _BYTE_SECONDS.get(cache_level(_LIVE * size), 0) / 2
+
+    return sum(of_array(x, stride) for x, stride in arrays if stride)

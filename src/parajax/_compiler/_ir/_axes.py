@@ -18,20 +18,27 @@ Link: TypeAlias = Sequence[int | None]
 Strides: TypeAlias = tuple[int, ...]
 
 
-def locate(shape: Shape, stride: int, rows: int) -> tuple[int, int] | None:
-    """The axis that holds the rows, and their stride within it, unless they span several."""
+def locate(shape: Shape, stride: int, rows: int) -> list[tuple[int, int, int]] | None:
+    """The axes that hold the rows, from the last, each with their stride and number within it."""
+    found = []
     for axis in reversed(range(len(shape))):
-        if stride < shape[axis]:
-            return (axis, stride) if shape[axis] % (stride * rows) == 0 else None
-        if not shape[axis] or stride % shape[axis]:
+        size = shape[axis]
+        if size and stride % size == 0:
+            stride //= size
+            continue
+        count = min(size // stride, rows)
+        if not count or size % (stride * count) or rows % count:
             return None
-        stride //= shape[axis]
+        found.append((axis, stride, count))
+        if (rows := rows // count) == 1:
+            return found
+        stride = 1
     return None
 
 
 def row_shape(shape: Shape, stride: int, rows: int) -> Shape:
-    found = locate(shape, stride, rows) if stride else None
-    return tuple(n // rows if found and i == found[0] else n for i, n in enumerate(shape))
+    counts = {axis: count for axis, _, count in (stride and locate(shape, stride, rows)) or ()}
+    return tuple(size // counts.get(axis, 1) for axis, size in enumerate(shape))
 
 
 def shapes_of(op: Op) -> list[Shape]:
@@ -40,34 +47,43 @@ def shapes_of(op: Op) -> list[Shape]:
 
 def split(op: Op, place: int, stride: int, rows: int) -> Strides | None:
     """The strides of all inputs and outputs, if the one at `place` has this one."""
-    shapes = shapes_of(op)
-    if (found := locate(shapes[place], stride, rows)) is None or any(0 in x for x in shapes):
-        return None
     if op.name == "reshape":
-        return (stride, stride) if locate(shapes[1 - place], stride, rows) else None
-    link = next((x for x in links(op) if x[place] == found[0]), None)
-    return link and strides_of(shapes, link, found[1])  # type: ignore[return-value]
-
-
-def strides_of(shapes: Sequence[Shape], link: Link, within: int = 1) -> Strides:
-    pairs = zip(shapes, link, strict=True)
-    return tuple(0 if axis is None else within * math.prod(x[axis + 1 :]) for x, axis in pairs)
+        return (stride, stride) if all(locate(x, stride, rows) for x in shapes_of(op)) else None
+    return _along(list(links(op)), shapes_of(op), place, stride, rows)
 
 
 def fold_over_rows(op: Op, place: int, stride: int, rows: int) -> Strides | None:
     """The same for a reduction or a product whose sum runs over the rows."""
-    shapes = shapes_of(op)
-    if place >= len(op.inputs) or (found := locate(shapes[place], stride, rows)) is None:
+    summed: list[Link] = []
+    if op.name == "reduce" and len(op.outputs) == 1:
+        summed = [(axis, None, None) for axis in op["dimensions"]]
+    elif op.name == "dot_general":
+        pairs = zip(op["lhs_contracting_dimensions"], op["rhs_contracting_dimensions"], strict=True)
+        summed = [(*pair, None) for pair in pairs]
+    return _along(summed, shapes_of(op), place, stride, rows) if summed else None
+
+
+def _along(
+    known: Sequence[Link], shapes: Sequence[Shape], place: int, stride: int, rows: int
+) -> Strides | None:
+    """Rows that span several axes must do so in one order in each array that has any of them."""
+    pieces, by_axis = locate(shapes[place], stride, rows), {x[place]: x for x in known}
+    if pieces is None or any(0 in x for x in shapes) or any(x[0] not in by_axis for x in pieces):
         return None
-    if op.name == "reduce" and len(op.outputs) == 1 and found[0] in op["dimensions"]:
-        return stride, 0, 0
-    if op.name == "dot_general":
-        summed = zip(
-            op["lhs_contracting_dimensions"], op["rhs_contracting_dimensions"], strict=True
-        )
-        link = next((x for x in summed if x[place] == found[0]), None)
-        return link and strides_of(shapes, (*link, None), found[1])  # type: ignore[return-value]
-    return None
+    strides = []
+    for i, shape in enumerate(shapes):
+        own = [(by_axis[axis][i], within, count) for axis, within, count in pieces]
+        last, within, _ = own[0]
+        strides.append(0 if last is None else within * stride_of(shape, last))
+        if any(x[0] is not None for x in own) and (
+            last is None or locate(shape, strides[-1], rows) != own
+        ):
+            return None
+    return tuple(strides)
+
+
+def stride_of(shape: Shape, axis: int) -> int:
+    return math.prod(shape[axis + 1 :])
 
 
 def for_one_row(op: Op, strides: Strides, rows: int) -> dict[str, object]:

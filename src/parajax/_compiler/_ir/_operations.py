@@ -49,6 +49,8 @@ COMMUTATIVE = ("add", "multiply", "maximum", "minimum", "and", "or", "xor")
 MOVES = ("broadcast_in_dim", "reshape", "transpose", "slice", "reverse")
 # Operations that change part of their first input, which they may overwrite if nothing needs it.
 UPDATES = ("dynamic_update_slice", "scatter")
+# An array of so many elements does not stay in the first cache, so it matters how often it is read.
+LARGE_SIZE = 1 << 14
 CONTROL = ("while", "case")
 
 # Operations whose region takes two states, each with a scalar for each output, and joins them.

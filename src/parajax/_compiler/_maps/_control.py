@@ -88,7 +88,7 @@ class Nest:
         for place, output in enumerate(root.outputs) if found else ():
             step = Step(root, place)
             for axis in (i for i, size in enumerate(output.shape) if size == count):
-                self._extend(found, step, 0, *_axes.strides_of([output.shape], [axis]), count)
+                self._extend(found, step, 0, _axes.stride_of(output.shape, axis), count)
         outputs = tuple(found.get(Step(root, i), (0,))[0] for i in range(len(root.outputs)))
         if not found or (kinds := self._kinds(found)) is None:
             return None

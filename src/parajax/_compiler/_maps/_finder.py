@@ -1,8 +1,7 @@
 """Replacing parts of a program by maps, wherever those are expected to be faster."""
 
-import collections
 import dataclasses
-import heapq
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from .._cost._instructions import steps_of
 from .._cost._programs import Time, Timer
 from .._ir._graph import Op, Region, Value
 from .._ir._operations import CONTROL
+from .._ir._ordering import in_order
 from .._ir._program import Program
 from .._llvm._lines import ONE_ROW, Lanes
 from .._passes._sums import sum_early
@@ -18,8 +18,9 @@ from . import _outlining
 from ._groups import Grouper, seeds
 from ._outlining import Candidate
 
-# A map must be so many times as fast, which is about the error of the estimates.
-MARGIN = 1.2
+# A map must be so many times as fast, which is about the error of the estimates, and gain so
+# many seconds. Short loops are yet to be unrolled, so small arrays take less time than it seems.
+MARGIN, LEAST_GAIN = 1.25, 1e-6
 # What takes less of the program's time, or fewer seconds, is not worth the search.
 LEAST_SHARE, LEAST_SECONDS = 0.01, 5e-6
 _MOST_SEARCHES = 24  # in one region, each of which takes time in proportion to it
@@ -91,14 +92,18 @@ class Finder:
             yield [_outlining.of_group(x, region) for x in grouper.groups(near, rows)]
 
     def _choice(self, candidate: Candidate) -> _Choice | None:
-        program, timer = _optimized(candidate.program), self._timer
+        timer = self._timer
         plain = timer.of_ops(candidate.replaced, candidate.rows if candidate.is_uneven else 1)
-        arrays = zip((*candidate.inputs, *candidate.outputs), candidate.strides, strict=True)
-        ways = timer.of_map(program, candidate.rows, list(arrays), self._engines)
+        arrays = list(zip((*candidate.inputs, *candidate.outputs), candidate.strides, strict=True))
+        # A loop would keep all terms of its sums.
+        is_needed = bool(candidate.before) and not all(candidate.program.mapped_outputs)
+        most = math.inf if is_needed else plain.seconds / MARGIN - LEAST_GAIN
+        if timer.least_of_map(candidate.rows, arrays) >= most:
+            return None
+        program = _optimized(candidate.program)
+        ways = timer.of_map(program, candidate.rows, arrays, self._engines)
         lanes, time = min(ways.items(), key=lambda x: x[1].seconds)
-        # A sum over the rows would otherwise keep all of its terms.
-        is_needed = len(candidate.replaced) > 1 and bool(candidate.before)
-        if time.seconds * MARGIN >= plain.seconds and not is_needed:
+        if time.seconds >= most:
             return None
         return _Choice(candidate, program, lanes, time, plain.seconds - time.seconds)
 
@@ -135,25 +140,4 @@ def _replaced(region: Region, choices: Sequence[_Choice]) -> Region:
         new = [*candidate.before, op, *(x.but(outputs=[y]) for x, y in candidate.after)]
         ranks.update(dict.fromkeys(new, max(ranks[x] for x in candidate.replaced)))
         gone.update(candidate.replaced)
-    return region.with_ops(_in_order([op for op in ranks if op not in gone], ranks))
-
-
-def _in_order(ops: Sequence[Op], ranks: dict[Op, float]) -> Iterator[Op]:
-    """By their ranks, as far as each can wait for what it needs. Callbacks keep their order."""
-    makers = {value: step for step, op in enumerate(ops) for value in op.outputs}
-    needs = [{makers[x] for x in op.uses if x in makers} for op in ops]
-    callbacks = [step for step, op in enumerate(ops) if op.calls_back]
-    for earlier, later in zip(callbacks, callbacks[1:], strict=False):
-        needs[later].add(earlier)
-    users = collections.defaultdict(list)
-    for step, own in enumerate(needs):
-        for other in own:
-            users[other].append(step)
-    ready = sorted((ranks[op], step) for step, op in enumerate(ops) if not needs[step])
-    while ready:
-        step = heapq.heappop(ready)[1]
-        yield ops[step]
-        for user in users[step]:
-            needs[user].remove(step)
-            if not needs[user]:
-                heapq.heappush(ready, (ranks[ops[user]], user))
+    return region.with_ops(in_order({op: x for op, x in ranks.items() if op not in gone}))

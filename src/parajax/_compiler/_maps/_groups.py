@@ -3,6 +3,7 @@
 import collections
 import heapq
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from .._ir._operations import CONTROL
 from ._control import Kind, Nest, Rows, Step, used_values
 
 _NARROW_ROW = 16  # elements, of which reading a part saves nothing
+_LEAST_JOINED = 4  # rows along each of several axes
 
 
 class Group(NamedTuple):
@@ -143,10 +145,13 @@ def _takes_a_part(op: Op, own: Rows, made: dict[Value, tuple[int, int | None]], 
 
 
 def seeds(op: Op) -> Iterator[tuple[Value, int, int]]:
-    """An operation's axes that could hold rows: a value, a stride in it, and their number."""
+    """An operation's axes, or neighbouring ones, that could hold rows.
+
+    Each comes as a value, a stride in that, and the number of rows.
+    """
     values = [*op.outputs, *op.captures] if op.name in CONTROL else op.outputs[:1]
-    for value in sorted(values, key=lambda x: -x.size):
-        shape = value.shape if op.name in CONTROL else op.shape
-        for axis, size in enumerate(shape):
-            if size > 1 and value.size:
-                yield value, *_axes.strides_of([shape], [axis]), size
+    for value in sorted((x for x in values if x.size), key=lambda x: -x.size):
+        for start, stop in itertools.combinations(range(len(value.shape) + 1), 2):
+            sizes = value.shape[start:stop]
+            if stop - start == 1 or min(sizes) >= _LEAST_JOINED:
+                yield value, math.prod(value.shape[stop:]), math.prod(sizes)

@@ -18,6 +18,7 @@ from ._order import delay_updates
 from ._prune import drop_unused, shorten_sorts
 from ._refill import choose_refilled
 from ._rounding import fuse_products, use_constants
+from ._siblings import join_siblings
 from ._signs import find_signs
 from ._simplify import simplify, simplify_rolled
 from ._tabulate import tabulate
@@ -40,6 +41,7 @@ BEFORE_FINDING: list[Pass] = [simplify_rolled]
 OPTIMIZING: list[Pass] = [
     simplify,
     select_interiors,
+    join_siblings,
     fuse_products,
     tabulate,
     recover_branches,

@@ -2,7 +2,7 @@
 
 from ._codegen._emitter import Emitter
 from ._codegen._memory import Buffer, Memory
-from ._codegen._tensors import Tensor, array_at, sharing_work, store_together
+from ._codegen._tensors import Stored, Tensor, array_at, sharing_work, store_together
 from ._cost._tally import tally
 from ._ir._graph import Region
 from ._ir._maps import ANY_ROWS
@@ -42,7 +42,11 @@ def write_code(graph: Region, processor: Processor, lanes: Lanes) -> Code:
     emitter.destinations.update(zip(graph.results, outputs, strict=True))
     results = emitter.run(graph, arguments)
     for group in sharing_work(results):
-        if left := [i for i in group if results[i] is not outputs[i]]:
+        if left := [
+            i
+            for i in group
+            if not (isinstance(results[i], Stored) and results[i].reads == outputs[i].reads)
+        ]:
             store_together([outputs[i] for i in left], [results[i] for i in left], None)
 
     _tasks.define(builder, ENTRY_POINT, builder.root)

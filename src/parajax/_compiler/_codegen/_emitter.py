@@ -58,7 +58,7 @@ class Emitter:
     def __init__(self, memory: Memory, rules: Mapping[str, Rule]) -> None:
         self.builder, self.memory, self._rules = memory.builder, memory, rules
         self.arrays: dict[Value, Tensor] = {}
-        self.destinations: dict[Value, Stored] = {}  # where the caller wants the graph's results
+        self.destinations: dict[Value, Stored] = {}  # where the results of a region belong
         self._frames = [_Frame({}, set())]
 
     def run(
@@ -219,7 +219,7 @@ class Emitter:
         return Stored(self.builder, shape, buffer)
 
     def destination(self, value: Value) -> Stored:
-        """Room for an operation's output, which for a result of the graph is the caller's."""
+        """Room for an operation's output, which for a region's result may be where that belongs."""
         return self.destinations.get(value) or self.stored(value)
 
     def is_used(self, value: Value) -> bool:

@@ -115,6 +115,42 @@ def gather(builder: Builder, dtype: DType) -> str:
     return "\n".join([*lines, f"bitcast {type_} {found} to {type_}"])
 
 
+def records(builder: Builder, dtype: DType) -> str:
+    """Read four neighbours for each lane, whose index is the first one's. `field` picks from that.
+
+    Its value has four registers, in which each group of four lanes holds one lane's neighbours.
+    """
+    width, element = builder.lanes.width, builder.type(dtype)
+    lines, length = _addresses(builder, dtype), 4
+    order = [4 * group + k for k in range(4) for group in range(width // 4)]
+    lines += (f"{{r}}.x{i} = load <4 x {element}>, ptr {{r}}.p{i}, align 4" for i in order)
+    names = [f"{{r}}.x{i}" for i in order]
+    while len(names) > 1:
+        pairs, type_ = zip(names[::2], names[1::2], strict=True), f"<{length} x {element}>"
+        names, length = [f"{x}.j" for x in names[::2]], 2 * length
+        lines += (f"{a}.j = {_patterns.shuffle(type_, a, b, range(length))}" for a, b in pairs)
+    return "\n".join(
+        [*lines, f"bitcast <{length} x {element}> {names[0]} to <{length} x {element}>"]
+    )
+
+
+def field(builder: Builder, dtype: DType, number: int) -> str:
+    """One of the four neighbours for each lane, from the value of `records`."""
+    width, type_ = builder.lanes.width, builder.type(dtype, True)
+    whole, groups = f"<{4 * width} x {builder.type(dtype)}>", range(0, width, 4)
+    lines = [
+        f"{{r}}.r{k} = {_patterns.shuffle(whole, '{0}', 'poison', range(k * width, (k + 1) * width))}"
+        for k in range(4)
+    ]
+    woven = [g + (number & 2) + i for g in groups for i in (0, width, 1, width + 1)]
+    for k in (0, 2):
+        lines.append(
+            f"{{r}}.w{k} = {_patterns.shuffle(type_, f'{{r}}.r{k}', f'{{r}}.r{k + 1}', woven)}"
+        )
+    picks = [g + 2 * (number & 1) + i for g in groups for i in (0, 1, width, width + 1)]
+    return "\n".join([*lines, _patterns.shuffle(type_, "{r}.w0", "{r}.w2", picks)])
+
+
 def scatter(builder: Builder, dtype: DType) -> str:
     """Store a third operand. The template's own value means nothing."""
     type_, element = builder.type(dtype, True), builder.type(dtype)

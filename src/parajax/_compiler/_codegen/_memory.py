@@ -102,6 +102,21 @@ class Buffer:
             self.dtype, True, lambda k: (template, self.pointer.atom, index.registers[k])
         )
 
+    def load_record(self, index: Expr) -> list[Expr]:
+        """Four neighbours, from an index that is computed for each lane."""
+        builder, dtype = self._builder, self.dtype
+        keys = [(self.version, index, number) for number in range(4)]
+        if builder.recall(keys[0]) is None:
+            type_ = f"<{4 * builder.lanes.width} x {builder.type(dtype)}>"
+            template = _lookups.records(builder, dtype)
+            read = [builder.define(type_, template, self.pointer.atom, x) for x in index.registers]
+            for number, key in enumerate(keys):
+                pick = _lookups.field(builder, dtype, number)
+                builder.known[key] = builder.write(
+                    dtype, True, lambda k, pick=pick: (pick, read[k])
+                )
+        return [builder.known[key] for key in keys]
+
     def _count(self, scope: Scope, varying: bool) -> None:
         lanes = self._builder.lanes.total if varying else 1
         place = self.extents[0] if self.extents else self.pointer

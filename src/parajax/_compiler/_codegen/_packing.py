@@ -1,12 +1,14 @@
 """Copies of uniform arrays in the order in which a loop wants to read them."""
 
 import math
+from collections.abc import Callable, Hashable
 
+from .._ir._graph import Shape
 from .._llvm._lines import Scope
 from .._llvm._values import Expr
 from . import _index, _tensors
 from ._index import Index, Position
-from ._memory import Memory
+from ._memory import Buffer, Memory
 from ._tensors import Lazy, Stored, Tensor
 
 _BAND = 8  # lines
@@ -37,15 +39,7 @@ def packed(memory: Memory, x: Tensor, axis: int, panel: int | None = None) -> Te
     panel = min(panel or length, length)
     others = x.shape[:axis] + x.shape[axis + 1 :]
     shape = (-(-length // panel), *others, panel)
-    key = (x.view, axis, panel, *(y.version for y in x.reads))
-    buffer = memory.copies.get(key)
-    if x.view is None or buffer is None or not buffer.is_valid():
-        with builder.back_in(home(x)):
-            buffer = memory.allocate(math.prod(shape), x.dtype, False, fresh=True)
-            memory.copies[key] = buffer
-            _fill(Stored(builder, shape, buffer), x, axis)
-            buffer.touch()
-    stored = Stored(builder, shape, buffer)
+    stored = _copy(memory, x, shape, axis, lambda target: _fill(target, x, axis))
 
     def element(at: Position) -> Expr:
         number, index = (
@@ -57,6 +51,35 @@ def packed(memory: Memory, x: Tensor, axis: int, panel: int | None = None) -> Te
     axes = [(1 + i, 1) for i in range(len(others))]
     result.moves(stored, [*axes[:axis], (len(x.shape), 1), *axes[axis:]])
     return result
+
+
+def in_fours(memory: Memory, x: Tensor, fields: int) -> Buffer:
+    """The memory of a table whose records have been padded from so many `fields` to four."""
+    table = x.reshape((x.size // fields, fields))
+
+    def fill(target: Stored) -> None:
+        def element(at: Position) -> Expr:
+            return table.at((at[0], _index.clamp(x.builder, at[1], fields - 1)))
+
+        source = Lazy(x.builder, target.shape, x.dtype, False, element, [table], 0)
+        target.fill(source)
+
+    return _copy(memory, x, (table.shape[0], 4), None, fill).buffer
+
+
+def _copy(
+    memory: Memory, x: Tensor, shape: Shape, layout: Hashable, fill: Callable[[Stored], None]
+) -> Stored:
+    """A copy that is made once, where the elements of `x` become known."""
+    key = (x.view, layout, shape, *(y.version for y in x.reads))
+    buffer = memory.copies.get(key)
+    if x.view is None or buffer is None or not buffer.is_valid():
+        with x.builder.back_in(home(x)):
+            buffer = memory.allocate(math.prod(shape), x.dtype, False, fresh=True)
+            memory.copies[key] = buffer
+            fill(Stored(x.builder, shape, buffer))
+            buffer.touch()
+    return Stored(x.builder, shape, buffer)
 
 
 def _fill(target: Stored, x: Tensor, axis: int) -> None:

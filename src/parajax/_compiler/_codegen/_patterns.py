@@ -43,7 +43,7 @@ def _live(builder: Builder, offsets: Sequence[int], register: int) -> Sequence[i
     return offsets[register * width : min((register + 1) * width, builder.live)]
 
 
-def _shuffle(type_: str, a: str, b: str, picks: Sequence[int | str]) -> str:
+def shuffle(type_: str, a: str, b: str, picks: Sequence[int | str]) -> str:
     listed = ", ".join(f"i32 {pick}" for pick in picks)
     return f"shufflevector {type_} {a}, {type_} {b}, <{len(picks)} x i32> <{listed}>"
 
@@ -79,12 +79,12 @@ def load_register(
         run = read(first, type_ := f"<{length} x {element}>")
         if length < width:
             run = add(
-                _shuffle(type_, run, "poison", [*range(length), *["poison"] * (width - length)])
+                shuffle(type_, run, "poison", [*range(length), *["poison"] * (width - length)])
             )
         picks = [width + x - first if 0 <= x - first < length else i for i, x in enumerate(own)]
         picks += range(len(own), width)
         value = (
-            run if picks == [*range(width, 2 * width)] else add(_shuffle(whole, value, run, picks))
+            run if picks == [*range(width, 2 * width)] else add(shuffle(whole, value, run, picks))
         )
     return "\n".join([*lines[:-1], lines[-1].partition(" = ")[2]])
 
@@ -99,7 +99,7 @@ def store(
         runs = zip(starts, [*starts[1:], len(own)], strict=True)
         for start, length in (piece for a, b in runs for piece in _pieces(a, b - a)):
             piece, picks = f"<{length} x {element}>", range(start, start + length)
-            picked = builder.define(piece, _shuffle(whole, "{0}", "poison", picks), content)
+            picked = builder.define(piece, shuffle(whole, "{0}", "poison", picks), content)
             at = builder.define(
                 "ptr", f"getelementptr {element}, ptr {{0}}, i64 {own[start]}", pointer.atom
             )

@@ -61,6 +61,7 @@ class Tensor(abc.ABC):
         self.view: Hashable = None  # says how it rearranges one buffer, if that is all that it does
         self.depth = 0  # of the calls that `at` makes
         self.copies = 1  # of the code for its sources, which `at` reads at several positions
+        self.has_records = False  # `at` reads all of the short last axis at once, if it is unrolled
         self.is_piecewise = False  # `at` passes from one source to another
 
     @property
@@ -165,6 +166,14 @@ def for_each(
             work = max(vectorized.cost, registers * (cost + accesses)) + registers * looped
             _vectors.for_each(builder, shape, vectorized, body, cost, may_partition(cost), work)
             return
+    if any(x.has_records for x in sources) and not unroll and cost <= _MOST_PARTITIONED:
+
+        def record(at: Position) -> None:
+            for number in range(shape[-1]):
+                body((*at, number))
+
+        _index.for_each(builder, shape[:-1], record)
+        return
     work = size * (cost + accesses + looped)
     _index.for_each(builder, shape, body, unroll=unroll, partition=may_partition(cost), work=work)
 
@@ -277,6 +286,7 @@ class Lazy(Tensor):
             self.copies = max(self.copies, source.copies)
             self.looped = max(self.looped, source.looped)
             self.is_piecewise |= source.is_piecewise
+            self.has_records |= source.has_records and source.shape[-1:] == shape[-1:]
         if cost:
             self.pending[element] = cost
 

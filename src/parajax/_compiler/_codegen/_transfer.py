@@ -53,6 +53,21 @@ class Batch(NamedTuple):
 
         _tensors.for_each([source], [Stored(builder, like.shape, buffer)], store)
 
+    def load(self, emitter: Emitter, like: Value, first: Index) -> Tensor:
+        """A row for each lane, from the row `first` on, where `inner` is 1."""
+        buffer, places = self._by_lane(emitter.builder, like, first)
+        return emitter.registers(like, list(map(buffer.load, places)))
+
+    def store(self, first: Index, source: Tensor) -> None:
+        buffer, places = self._by_lane(source.builder, Value(source.shape, source.dtype), first)
+        for place, value in zip(places, source.elements(), strict=True):
+            buffer.store(place, value)
+
+    def _by_lane(self, builder: Builder, like: Value, first: Index) -> tuple[Buffer, list[Index]]:
+        rows = first + _index.by_lane(range(builder.lanes.total))
+        buffer = Buffer(builder, self.first, like.size * self.rows, like.dtype, False)
+        return buffer, [rows + i * self.rows for i in range(like.size)]
+
     def _start(self, builder: Builder, like: Value, row: Index) -> Expr:
         return advance(builder, self.first, row, like.size // self.outer * like.dtype.itemsize)
 

@@ -223,14 +223,34 @@ class Loop:
             for param, home, array in zip(body.params, self._homes, state, strict=True):
                 if isinstance(array, Stored) and not isinstance(home, _DoubleBuffered):
                     lent[param] = array
-            self._advance(state, emitter.run(body, state, lent), None if running is None else flag)
+            # What is computed in memory anyway goes straight to the buffer for the next step.
+            targets = [
+                home.next()
+                if isinstance(home, _DoubleBuffered) and not x.varying and running is None
+                else None
+                for home, x in zip(self._homes, body.params, strict=True)
+            ]
+            before, pairs = emitter.destinations, zip(body.results, targets, strict=True)
+            emitter.destinations = {x: target for x, target in pairs if target is not None}
+            results, emitter.destinations = emitter.run(body, state, lent), before
+            done = [
+                isinstance(array, Stored) and target is not None and array.buffer is target.buffer
+                for array, target in zip(results, targets, strict=True)
+            ]
+            self._advance(state, results, done, None if running is None else flag)
 
-    def _advance(self, state: list[Tensor], results: list[Tensor], running: Expr | None) -> None:
+    def _advance(
+        self, state: list[Tensor], results: list[Tensor], done: list[bool], running: Expr | None
+    ) -> None:
         emitter = self._emitter
         masks = [running if used else None for used in self._used]
         turns: dict[tuple[int, ...], list[tuple[Stored, Tensor]]] = {}
         plain = []
-        for home, old, new, mask in zip(self._homes, state, results, masks, strict=True):
+        for home, old, new, mask, is_done in zip(
+            self._homes, state, results, masks, done, strict=True
+        ):
+            if is_done:
+                continue
             if isinstance(home, _DoubleBuffered):
                 kept = new if mask is None else _chosen(mask, new, old)
                 turns.setdefault(new.shape, []).append((home.next(), kept))

@@ -6,10 +6,11 @@ from typing import TypeVar
 import numpy as np
 
 from ..._jaxprs._guesses import cache_level
-from .._codegen import _index, _lookups, _tensors, _vectors
+from .._codegen import _index, _lookups, _packing, _tensors, _vectors
 from .._codegen._emitter import Emitter, Mutable
 from .._codegen._index import Index, Position
-from .._codegen._tensors import Registers, Stored, Tensor
+from .._codegen._memory import Buffer
+from .._codegen._tensors import Lazy, Registers, Stored, Tensor
 from .._cost._instructions import GATHER
 from .._ir._graph import BOOL, Op, Shape
 from .._ir._indices import WINDOW_ATTRIBUTES, IndexFacts
@@ -19,6 +20,7 @@ from .._llvm._values import Expr
 T = TypeVar("T")
 
 _MOST_SELECTS = 128  # for an update in registers
+_MOST_COPIED_PER_READ = 16  # elements of a table, for each one that the lanes look up
 
 
 def _starts(indices: Sequence[Tensor], whole: Sequence[int], part: Sequence[int]) -> list[Index]:
@@ -150,6 +152,7 @@ def gather(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     )
     if in_runs and not isinstance(x, Stored):
         x = emitter.mutable(x, op.inputs[0], in_registers=False)
+    records = _records(emitter, op, x)
 
     def element(position: Position) -> Expr:
         source = windows.offsets(position)
@@ -159,6 +162,10 @@ def gather(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
             return x.at(tuple(source))
         if in_runs and isinstance(x, Stored) and _are_neighbours(builder, windows.outer(position)):
             return x.buffer.load_run(_index.scalar(builder, flat))
+        if records is not None and isinstance(field := source[-1], int):
+            first = _index.flatten(tuple(source[:-1]), x.shape[:-1]) * 4
+            count_lookups(x, builder.lanes.total * (field == 0))
+            return records.load_record(_index.scalar(builder, first))[field]
         count_lookups(x, builder.lanes.total)
         return x.at(tuple(source))
 
@@ -167,7 +174,31 @@ def gather(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     is_quick = has_windows or in_runs or all(lines) or not builder.one_row
     is_quick |= _lookups.is_small_table(builder, x.size, x.dtype, width)
     cost = 8 if indices.varying else 1 if is_quick else GATHER
-    return [emitter.lazy(op, element, [x, indices], cost, strides)]
+    result = emitter.lazy(op, element, [x, indices], cost, strides)
+    result.has_records = records is not None and isinstance(result, Lazy)
+    return [result]
+
+
+def _records(emitter: Emitter, op: Op, x: Tensor) -> Buffer | None:
+    """A shared table of points or the like, if each lane had better read one with a single load."""
+    builder, fields, (output,) = emitter.builder, op.shapes[0][-1], op.outputs
+    is_whole = fields in (3, 4) and op["slice_sizes"][-1] == op.shape[-1] == fields
+    if not (is_whole and len(op.shape) - 1 in op["offset_dims"] and output.varying) or x.varying:
+        return None
+    if (
+        x.dtype.itemsize != 4
+        or builder.lanes.width < 4
+        or _lookups.is_small_table(builder, x.size, x.dtype)
+    ):
+        return None
+    if fields == 4 and isinstance(x, Stored):
+        return x.buffer
+    repays = x.size <= _MOST_COPIED_PER_READ * output.size * builder.lanes.total
+    return (
+        _packing.in_fours(emitter.memory, x, fields)
+        if repays and _packing.is_invariant(x)
+        else None
+    )
 
 
 def _strides(

@@ -1,4 +1,4 @@
-"""The map: how its rows are divided into tasks. `_map_simd` and `_map_row` write one task."""
+"""The map: how its rows are divided into tasks. The other `_map` modules write one task."""
 
 import math
 from collections.abc import Callable
@@ -16,12 +16,12 @@ from .._ir._maps import ANY_ROWS, refilled
 from .._ir._tally import LEAST_SPREAD, MOST_BLOCKS
 from .._llvm import _tasks
 from .._llvm._builder import Variable
-from .._llvm._lines import ONE_ROW, Lanes
+from .._llvm._lines import ONE_ROW, Lanes, Role
 from .._llvm._spreading import shared_out
 from .._llvm._values import Expr
-from . import _map_row, _map_simd
+from . import _map_even, _map_row, _map_simd
 from ._map_sums import Accumulators, is_added_by_lane
-from ._map_tasks import Stripes, Work, anywhere
+from ._map_tasks import Batches, Stripes, Work, anywhere
 
 # With this many, the last stripes to finish leave few threads idle.
 _STRIPES_PER_THREAD = 64
@@ -36,8 +36,8 @@ WriteTask = Callable[[Stripes, dict[int, list[Stored]]], None]
 def map_(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     (body,), lanes, rows = op.regions, Lanes(*op["lanes"]), inputs[0].at(()).to(I64)
     used = set(body.with_params([]).captures())
-    pairs = zip(body.params, inputs[1:], strict=True)
-    stored = {param: _in_memory(emitter, x) for param, x in pairs if param in used}
+    given = zip(body.params, inputs[1:], strict=True)
+    stored = {param: _in_memory(emitter, x) for param, x in given if param in used}
     outputs, length = list(map(emitter.destination, op.outputs)), op["length"]
     outer, groups = dict(zip(body.params, op["outer"], strict=False)), -(-length // lanes.total)
     work = math.inf if length == ANY_ROWS else groups * _group_work(op)
@@ -45,23 +45,34 @@ def map_(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     before = {x: emitter.arrays[x] for x in op.captures}
     emitter.arrays.update({x: emitter.reusable(y, strictly=True) for x, y in before.items()})
 
+    summed = {i: y for i, y in enumerate(outputs) if not op["mapped"][i]}
+    pairs = enumerate(zip(outputs, op["outer"][len(body.params) :], strict=True))
+    batches = Batches(
+        body,
+        {x: Batch(y.buffer.pointer, outer[x], length) for x, y in stored.items()},
+        {i: Batch(y.buffer.pointer, n, length) for i, (y, n) in pairs if i not in summed},
+    )
+    builder = emitter.builder
+    role: Role = "spread" if work >= LEAST_SPREAD else "plain"
+
     def write_task(stripes: Stripes, sums: dict[int, list[Stored]]) -> None:
         if length != ANY_ROWS:  # all of its tasks are counted as one
-            emitter.builder.scope.role = "spread" if work >= LEAST_SPREAD else "plain"
-        given = {x: Batch(y.buffer.pointer, outer[x], length) for x, y in stored.items()}
-        pairs = zip(outputs, op["outer"][len(body.params) :], strict=True)
-        made = {
-            i: Batch(y.buffer.pointer, n, length) for i, (y, n) in enumerate(pairs) if i not in sums
-        }
+            builder.scope.role = role
         engine = _map_row if lanes == ONE_ROW else _map_simd
-        engine.write_task(emitter, Work(body, stripes, given, made, sums, max(groups, 1)))
+        engine.write_task(emitter, Work(*batches, stripes, sums, max(groups, 1)))
 
-    if summed := {i: y for i, y in enumerate(outputs) if not op["mapped"][i]}:
+    if summed:
         _in_blocks(emitter, op, rows, summed, write_task)
-    elif work < LEAST_SPREAD or (length != ANY_ROWS and _is_even(body)):
-        _in_shares(emitter, lanes, length, work, write_task)
-    else:
+    elif work >= LEAST_SPREAD and (length == ANY_ROWS or not _is_even(body)):
         _in_stripes(emitter, lanes, rows, write_task)
+    else:  # each task has rows of its own, and so the same thread has them each time
+        with shared_out(builder, work * (work >= LEAST_SPREAD), groups, lanes) as share:
+            if lanes != ONE_ROW and length >= lanes.total and refilled(body) is None:
+                builder.scope.role = role
+                _map_even.write_task(emitter, batches, length, share)
+            else:
+                start, stop = ((x * lanes.total).min(length) for x in share.ends(groups))
+                write_task(Stripes.starting_at(builder, start, stop - start, stop), {})
     emitter.arrays.update(before)
     for output in outputs:
         output.buffer.touch()
@@ -87,16 +98,6 @@ def _is_even(body: Region) -> bool:
     return all(counted_steps(op) is not None for op in loops) and not any(
         op.name == "case" and op_cost(op) > region_cost(body) / 4 for op in body.walk()
     )
-
-
-def _in_shares(
-    emitter: Emitter, lanes: Lanes, rows: int, work: float, write_task: WriteTask
-) -> None:
-    """Tasks with rows of their own, which are those of the same thread each time that they run."""
-    builder, groups = emitter.builder, -(-rows // lanes.total)
-    with shared_out(builder, work * (work >= LEAST_SPREAD), groups, lanes) as share:
-        start, stop = ((x * lanes.total).min(rows) for x in share.ends(groups))
-        write_task(Stripes.starting_at(builder, start, stop - start, stop), {})
 
 
 def _in_stripes(emitter: Emitter, lanes: Lanes, rows: Expr, write_task: WriteTask) -> None:

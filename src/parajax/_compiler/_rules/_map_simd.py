@@ -35,12 +35,12 @@ Compute = Callable[[Expr], tuple[Expr, list[Tensor]]]
 
 _REFILL_COST = 250  # instructions, to hand over the rows and for the jumps that are mispredicted
 _ENDLESS = 2**62
-_MOST_INLINE_OPERANDS = 8
+MOST_INLINE_OPERANDS = 8
 
 
 def write_task(emitter: Emitter, work: Work) -> None:
     builder, body = emitter.builder, work.body
-    outlined = len(body.params) + len(work.outputs) > _MOST_INLINE_OPERANDS
+    outlined = len(body.params) + len(work.outputs) > MOST_INLINE_OPERANDS
     inputs = []
     for value, batch in work.inputs.items():
         inputs.append(Operand(emitter, value, batch, outlined=outlined))

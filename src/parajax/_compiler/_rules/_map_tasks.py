@@ -34,13 +34,21 @@ class Stripes(NamedTuple):
         return start.min(self.end), (start + self.length).min(self.end)
 
 
-class Work(NamedTuple):
-    """The rows that a task computes, where they lie, and where their results go."""
+class Batches(NamedTuple):
+    """A map's region, where its rows lie, and where their results go."""
 
     body: Region
-    stripes: Stripes
     inputs: dict[Value, Batch]  # for each parameter that is used
     outputs: dict[int, Batch]  # for each mapped result, by its place
+
+
+class Work(NamedTuple):
+    """The same, with the rows that a task computes."""
+
+    body: Region
+    inputs: dict[Value, Batch]
+    outputs: dict[int, Batch]
+    stripes: Stripes
     sums: dict[int, list[Stored]]  # for each other result, the zeros to which the rows are added
     groups: int  # how often rows fill the lanes in all tasks, or 1 if that is not known
 

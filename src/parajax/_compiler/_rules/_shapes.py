@@ -95,7 +95,7 @@ def concatenate(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         pass  # each piece is read by itself
     elif len(pieces) > 4 or cost > 8 or copies > _MOST_COPIES:
         # A loop that cannot be partitioned would compute every piece at every position.
-        whole = emitter.stored(op.outputs[0], op.shape)
+        whole = _tensors.Stored(builder, op.shape, emitter.destination(op.outputs[0]).buffer)
         for piece, stop in zip(pieces, stops, strict=True):
             _copy_into(whole, piece, axis, stop - piece.shape[axis])
         return [whole]

@@ -9,7 +9,7 @@ import numpy as np
 from .._ir import _axes
 from .._ir._bounds import counted_steps, counter_step
 from .._ir._graph import Op, Region, Type, Value, clone, simple_reducer, squeezed
-from .._ir._operations import CONTROL
+from .._ir._operations import CONTROL, ELEMENTWISE, LARGE_SIZE
 from .._ir._program import Program
 from ._control import Kind, Step
 from ._groups import Group, rows_of
@@ -42,7 +42,7 @@ class _Copier:
 
     def value(self, old: Value, stride: int) -> Value:
         if (old, stride) not in self.new:
-            op = old.op if old.op is not None and old.op.name in _VIEWS else None
+            op = old.op if old.op is not None and _is_free(old.op) else None
             own = rows_of(op, old, stride, self._rows) if op is not None and stride else None
             if op is not None and (own is not None or not stride):
                 self.graph.ops.append(self.copy(op, own.steps if own else {}))
@@ -94,6 +94,15 @@ class _Copier:
         return Region(
             params, ops, [self.value(*x) for x in zip(region.results, returned, strict=True)]
         )
+
+
+def _is_free(op: Op, depth: int = 3) -> bool:
+    """Whether it is a view, or a few plain steps on views of far smaller arrays, as a mask is."""
+    if op.name in _VIEWS:
+        return True
+    is_plain = op.name in ELEMENTWISE and ELEMENTWISE[op.name].cost <= 1 and op.outputs[0].size >= LARGE_SIZE
+    arrays = (x.op for x in op.inputs if x.shape)
+    return is_plain and depth > 0 and all(x and x.name != "constant" and _is_free(x, depth - 1) for x in arrays)
 
 
 def of_group(group: Group, region: Region) -> Candidate:

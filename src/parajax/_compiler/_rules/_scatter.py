@@ -85,10 +85,15 @@ class Scatter:
             values = [x.at(position) for x in self._updates]
 
             def combine(mask: Expr) -> None:
-                new = emitter.apply(self._op.regions[0], *(x.get(place) for x in targets), *values)
-                for target, value in zip(targets, new, strict=True):
+                olds = [x.get(place) for x in targets]
+                new = emitter.apply(self._op.regions[0], *olds, *values)
+                for target, old, value in zip(targets, olds, new, strict=True):
                     guard = emitter.guard(target)
-                    target.set(place, value, mask if guard is None else mask & guard)
+                    kept = mask if guard is None else mask & guard
+                    if any(map(_index.is_computed_by_lane, place)) and isinstance(target, Stored):
+                        target.set(place, kept.select(value, old))  # with no second gather
+                    else:
+                        target.set(place, value, kept)
 
             count_lookups(targets[0], builder.lanes.total if self._indices.varying else 1)
             if masked or fits.varying or fits.const is not None:

@@ -69,6 +69,10 @@ class Jitted(Wrapper, Generic[P, R]):
     def __init__(self, func: Callable[P, R], options: JitOptions) -> None:
         self._plain, self._options = options.jit(func), options
         super().__init__(func, options)
+        own = getattr(func, "__dict__", {}).items()
+        vars(self).update(
+            (name, x) for name, x in own if not hasattr(self, name) and name[:1] != "_"
+        )
         self._static = Parameters.of(func, options.static_argnums, options.static_argnames)
         self._donated = Parameters.of(func, options.donate_argnums, options.donate_argnames)
         self._ways: RecentCache[Way | bool] = RecentCache()  # False where `jax.jit` runs
@@ -113,7 +117,7 @@ class Jitted(Wrapper, Generic[P, R]):
         return check_job(task, program.operands(arguments.leaves), program.output_names)
 
     def lower(self, /, *args: PyTree, **kwargs: PyTree) -> Any:
-        """Lower the call, as a jitted function's `lower` does. An engine's code is one step in it."""
+        """Lower the call, as a jitted function's `lower` does. An engine's code is one step."""
         return self.trace(*args, **kwargs).lower()
 
     def trace(self, /, *args: PyTree, **kwargs: PyTree) -> Any:
@@ -148,6 +152,11 @@ class Jitted(Wrapper, Generic[P, R]):
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self._bind(instance)
+
+    def _cache_size(self) -> int:
+        """The programs that it has compiled. Tests that count compiles ask `jax.jit` for this."""
+        ways = map(self._ways.get, self._ways.cache_keys())
+        return int(self._plain._cache_size()) + sum(map(callable, ways))
 
     def _plainly(self, method: str, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> Any:
         with _context.in_program(True):
@@ -291,7 +300,7 @@ def jit(
         @parajax.jit(static_argnames="steps")
         def diffuse(heat, steps):
             def step(_, u):
-                return (jnp.roll(u, 1, 0) + jnp.roll(u, -1, 0) + jnp.roll(u, 1, 1) + jnp.roll(u, -1, 1)) / 4
+                return sum(jnp.roll(u, shift, axis) for shift in (1, -1) for axis in (0, 1)) / 4
 
             return jax.lax.fori_loop(0, steps, step, heat)
 

@@ -86,7 +86,7 @@ class Arguments(NamedTuple):
 
     def key(self) -> Hashable:
         """All that a trace and a plan depend on."""
-        key: list[Hashable] = [self.tree, *((i, type(x), x) for i, x in self.statics.items())]
+        key: list[Any] = [self.tree, *((i, type(x), x) for i, x in self.statics.items())]
         plain = _compat.array_class()
         for x in self.leaves:
             if (kind := type(x)) is plain:
@@ -207,7 +207,7 @@ def _check_placement(jaxpr: Jaxpr, arrays: Sequence[Array]) -> None:
     """Raise unless all arrays lie in one device's usual memory, and the program moves none."""
     concrete = (x for x in (*arrays, *_walk.constants(jaxpr)) if not isinstance(x, jax.core.Tracer))
     shardings = [x for x in map(_devices.committed_sharding, concrete) if x is not None]
-    devices = {device for x in shardings for device in x.device_set}
+    devices: set[Any] = {device for x in shardings for device in x.device_set}
     if len(devices) > 1 or any(
         x.memory_kind != y.default_memory().kind for x in shardings for y in devices
     ):

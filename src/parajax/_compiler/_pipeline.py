@@ -133,7 +133,10 @@ def _as_operations(op: Op) -> Iterator[Op]:
     for old, new in zip(graph.ops, copy.ops, strict=True):
         if old is own:
             pieces = tuple(outer.get(x, 1) for x in (*old.inputs[1:], *old.outputs))
-            types, attributes = [x.type for x in new.outputs], new.attributes | {"outer": pieces}
+            types, attributes = (
+                [x.type for x in new.outputs],
+                new.attributes | {"outer": pieces, "work": op["time"].instructions},
+            )
             new = new.but(types=types, shapes=None, attributes=attributes)
         elif lanes != ONE_ROW:  # it has left the lanes
             for inner in Region([], [new]).walk():

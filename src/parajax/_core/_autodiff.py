@@ -55,7 +55,7 @@ def run(task: Task, operands: Sequence[Array]) -> list[Array]:
     # Written out, the program is open to `checkify` and to whatever else reads jaxprs, but only
     # the primitive can be transposed.
     linear = not task.job.effects and any(isinstance(x, partial_eval.JaxprTracer) for x in operands)
-    # JAX cannot batch the tangent of a `custom_vjp`, so there the primitive has to be batched first.
+    # JAX cannot batch the tangent of a `custom_vjp`, so there the primitive is batched first.
     stays = task.job.uses_refs or (task.job.is_program and task.job.read_rules().reverse_only)
     stays = stays or (_context.in_program.value and not task.job.effects and not task.nested)
     if _context.is_staging() and not linear and not stays:

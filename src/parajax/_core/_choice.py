@@ -64,7 +64,7 @@ def _fastest(job: Job, rows: int, context: Context, threads: Sequence[int]) -> O
     _check_auto(job, context)
     xla, in_trace = on_xla(job, rows, context), context.place == "trace"
     least = min(
-        _model.seconds("kernel", _model.around_kernel(job, rows, n, in_trace)) for n in threads
+        _compiler.seconds("kernel", _model.around_kernel(job, rows, n, in_trace)) for n in threads
     )
     if job.root.cost.bounded and xla.seconds < MARGIN * least:
         return xla._replace(
@@ -103,7 +103,7 @@ def with_hidden_work(job: Job, rows: int, xla: Option) -> Option:
     if not job.cost.opaque:
         return xla
     work = _engines.compiler_of(job, forced=False).plain_work()
-    hidden = _model.seconds(_model.XLA, _model.hidden_counts(work, rows, _cpu.usable_cores()))
+    hidden = _compiler.seconds(_model.XLA, _model.hidden_counts(work, rows, _cpu.usable_cores()))
     return xla._replace(seconds=xla.seconds + hidden)
 
 
@@ -124,7 +124,7 @@ def on_xla(job: Job, rows: int, context: Context) -> Option:
         shard, cores = ceil_div(rows, devices), cores_of_a_device(context, devices)
         chunk = _chunk_size.choose(job, context.layout.platform, shard, cores).chunk_size
         counts = _model.xla_counts(job, rows, devices, chunk, context.place == "trace")
-        return Option("xla", _model.seconds(_model.XLA, counts), devices, chunk)
+        return Option("xla", _compiler.seconds(_model.XLA, counts), devices, chunk)
 
     spread = with_devices(context.layout.devices)
     if spread.workers == 1 or not _may_use_one_device(job, context):
@@ -173,7 +173,7 @@ def _estimated(
 
     def options() -> Iterator[Option]:
         for count in threads:
-            around = _model.seconds(
+            around = _compiler.seconds(
                 "kernel", _model.around_kernel(job, rows, count, context.place == "trace")
             )
             if isinstance(compiler, _compiler.ProgramCompiler):
@@ -181,7 +181,9 @@ def _estimated(
                 yield Option(engine, _model.program_seconds(time, count) + around, count)
                 continue
             for lanes, tally in compiler.estimates(engine, rows, count).items():
-                own = _model.seconds(engine, _model.kernel_counts(tally, lanes.total, rows, count))
+                own = _compiler.seconds(
+                    engine, _model.kernel_counts(tally, lanes.total, rows, count)
+                )
                 yield Option(engine, own + around, count, lanes=lanes)
 
     with _engines.guard(job, [engine], forced=forced):
@@ -198,7 +200,7 @@ def _counted(
         own = _model.kernel_counts(kernel.tally, kernel.lanes, rows, count)
         scratch = kernel.scratch.total(count)
         around = _model.around_kernel(job, rows, count, context.place == "trace", scratch)
-        return _model.seconds("written", own) + _model.seconds("kernel", around)
+        return _compiler.seconds("written", own) + _compiler.seconds("kernel", around)
 
     time = combined(seconds(option.workers), option.seconds)
     if kernel.tally.spread or option.workers > rows:  # only the code shows which loops are shared

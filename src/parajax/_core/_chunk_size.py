@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 
+from .. import _compiler
 from .._base import _compat, _cpu
 from .._base._arrays import ceil_div
 from .._jaxprs._estimate import Cost
@@ -123,7 +124,7 @@ def _fastest(job: Job, shard: int, cores: int) -> ChunkChoice:
         # A chunk shrinks if the last one would add more than a few percent of padding.
         chunks = ceil_div(shard, power)
         size = power if chunks >= 32 else ceil_div(shard, chunks)
-        time = _model.seconds(_model.XLA, _model.xla_work(job, shard, size, cores))
+        time = _compiler.seconds(_model.XLA, _model.xla_work(job, shard, size, cores))
         is_large = (
             size * job.cost.row_bytes > _MOST_CHUNK_BYTES or time > chunks * _MOST_CHUNK_SECONDS
         )

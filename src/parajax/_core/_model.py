@@ -1,7 +1,8 @@
 """The cost model: how many seconds a job takes in each way that it can run.
 
-A time is a sum of counts, each times its price in `_compiler/_cost/_fitted.py`. XLA's counts
-are read from the jaxpr. A kernel's are estimated from the compiler's graph, and counted once its code is written.
+A time is a sum of counts, each times its price in `_compiler/_cost/_fitted.py`. XLA's counts are
+read from the jaxpr. A kernel's are estimated from the compiler's graph, and counted once its code
+is written.
 """
 
 import collections

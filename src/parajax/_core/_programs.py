@@ -94,7 +94,7 @@ def derivative(job: Job, perturbed: Mask, *, is_for_reverse: bool) -> Derivative
 
 
 def _of_some(job: Job, chosen: Mask, operands: Sequence[Array]) -> Function:
-    """The job as a function of the `chosen` inputs, whose outputs come as inexact and other ones."""
+    """The job as a function of the `chosen` inputs, to its inexact outputs and the others."""
     call, inexact = job.function(None).call, [spec.is_inexact for spec in job.outputs]
 
     def func(*moving: Array) -> tuple[list[Array], list[Array]]:
@@ -109,7 +109,7 @@ def _with_tangents(job: Job, perturbed: Mask) -> list[jax.ShapeDtypeStruct]:
 
 
 def _moving(job: Job, jaxpr: Jaxpr, tangents: int) -> tuple[Mask, list[_walk.Atom]]:
-    """The outputs whose tangents, the jaxpr's last results, depend on its last inputs; and those."""
+    """Which outputs' tangents, the jaxpr's last results, depend on its last inputs; and those."""
     inexact = [spec.is_inexact for spec in job.outputs]
     labels = [i >= len(jaxpr.invars) - tangents for i in range(len(jaxpr.invars))]
     first = len(jaxpr.outvars) - sum(inexact)

@@ -1,6 +1,7 @@
 """The loop over a region's operations, which decides where each array lives."""
 
 import collections
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
@@ -110,7 +111,7 @@ class Emitter:
                     passing.update((x, self.arrays[x]) for x in due)
                 else:
                     self.materialize(due)
-        targets = {x: self.stored(array) for x, array in passing.items()}
+        targets = {x: self.destination(x) for x in passing}
         first = next((x for x in op.inputs if x in passing), None)
         given = (
             {first: _tensors.storing(passing[first], passing.values(), targets.values())}
@@ -164,13 +165,18 @@ class Emitter:
     def materialize(self, values: Sequence[Value]) -> None:
         """Compute values of one shape now, together."""
         values = list(dict.fromkeys(values))
-        for value, array in zip(
-            values, self.computed([self.arrays[x] for x in values]), strict=True
-        ):
+        arrays, places = [self.arrays[x] for x in values], list(map(self.destinations.get, values))
+        for value, array in zip(values, self.computed(arrays, places=places), strict=True):
             self._define(value, array)
 
-    def computed(self, arrays: Sequence[Tensor], *, any_order: bool = True) -> list[Tensor]:
-        """Copies of arrays of one shape, which depend on no other array."""
+    def computed(
+        self,
+        arrays: Sequence[Tensor],
+        *,
+        any_order: bool = True,
+        places: Sequence[Stored | None] = (),
+    ) -> list[Tensor]:
+        """Copies of arrays of one shape, which depend on no other array. Some may have `places`."""
         shape, cost = arrays[0].shape, _tensors.joint_cost(arrays)
         if _tensors.fits_registers(self.builder, arrays[0].size, cost):
             return [self.registers(x, x.elements()) for x in arrays]
@@ -197,7 +203,7 @@ class Emitter:
                 )
                 back = sorted(range(len(order)), key=order.__getitem__)
                 return [_tensors.transposed(x, back) for x in copies]
-        targets = [self.stored(x) for x in arrays]
+        targets = [place or self.stored(x) for x, place in itertools.zip_longest(arrays, places)]
         _tensors.store_together(targets, arrays, None)
         return list(targets)
 
@@ -291,7 +297,7 @@ class Emitter:
 
 
 def _is_one_pass(op: Op) -> bool:
-    """Whether its rule reads each element of its arrays at once, and not when the result is used."""
+    """Whether its rule reads each element of its arrays now, and not when its result is used."""
     return op.name in _REDUCTIONS and op.outputs[0].size == 1
 
 

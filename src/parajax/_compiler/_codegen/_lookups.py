@@ -138,9 +138,9 @@ def field(builder: Builder, dtype: DType, number: int) -> str:
     """One of the four neighbours for each lane, from the value of `records`."""
     width, type_ = builder.lanes.width, builder.type(dtype, True)
     whole, groups = f"<{4 * width} x {builder.type(dtype)}>", range(0, width, 4)
+    parts = (range(k * width, (k + 1) * width) for k in range(4))
     lines = [
-        f"{{r}}.r{k} = {_patterns.shuffle(whole, '{0}', 'poison', range(k * width, (k + 1) * width))}"
-        for k in range(4)
+        f"{{r}}.r{k} = {_patterns.shuffle(whole, '{0}', 'poison', x)}" for k, x in enumerate(parts)
     ]
     woven = [g + (number & 2) + i for g in groups for i in (0, width, 1, width + 1)]
     for k in (0, 2):

@@ -111,10 +111,8 @@ class Buffer:
             template = _lookups.records(builder, dtype)
             read = [builder.define(type_, template, self.pointer.atom, x) for x in index.registers]
             for number, key in enumerate(keys):
-                pick = _lookups.field(builder, dtype, number)
-                builder.known[key] = builder.write(
-                    dtype, True, lambda k, pick=pick: (pick, read[k])
-                )
+                picks = [(_lookups.field(builder, dtype, number), x) for x in read]
+                builder.known[key] = builder.write(dtype, True, picks.__getitem__)
         return [builder.known[key] for key in keys]
 
     def _count(self, scope: Scope, varying: bool) -> None:

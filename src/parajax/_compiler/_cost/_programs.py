@@ -8,6 +8,7 @@ from ..._jaxprs._guesses import Counts, cache_level, slowest_of
 from .._ir._graph import Op, Region, Value
 from .._ir._operations import ELEMENTWISE, UPDATES
 from .._ir._program import Program
+from .._ir._tally import LEAST_SPREAD
 from .._llvm._lines import ONE_ROW, Lanes
 from .._llvm._target import Processor
 from . import _instructions
@@ -78,13 +79,18 @@ class Time(NamedTuple):
     def seconds(self) -> float:
         return self.serial + self.spread / _GAIN
 
+    @property
+    def instructions(self) -> float:
+        """About how many it is that take so long."""
+        return (self.spread or self.serial) * LEAST_SPREAD / _LEAST_SPREAD_SECONDS
+
 
 class Timer:
     def __init__(self, processor: Processor, across_rows: Callable[[Program], Program]) -> None:
         self._processor, self._across_rows = processor, across_rows
 
     def of_ops(self, ops: Sequence[Op], uneven_rows: int = 1) -> Time:
-        """The time as loops over arrays. A loop goes on until the last of its `uneven_rows` ends."""
+        """The time as loops over arrays. A loop lasts until the last of its `uneven_rows` ends."""
         region = Region([], list(ops))
         own, shared = array_counts(region, self._processor)
         serial, spread = seconds("row", own), seconds("row", shared)

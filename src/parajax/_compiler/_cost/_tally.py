@@ -43,6 +43,7 @@ class _Traffic(NamedTuple):
 
     touched: dict[tuple[Hashable, int], float]  # the bytes of each buffer, by that and its size
     missed: list[float]  # for each cache, the bytes that come from beyond it if it starts empty
+    spread: float = 0  # of those for the first cache, the ones in loops that threads share
 
 
 class _Counter:
@@ -67,7 +68,7 @@ class _Counter:
             counts[kind] += times * count
         for buffer, size, count in scope.accesses:
             touched[buffer, size] += count
-        missed = [sum(touched.values())] * len(CACHE_BYTES)
+        missed, spread = [sum(touched.values())] * len(CACHE_BYTES), 0.0
         for inner in (x for x in scope.inner if x.times):
             counts["loop" if inner.role == "array" else "branch"] += times
             counts["trip"] += times * inner.times * (inner.role != "plain")
@@ -76,17 +77,22 @@ class _Counter:
             for key, moved in whole.items():
                 touched[key] += moved
             # If one step fits a cache, the next finds there what the two have in common.
+            before = missed[0]
             for i, most in enumerate(CACHE_BYTES.values()):
                 fits = sum(step.touched.values()) <= most
                 missed[i] += sum(whole.values()) if fits else inner.times * step.missed[i]
+            spread += (missed[0] - before) * step.spread / max(step.missed[0], 1)
         touched.update({key: min(moved, key[1]) for key, moved in touched.items()})
         if scope.role in ("array", "plain", "spread") and scope.parent is not None:
-            return _Traffic(touched, missed)
+            return _Traffic(touched, missed, missed[0] if part == "spread" else spread)
         # What each step touches stays in a cache if it fits, unless it is part of a long array.
         for level, most, moved in zip(_BEYOND, CACHE_BYTES.values(), missed, strict=True):
             if sum(touched.values()) <= most:
                 moved = sum(count for (_, size), count in touched.items() if size > most)
-            counts[level] += times * moved
+            share = spread / max(missed[0], 1)
+            counts[level] += times * moved * (1 - share)
+            if share:
+                self.parts["spread"][level] += times * moved * share
         return _Traffic({}, [0] * len(CACHE_BYTES))
 
     def _of_lines(self, scope: Scope) -> Counts:

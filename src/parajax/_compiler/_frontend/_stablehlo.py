@@ -9,8 +9,9 @@ from jax.extend.core import jaxpr_as_fun
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
 
-from ..._base import _compat
+from ..._base import _compat, _signals
 from ..._base._compat import jax_jit
+from ..._base._messages import summarize
 from .._ir._graph import BOOL, HALVES, Attributes, Data, Op, Region, Type, UnsupportedError, Value
 from . import _refusals, _solvers
 from ._data import TARGET, without_data
@@ -91,7 +92,11 @@ def lower(
     closed = _solvers.marked(closed) if marks_solvers else closed
     if closed is not traced.jaxpr:
         traced = jax_jit(jaxpr_as_fun(closed), keep_unused=True).trace(*types)
-    lowered = _compat.lower_with_constants_inside(traced)
+    try:
+        lowered = _compat.lower_with_constants_inside(traced)
+    except (TypeError, NotImplementedError) as error:  # which XLA is then left to raise
+        _signals.raise_if_from_handler(error)
+        raise UnsupportedError(f"a function that JAX cannot lower: {summarize(error)}") from error
     return StableHlo(
         lowered.compiler_ir("stablehlo"), _compat.host_callbacks(lowered), results, data
     )

@@ -189,7 +189,7 @@ def invariants(loop: Op) -> Iterator[tuple[Value, Value]]:
 
 
 def clone(graph: Region, given: Mapping[Value, Value] | None = None) -> Region:
-    """A graph that shares no value with the first but its captures. Some new ones may be `given`."""
+    """A graph that shares only its captures with the first. Some new values may be `given`."""
     new: dict[Value, Value] = dict(given or {})
 
     def define(values: Sequence[Value]) -> list[Value]:

@@ -1,9 +1,10 @@
 """The operation `map`, which runs its region once for each row, on several threads.
 
 Its inputs are the number of rows, and then an array for each parameter of the region. That has the
-shape `(outer, rows, inner)`, or any other of that size. What all rows share, the region captures. An output is `mapped` if it has each row's
-result, and is their sum if not. With `lanes` other than one, a row lies in each, and the region's
-values say which of them vary.
+shape `(outer, rows, inner)`, or any other of that size. What all rows share, the region captures.
+An output is `mapped` if it has each row's result, and is their sum if not. With `lanes` other than
+one, a row lies in each, and the region's values say which of them vary. A map whose `length` is
+known also says how many instructions its `work` is.
 
 While passes run on a whole program, each of its maps is an operation `mapped`, which has the row's
 `program` as an attribute, and takes what the rows share as inputs too.

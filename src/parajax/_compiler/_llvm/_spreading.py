@@ -18,14 +18,15 @@ _WHOLE_REGISTERS = 64  # elements
 
 
 class Share(NamedTuple):
-    """A task's part of a loop: the one with this `number` among `count` equal ones."""
+    """A task's part of a loop: the one with this `number` among so many equal `tasks`."""
 
     number: Expr
-    count: Expr
+    tasks: Expr
 
     def ends(self, steps: int) -> tuple[Expr, Expr]:
-        start, stop = ((self.number + k).view("u") * steps for k in range(2))
-        return (start / self.count.view("u")).view("i"), (stop / self.count.view("u")).view("i")
+        ends = ((self.number + k).view("u") * steps / self.tasks.view("u") for k in range(2))
+        start, stop = (x.view("i") for x in ends)
+        return start, stop
 
 
 class Blocks(NamedTuple):
@@ -53,7 +54,7 @@ class Blocks(NamedTuple):
         return cls(axis, length, size) if size >= 2 * max(results, 1) * length else None
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return -(-self.size // self.length)
 
     @property

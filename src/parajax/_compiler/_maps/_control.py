@@ -78,7 +78,7 @@ class Nest:
                 self._places[value].append((step, place))
 
     def rows(self, value: Value, stride: int, count: int) -> Rows | None:
-        """The way to run it, if one of its outputs or of the values from outside has this stride."""
+        """The way to run it, if an output or a value from outside has this stride."""
         root, found = self._root, dict[Step, Strides]()
         if root.calls_back:
             return None

@@ -20,6 +20,8 @@ def leaves_idle_rows_alone(loop: Op, with_rows: set[Value], from_rows: Collectio
     if fold is None or fold not in cond.ops:
         return False
     flags, idle = fold.inputs[0], fold.inputs[1].bounds == (1, 1)
+    if (negation := flags.made_by("not")) is not None:
+        flags, idle = negation.inputs[0], not idle
     shared = {x for x in cond.params if x not in with_rows}
     for op in cond.ops:
         shared.update(() if shared.isdisjoint(op.uses) else op.outputs)

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._ir import _axes
 from .._ir._bounds import counted_steps, counter_step
-from .._ir._graph import Op, Region, Type, Value, clone, simple_reducer, squeezed
+from .._ir._graph import Op, Region, Type, Value, simple_reducer, squeezed
 from .._ir._operations import CONTROL, ELEMENTWISE, LARGE_SIZE
 from .._ir._program import Program
 from ._control import Kind, Step
@@ -48,10 +48,10 @@ class _Copier:
                 self.graph.ops.append(self.copy(op, own.steps if own else {}))
             else:
                 self.inputs.append((old, stride))
-                self.graph.params += self._define([old], [stride])
+                self.graph.params += self.define([old], [stride])
         return self.new[old, stride]
 
-    def _define(self, values: Sequence[Value], strides: Sequence[int]) -> list[Value]:
+    def define(self, values: Sequence[Value], strides: Sequence[int]) -> list[Value]:
         for old, stride in zip(values, strides, strict=True):
             self.new[old, stride] = Value(_axes.row_shape(old.shape, stride, self._rows), old.dtype)
         return [self.new[x] for x in zip(values, strides, strict=True)]
@@ -67,7 +67,7 @@ class _Copier:
         regions = [
             self._region(x, {}, [0] * len(x.params), [0] * len(x.results)) for x in op.regions
         ]
-        outputs = self._define(op.outputs, strides[len(inputs) :])
+        outputs = self.define(op.outputs, strides[len(inputs) :])
         fields = _axes.for_one_row(op, strides, self._rows)
         return op.but(inputs=inputs, regions=regions, outputs=outputs, **fields)
 
@@ -79,7 +79,7 @@ class _Copier:
             self._region(x, steps, strides * is_loop, [0] if is_loop and not i else strides)
             for i, x in enumerate(op.regions)
         ]
-        outputs = self._define(op.outputs, strides)
+        outputs = self.define(op.outputs, strides)
         return Op(op.name, inputs, [x.type for x in outputs], op.attributes, regions, None, outputs)
 
     def _region(
@@ -89,7 +89,7 @@ class _Copier:
         given: Sequence[int],
         returned: Sequence[int],
     ) -> Region:
-        params = self._define(region.params, given)
+        params = self.define(region.params, given)
         ops = [self.copy(op, steps) for op in region.ops]
         return Region(
             params, ops, [self.value(*x) for x in zip(region.results, returned, strict=True)]
@@ -100,9 +100,17 @@ def _is_free(op: Op, depth: int = 3) -> bool:
     """Whether it is a view, or a few plain steps on views of far smaller arrays, as a mask is."""
     if op.name in _VIEWS:
         return True
-    is_plain = op.name in ELEMENTWISE and ELEMENTWISE[op.name].cost <= 1 and op.outputs[0].size >= LARGE_SIZE
+    is_plain = (
+        op.name in ELEMENTWISE
+        and ELEMENTWISE[op.name].cost <= 1
+        and op.outputs[0].size >= LARGE_SIZE
+    )
     arrays = (x.op for x in op.inputs if x.shape)
-    return is_plain and depth > 0 and all(x and x.name != "constant" and _is_free(x, depth - 1) for x in arrays)
+    return (
+        is_plain
+        and depth > 0
+        and all(x and x.name != "constant" and _is_free(x, depth - 1) for x in arrays)
+    )
 
 
 def of_group(group: Group, region: Region) -> Candidate:
@@ -114,7 +122,7 @@ def of_group(group: Group, region: Region) -> Candidate:
             replaced.append(op)
         else:
             needed.update(op.uses)
-    outputs, strides, mapped, after = [], [], [], []
+    outputs, strides, mapped, after = [], [], [], list[tuple[Op, Value]]()
     for op, own in members.items():
         new = copier.copy(op, own.steps)
         copier.graph.ops.append(new)
@@ -145,76 +153,68 @@ def _first_row(value: Value, rows: int) -> tuple[Op, Value]:
 
 def of_loop(loop: Op, region: Region) -> Candidate | None:
     """The map for a loop whose steps pass nothing on, and each write a row of its results."""
-    (cond, body), rows = loop.regions, counted_steps(loop)
-    if rows is None or rows < 2 or loop.calls_back or len(cond.ops) > 1:
-        return None
-    place = cond.params.index(cond.ops[0].inputs[0])
-    counter, start, stop = body.params[place], loop.inputs[place], cond.ops[0].inputs[1]
-    if (start.bounds, stop.bounds, counter_step(loop, place)) != ((0, 0), (rows, rows), 1):
-        return None
-    uses = collections.Counter([*body.results, *(x for op in body.ops for x in op.uses)])
-    users = collections.defaultdict(list)
-    for op in region.ops:
-        for value in op.uses:
+    users = collections.defaultdict[Value, list[Op | None]](list)
+    for op, values in (*((op, op.uses) for op in region.ops), (None, region.results)):
+        for value in values:
             users[value].append(op)
-    if users[loop.outputs[place]] or loop.outputs[place] in region.results:
+    body, rows, place = loop.regions[1], counted_steps(loop) or 0, _counter_place(loop)
+    if rows < 2 or place is None or loop.calls_back or users[loop.outputs[place]]:
         return None
-
-    def is_at_counter(op: Op, part: Value, starts: Sequence[Value]) -> bool:
-        """All other starts are moved to zero, since the part is as long as the array there."""
-        whole = op.shapes[0]
-        return (
-            whole[:1] == (rows,)
-            and starts[0] is counter
-            and 0 < part.size * rows == op.inputs[0].size
-            and (op.shape if op.name == "dynamic_slice" else op.shapes[1])[0] == 1
-        )
-
-    writes = []
+    counter, outside = body.params[place], set(loop.captures)
+    uses = collections.Counter([*body.results, *(x for op in body.ops for x in op.uses)])
+    writes = {}
     for param, result, output in zip(body.params, body.results, loop.outputs, strict=True):
-        op = result.made_by("dynamic_update_slice")
-        if param is counter:
-            continue
-        if op is None or op.inputs[0] is not param or (uses[param], uses[result]) != (1, 1):
-            return None
-        if not is_at_counter(op, op.inputs[1], op.inputs[2:]):
-            return None
-        writes.append((op, output))
-    outside = set(loop.captures)
-    reads = [
-        op
-        for op in body.ops
-        if op.name == "dynamic_slice"
-        and op.inputs[0] in outside
-        and is_at_counter(op, op.outputs[0], op.inputs[1:])
-    ]
-    left_out = {*reads, *(op for op, _ in writes)}
-    params = [counter, *(op.outputs[0] for op in reads)]
-    row = Region(
-        params, [x for x in body.ops if x not in left_out], [op.inputs[1] for op, _ in writes]
-    )
-    copier = _Copier(rows)
-    copier.graph.params += clone(Region(params)).params
-    copier.new.update(((old, 0), new) for old, new in zip(params, copier.graph.params, strict=True))
-    for op in row.ops:
+        write = result.made_by("dynamic_update_slice")
+        if write is not None and write.inputs[0] is param and uses[param] == uses[result] == 1:
+            writes.update({write: output} if _is_of_row(write, counter, rows) else {})
+    if len(writes) < len(body.params) - 1:
+        return None
+    slices = (op for op in body.ops if op.name == "dynamic_slice" and op.inputs[0] in outside)
+    reads = dict.fromkeys(op for op in slices if _is_of_row(op, counter, rows))
+
+    copier, params = _Copier(rows), [counter, *(op.outputs[0] for op in reads)]
+    copier.graph.params += copier.define(params, [0] * len(params))
+    for op in (x for x in body.ops if x not in reads and x not in writes):
         new = copier.copy(op, {})
         copier.graph.ops.append(new)
-    copier.graph.results = [copier.value(x, 0) for x in row.results]
+    results = copier.graph.results = [copier.value(op.inputs[1], 0) for op in writes]
 
     numbers = Op("iota", [], [Type((rows,), counter.dtype)], {"iota_dimension": 0})
-    sums = [_sum_of(x, users[x], rows) if x not in region.results else None for _, x in writes]
-    outputs = [y.outputs[0] if y else x for (_, x), y in zip(writes, sums, strict=True)]
+    sums = [_sum_of(x, users[x], rows) for x in writes.values()]
+    outputs = [y.outputs[0] if y else x for x, y in zip(writes.values(), sums, strict=True)]
     inputs = [*numbers.outputs, *(op.inputs[0] for op in reads), *(x for x, _ in copier.inputs)]
     given = [*(x.size for x in params), *[0] * len(copier.inputs)]
-    made = [0 if y else x.size for x, y in zip(row.results, sums, strict=True)]
+    made = [0 if y else x.size for x, y in zip(results, sums, strict=True)]
     program = Program(copier.graph, tuple(map(bool, given)), tuple(map(bool, made)))
     replaced = [loop, *(x for x in sums if x)]
     return Candidate(program, rows, inputs, outputs, (*given, *made), replaced, [numbers], [])
 
 
-def _sum_of(stacked: Value, users: Sequence[Op], rows: int) -> Op | None:
+def _counter_place(loop: Op) -> int | None:
+    """Which state of a loop counts from zero to a constant, if its condition says no more."""
+    cond = loop.regions[0]
+    if counted_steps(loop) is None or len(cond.ops) != 1:
+        return None
+    place, stop = cond.params.index(cond.ops[0].inputs[0]), cond.ops[0].inputs[1].bounds
+    is_plain = loop.inputs[place].bounds == (0, 0) and counter_step(loop, place) == 1
+    return place if is_plain and stop is not None and stop[0] == stop[1] else None
+
+
+def _is_of_row(op: Op, counter: Value, rows: int) -> bool:
+    """Whether a dynamic slice or an update takes just the row with the counter's number.
+
+    Its other starts are moved to zero, since the part is as long as the array there.
+    """
+    is_update, whole = op.name == "dynamic_update_slice", op.shapes[0]
+    if whole[:1] != (rows,) or 0 in whole or op.inputs[1 + is_update] is not counter:
+        return False
+    return (op.shapes[1] if is_update else op.shape) == (1, *whole[1:])
+
+
+def _sum_of(stacked: Value, users: Sequence[Op | None], rows: int) -> Op | None:
     """The sum over the first axis of an array, if that is all that is needed of it."""
-    if len(users) != 1 or (op := users[0]).name != "reduce" or op["dimensions"] != (0,):
+    op = users[0] if len(users) == 1 else None
+    if op is None or op.name != "reduce" or op["dimensions"] != (0,) or len(op.outputs) > 1:
         return None
     start = op.inputs[1].made_by("constant")
     is_plain = simple_reducer(op.regions[0]) == "add" and stacked.dtype.kind != "b"

@@ -40,7 +40,7 @@ def map_(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     stored = {param: _in_memory(emitter, x) for param, x in given if param in used}
     outputs, length = list(map(emitter.destination, op.outputs)), op["length"]
     outer, groups = dict(zip(body.params, op["outer"], strict=False)), -(-length // lanes.total)
-    work = math.inf if length == ANY_ROWS else groups * _group_work(op)
+    work = op.attributes.get("work", math.inf)
     # The tasks only read what they share, so it is computed before them.
     before = {x: emitter.arrays[x] for x in op.captures}
     emitter.arrays.update({x: emitter.reusable(y, strictly=True) for x, y in before.items()})

@@ -96,7 +96,7 @@ def dot_general(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         result = UniformResult(emitter, op)
         results = output.size / (4 if product.of_vectors or 1 in _own_sizes(factors, op) else 64)
         if (blocks := Blocks.of(emitter.builder, inner, product.work, results)) is not None:
-            factors, inner = _of_blocks(emitter, product, factors, blocks), (blocks.count,)
+            factors, inner = _of_blocks(emitter, product, factors, blocks), (blocks.total,)
         uniform_product(emitter, factors, op.shape, inner, output.dtype, result.put_along)
         return [result.finish()]
     axes = [x.own_axis(y, op.shape) for x, y in (factors, factors[::-1])]
@@ -125,21 +125,25 @@ def _of_blocks(
     emitter: Emitter, product: Product, factors: Sequence[Factor], blocks: Blocks
 ) -> list[Factor]:
     """Compute a long sum block by block. Gives the factors whose product adds those up."""
-    rank, shape = len(product.shape), (blocks.count, *product.shape)
+    rank, shape = len(product.shape), (blocks.total, *product.shape)
     partials = emitter.stored(Value(shape, product.dtype), shape)
-    for first, count, length in blocks.runs:
+
+    def compute(first: int, count: int, length: int) -> None:
         views = []
         for x, places in factors:
             axis = places.index(rank + blocks.axis)
             view = _tensors.in_blocks(x, axis, first * blocks.length, count, length)
             views.append(Factor(view, [0, *(i + (i >= 0) for i in places)]))
 
-        def put(at: Position, value: Expr, first: int = first) -> None:
+        def put(at: Position, value: Expr) -> None:
             partials.set((at[0] + first, *at[1:]), value)
 
         inner = with_axis(product.inner, blocks.axis, length)
         own = (count, *product.shape)
-        uniform_product(emitter, views, own, inner, product.dtype, lambda _, put=put: put)
+        uniform_product(emitter, views, own, inner, product.dtype, lambda _: put)
+
+    for run in blocks.runs:
+        compute(*run)
     ones = Stored(
         emitter.builder, shape[:1], emitter.memory.constant(np.ones(shape[0], product.dtype))
     )

@@ -102,7 +102,7 @@ class _Fold(NamedTuple):
         blocks = Blocks.of(builder, self.window, self.work, results)
         if blocks is None or merge is None:
             return self
-        axis, shape = blocks.axis, (blocks.count, *self.shape)
+        axis, shape = blocks.axis, (blocks.total, *self.shape)
         partials = [emitter.stored(Value(shape, x.dtype), shape) for x in merge.neutral]
         for first, count, length in blocks.runs:
 

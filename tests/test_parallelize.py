@@ -29,6 +29,7 @@ def test_exports():
             "RowMixingWarning",
             "Run",
             "Saved",
+            "jit",
             "load",
             "parallelize",
             "stream",

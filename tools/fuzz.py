@@ -19,10 +19,10 @@ from worker import CrashError, Worker
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "simd"))
 from processors import PROCESSORS
-from programs import Failure, check, large, random_program, script, shrink
+from programs import Failure, check, large, random_program, script, shrink, whole
 
 # JAX keeps what it has traced. That makes later programs cheaper, but takes memory.
-PROGRAMS_PER_CACHE, LARGE_PROGRAMS_PER_CACHE = 500, 5
+PROGRAMS_PER_CACHE, WHOLE_PROGRAMS_PER_CACHE, LARGE_PROGRAMS_PER_CACHE = 500, 100, 5
 
 
 def _check_in_worker(clears_caches, checker, *job):
@@ -82,6 +82,30 @@ class LargeChecker(Checker):
         yield large.shrink(program, lambda x: is_alike(self(x)))
 
 
+class JitChecker(Checker):
+    """The same for `parajax.jit`. Even seeds draw whole programs, odd ones a row's `jax.vmap`."""
+
+    @staticmethod
+    def draw(seed):
+        return (random_program if seed % 2 else whole.random_program)(seed)
+
+    @staticmethod
+    def script(program, engine):
+        if isinstance(program, whole.WholeProgram):
+            return whole.script(program, engine)
+        return f"# The fault shows under `parajax.jit(jax.vmap(row))`.\n{script(program, engine)}"
+
+    def __call__(self, program, confirm=True):
+        if isinstance(program, whole.WholeProgram):
+            return self._run(WHOLE_PROGRAMS_PER_CACHE, whole.check, program, self._engine)
+        return self._run(WHOLE_PROGRAMS_PER_CACHE, check, program, self._engine, confirm, (), True)
+
+    def _smaller(self, program, is_alike):
+        if isinstance(program, whole.WholeProgram):
+            return [whole.shrink(program, lambda x: is_alike(self(x)))]
+        return super()._smaller(program, is_alike)
+
+
 def _seeds(text):
     limits = re.fullmatch(r"(\d+):(\d+)", text)
     if not limits or int(limits[1]) >= int(limits[2]):
@@ -99,6 +123,11 @@ def parse_options():
         help="draw programs with one axis or loop of 1e5 to 1e7, and check accuracy and growth",
     )
     kind.add_argument(
+        "--jit",
+        action="store_true",
+        help="draw programs for parajax.jit, and compare the bits on 1, 2, 3 and 16 threads",
+    )
+    kind.add_argument(
         "--processor", nargs="+", choices=PROCESSORS, default=(), help="make code for each of these"
     )
     parser.add_argument("--seeds", type=_seeds, default="0:1000", metavar="A:B", help="without B")
@@ -111,7 +140,9 @@ def parse_options():
 
 def _save(options, seed, text, failure):
     options.out.mkdir(parents=True, exist_ok=True)
-    path = options.out / f"{options.engine}_{'large_' * options.large}{seed}.py"
+    path = (
+        options.out / f"{options.engine}_{'large_' * options.large}{'jit_' * options.jit}{seed}.py"
+    )
     path.write_text(f"# Seed {seed}, {failure.kind}: {failure.detail}\n{text}")
     print(f"seed {seed}, {failure.kind}: {failure.detail} ({path})", flush=True)
 
@@ -120,7 +151,7 @@ def main():
     options, kinds, start = parse_options(), collections.Counter(), time.monotonic()
     os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
     with Worker(options.timeout) as worker:
-        kind = LargeChecker if options.large else Checker
+        kind = LargeChecker if options.large else JitChecker if options.jit else Checker
         checker = kind(worker, options.engine, options.processor)
         for done, seed in enumerate(options.seeds, 1):
             program = checker.draw(seed)

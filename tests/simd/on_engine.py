@@ -1,11 +1,20 @@
 """Calling an engine so that XLA cannot stand in for it unnoticed."""
 
 import contextlib
+from unittest import mock
 
 import jax
 import numpy as np
 
-from parajax._core import _shared
+import parajax
+from parajax._base._cache import RecentCache
+from parajax._compiler._codegen import _emitter
+from parajax._compiler._llvm import _spreading
+from parajax._compiler._maps import _finder, _outlining
+from parajax._compiler._passes import _interiors, _siblings
+from parajax._compiler._rules import _map
+from parajax._compiler._runtime import _cache
+from parajax._core import _choice, _shared
 
 
 class RefusedError(Exception):
@@ -32,12 +41,13 @@ def xla_compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def call_on_engine(func, args, engine):
+def call_on_engine(func, args, engine, afresh=True):
     """The leaves of `func(*args)`, where `func` is new and was made with `engine=engine`.
 
     No earlier program is left for it to share, so XLA cannot compute it without compiling one.
     """
-    _shared.cache.cache_clear()
+    if afresh:
+        _shared.cache.cache_clear()
     try:
         with xla_compilations() as compiled:
             results = jax.block_until_ready(func(*args))
@@ -49,3 +59,34 @@ def call_on_engine(func, args, engine):
     if compiled:
         raise StandInError(f"XLA compiled {', '.join(compiled)} during the call")
     return [np.asarray(x) for x in jax.tree.leaves(results)]
+
+
+@contextlib.contextmanager
+def eagerly():
+    """Whatever can be a map is one, and the smallest arrays are treated as large ones are."""
+    settings = {
+        _finder: {"MARGIN": 1e-9, "LEAST_GAIN": -1, "LEAST_SHARE": 0, "LEAST_SECONDS": 0},
+        _spreading: {"LEAST_SPREAD": 8, "TASK_WORK": 2, "_WHOLE_REGISTERS": 4},
+        _map: {"LEAST_SPREAD": 8},
+        _emitter: {"LARGE_SIZE": 70},
+        _siblings: {"LARGE_SIZE": 70},
+        _outlining: {"LARGE_SIZE": 70},
+        _interiors: {"_LEAST_SPACED_SIZE": 70},
+    }
+    with contextlib.ExitStack() as stack:
+        for module, values in settings.items():
+            stack.enter_context(mock.patch.multiple(module, **values))
+        stack.enter_context(mock.patch.object(_cache, "recent", RecentCache(1 << 25)))
+        stack.enter_context(mock.patch.object(_shared, "cache", RecentCache()))
+        yield
+
+
+def on_threads(func, args, engine, counts=(1, 2, 3, 16)):
+    """The leaves of `parajax.jit(func)(*args)`, for each number of threads."""
+    results = []
+    _shared.cache.cache_clear()
+    for count in counts:
+        with mock.patch.object(_choice, "thread_counts", return_value=[count]):
+            jitted = parajax.jit(func, engine=engine)
+            results.append(call_on_engine(jitted, args, engine, afresh=False))
+    return results

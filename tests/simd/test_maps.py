@@ -55,7 +55,11 @@ class Graphs:
     def _graph(self, func, types):
         lowered = lower(func, types)
         self._callbacks += lowered.callbacks
-        return self._with_maps(_passes.run(read(lowered, RULES, _compiles)[0], _passes.COMMON))
+        return self._with_maps(
+            _passes.run(
+                read(lowered, RULES, _compiles)[0], [*_passes.LOWERING, *_passes.OPTIMIZING]
+            )
+        )
 
     def _with_maps(self, region):
         return region.with_ops(new for op in region.ops for new in self._replaced(op))
@@ -70,7 +74,11 @@ class Graphs:
         shared = Op("barrier", op.inputs[:1], [op.inputs[0].type], outputs=body.params[:1])
         body = body.with_params(body.params[1:])
         new = map_op(*count.outputs, op.inputs[1:], body, mapped, lanes, rows)
-        return [count, shared, new.but(outputs=op.outputs)]
+        return [
+            count,
+            shared,
+            new.but(outputs=op.outputs, attributes=new.attributes | {"work": 1e9}),
+        ]
 
     def compile(self, func, *args):
         """A function of the number of threads."""

@@ -50,13 +50,18 @@ def unused_check(x):
     ]
 
 
-LISTS = ("FIRST", "COMMON", "ACROSS_ROWS", "WITH_MAPS")
+LISTS = ("FIRST", "LOWERING", "OPTIMIZING", "ACROSS_ROWS", "WITH_MAPS")
 # For each pass: a row, its shape, and what must hold of its graph.
 CLAIMS = {
     "hoist_shared": (
         lambda x: x * jnp.sin(jnp.arange(99.0)),
         (),
         lambda g: "sine" in [op.name for op in as_map(Program(g, (True,), (True,)), (8, 1)).ops],
+    ),
+    "join_siblings": (
+        lambda x: x.max() * (x @ x) + jnp.sin(x).sum(),
+        (20_000,),
+        lambda g: [len(op.outputs) for op in g.ops if op.name in ("reduce", "dot_general")] == [3],
     ),
     "drop_unused": (unused_check, (), lambda g: not names(g)["fail"]),
     "expand": (
@@ -232,6 +237,6 @@ def test_the_verifier_runs_after_each_pass(monkeypatch):
     def reverse(graph):
         return graph.with_ops(graph.ops[::-1])
 
-    monkeypatch.setattr(_passes, "COMMON", [reverse, *_passes.COMMON])
+    monkeypatch.setattr(_passes, "LOWERING", [reverse, *_passes.LOWERING])
     with pytest.raises(InvalidGraphError, match="after reverse"):
         program_of(costly)

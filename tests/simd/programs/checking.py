@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from on_engine import RefusedError, StandInError, call_on_engine
+from on_engine import RefusedError, StandInError, call_on_engine, eagerly, on_threads
 from processors import imitate
 
 import parajax
@@ -189,6 +189,30 @@ def _compare_batches(program, actual, other, places):
     return None
 
 
+def compare_threads(results):
+    """A failure unless the results on each number of threads have the same bits."""
+    if any(list(map(_bits, other)) != list(map(_bits, results[0])) for other in results[1:]):
+        return Failure("threads", "the bits depend on the number of threads")
+    return None
+
+
+def _check_in_jit(program, engine, names, judge):
+    """The compiler has to find the map in what `jax.vmap` has made of the row."""
+    func, args, results = jax.vmap(names["row"], names["in_axes"]), names["args"], []
+
+    def compute():
+        with eagerly():
+            results.extend(on_threads(func, args, engine))
+        return results[0]
+
+    try:
+        actual = _results(compute)
+    except Exception as error:
+        jax.eval_shape(func, *args)  # an invalid program is not a fault
+        return failure_of(error)
+    return judge(actual) or compare_threads(results)
+
+
 def _check(program, engine, names, judge):
     row, args, in_axes = names["row"], names["args"], names["in_axes"]
     func, other = eval(source.engine_call(program, engine), names), None
@@ -206,7 +230,7 @@ def _check(program, engine, names, judge):
     return failure
 
 
-def check(program, engine, confirm=True, processors=()):
+def check(program, engine, confirm=True, processors=(), in_jit=False):
     """A `Failure`, or `None`. Without `confirm`, only the quickest reference is asked.
 
     If `processors` are named, it imitates each in turn, and XLA's results serve them all.
@@ -224,6 +248,8 @@ def check(program, engine, confirm=True, processors=()):
         def judge(actual):
             return _judge(program, actual, copies.pop(), spreads)
 
+        if in_jit:
+            return _check_in_jit(program, engine, names, judge)
         if not processors:
             return _check(program, engine, names, judge)
         for processor in processors:

@@ -10,6 +10,7 @@ extra_css: [tables.css]
 nav:
   - Getting started: index.md
   - Arguments and results: arguments.md
+  - Whole programs: jit.md
   - Grids: vectorize.md
   - Engines: engines.md
   - What the compiler takes: operations.md

@@ -7,7 +7,7 @@ from typing import assert_type
 
 import jax
 
-from parajax import Plan, Report, Run, parallelize, stream, tune, vectorize
+from parajax import Plan, Report, Run, jit, parallelize, stream, tune, vectorize
 
 
 def f(x: jax.Array, *, n: int = 1) -> tuple[jax.Array, str]:
@@ -45,6 +45,12 @@ def use(x: jax.Array) -> None:
 
     assert_type(parallelize(jax.vmap(f))(x, n=2), tuple[jax.Array, str])
     parallelize(jax.vmap(f))(x, n="2")  # type: ignore[arg-type]
+
+    assert_type(jit(f)(x, n=2), tuple[jax.Array, str])
+    jit(f)(x, n="2")  # type: ignore[arg-type]
+
+    assert_type(jit(static_argnames="n")(f)(x, n=2), tuple[jax.Array, str])
+    jit(static_argnames="n")(f)(x, n="2")  # type: ignore[arg-type]
 
     assert_type(vectorize(f)(x, n=2), tuple[jax.Array, str])
     vectorize(f)(x, n="2")  # type: ignore[arg-type]

@@ -38,7 +38,8 @@ def _measure(name, program):
     check_agreement(name, *(x(*program.args) for x in checked), program.tolerance)
     runs = {label: functools.partial(func, *program.args) for label, func in funcs.items()}
     results = {label: run() for label, run in runs.items()}
-    check_agreement(f"{name} on one thread", results["one"], results["ours"], 0)
+    if funcs["one"].plan(*program.args).engine == plan.engine:
+        check_agreement(f"{name} on one thread", results["one"], results["ours"], 0)
     times = race(runs, budget=2)
     row = [name, plan.engine, milliseconds(times["ours"])]
     row += (ratio(times, rival, "ours") for rival in ("jax", "one"))

@@ -1,5 +1,6 @@
 """Choosing the engine, the lanes, the threads and the chunk, by the times of the cost model."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -48,6 +49,8 @@ def choose(job: Job, rows: int, context: Context, threads: Sequence[int] = ()) -
     threads = threads or thread_counts(context)
     try:
         _engines.check_setting(job, context, forced=engine != "auto")
+        if engine == "auto" and job.is_program:
+            return _fastest_program(job, context, threads)
         if engine == "auto":
             return _fastest(job, rows, context, threads)
         option = _estimated(job, engine, rows, context, threads, forced=True)
@@ -96,6 +99,21 @@ def _fastest(job: Job, rows: int, context: Context, threads: Sequence[int]) -> O
         except ObstacleError as error:
             obstacle = str(error)
             del options[option.engine]
+
+
+def _fastest_program(job: Job, context: Context, threads: Sequence[int]) -> Option:
+    """XLA has all cores in any case. So both are judged with those, and no limit changes bits."""
+    on_all = thread_counts(context._replace(threads=_cpu.usable_cores()))
+    option = _fastest(job, 1, context, on_all)
+    if option.kernel is None or list(threads) == on_all:
+        return option
+    times = {
+        n: _counted_seconds(job, option.kernel, 1, context, n) for n in {*threads, option.workers}
+    }
+    best = min(threads, key=times.__getitem__)
+    return option._replace(
+        workers=best, seconds=option.seconds * times[best] / times[option.workers]
+    )
 
 
 def with_hidden_work(job: Job, rows: int, xla: Option) -> Option:
@@ -195,18 +213,21 @@ def _counted(
 ) -> Option:
     """The option with its code written, and the time of what that code does."""
     kernel = _engines.written(job, option.engine, rows, option.workers, option.lanes, forced=forced)
-
-    def seconds(count: int) -> float:
-        own = _model.kernel_counts(kernel.tally, kernel.lanes, rows, count)
-        scratch = kernel.scratch.total(count)
-        around = _model.around_kernel(job, rows, count, context.place == "trace", scratch)
-        return _compiler.seconds("written", own) + _compiler.seconds("kernel", around)
-
+    seconds = functools.partial(_counted_seconds, job, kernel, rows, context)
     time = combined(seconds(option.workers), option.seconds)
     if kernel.tally.spread or option.workers > rows:  # only the code shows which loops are shared
         best = min(threads, key=seconds)
         time, option = time * seconds(best) / seconds(option.workers), option._replace(workers=best)
     return option._replace(seconds=time, kernel=kernel)
+
+
+def _counted_seconds(
+    job: Job, kernel: _compiler.Kernel, rows: int, context: Context, threads: int
+) -> float:
+    own = _model.kernel_counts(kernel.tally, kernel.lanes, rows, threads)
+    scratch = kernel.scratch.total(threads)
+    around = _model.around_kernel(job, rows, threads, context.place == "trace", scratch)
+    return _compiler.seconds("written", own) + _compiler.seconds("kernel", around)
 
 
 def combined(counted: float, estimated: float) -> float:

@@ -43,6 +43,11 @@ _HEAVY = frozenset(
     ("product", "own product", "patches", "angle", "power", "random", "fourier", "sort")
 )
 
+# The prices come from maps. On whole programs with loops, XLA has taken 1 to 7 times as long as
+# they say, other than in the work that it leaves to its libraries.
+_IN_PROGRAMS = 1.5
+_IN_LIBRARIES = frozenset(("product", "own product", "patches", "fourier", "factor", "spectrum"))
+
 
 def _gain(cores: float, serial: float) -> float:
     return cores / (1 + serial * (cores - 1))
@@ -128,6 +133,11 @@ def xla_work(job: Job, shard: int, chunk: int, cores: int) -> Counts:
 def xla_counts(job: Job, rows: int, devices: int, chunk: int, in_trace: bool) -> Counts:
     cores = _cpu.usable_cores()
     counts = xla_work(job, ceil_div(rows, devices), chunk, cores if devices == 1 else 1)
+    if job.is_program and "trip" in counts:
+        counts = {
+            kind: count * (1 if kind in _IN_LIBRARIES else _IN_PROGRAMS)
+            for kind, count in counts.items()
+        }
     if devices == 1:
         if in_trace and chunk >= rows:  # XLA fuses the map with the steps around it
             counts["byte"] = counts["page"] = 0

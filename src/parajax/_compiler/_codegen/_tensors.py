@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
+from ..._jaxprs._guesses import cache_level
 from .._ir._graph import Data, DType, Shape, Value, squeezed
 from .._llvm._builder import Builder
 from .._llvm._outlining import outlined
@@ -26,6 +27,8 @@ _MOST_UNROLLED = 400  # instructions
 _MOST_SELECTS = 16  # to pick an element from registers; beyond that, it is loaded
 # Loops are partitioned at the ends of a concatenation's pieces only if their body is this short.
 _MOST_PARTITIONED = 80
+# The instructions that take as long as a load or a store in an array that lies so far away.
+_ACCESS_COSTS: dict[str | None, int] = {"third cache": 3, "memory": 8}
 
 
 def unrolls(size: int, cost: float) -> bool:
@@ -155,7 +158,8 @@ def for_each(
     builder, shape, cost = sources[0].builder, sources[0].shape, joint_cost(sources)
     uniform = all(isinstance(x, Stored) and not x.varying for x in targets)
     size, looped = sources[0].size * uniform, max(x.looped for x in sources)
-    accesses = len(targets) + len(frozenset().union(*(x.reads for x in sources)))
+    buffers = frozenset().union(*(x.reads for x in (*sources, *targets)))
+    accesses = sum(_ACCESS_COSTS.get(cache_level(x.size * x.dtype.itemsize), 1) for x in buffers)
     if uniform and (not unroll or (builder.one_row and sources[0].size > most_scalars(builder))):
         writes = [_vectors.row_major(x.shape) for x in targets]
         vectorized = _vectors.vectorization(

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from .._ir import _axes
-from .._ir._bounds import counted_steps, counter_step
+from .._ir._bounds import counted_steps
 from .._ir._graph import Op, Region, Type, Value, simple_reducer, squeezed
 from .._ir._operations import CONTROL, ELEMENTWISE, LARGE_SIZE
 from .._ir._program import Program
+from .._ir._scans import counter_place, is_of_row, stacking
 from ._control import Kind, Step
 from ._groups import Group, rows_of
 
@@ -157,20 +158,15 @@ def of_loop(loop: Op, region: Region) -> Candidate | None:
     for op, values in (*((op, op.uses) for op in region.ops), (None, region.results)):
         for value in values:
             users[value].append(op)
-    body, rows, place = loop.regions[1], counted_steps(loop) or 0, _counter_place(loop)
+    body, rows, place = loop.regions[1], counted_steps(loop) or 0, counter_place(loop)
     if rows < 2 or place is None or loop.calls_back or users[loop.outputs[place]]:
         return None
     counter, outside = body.params[place], set(loop.captures)
-    uses = collections.Counter([*body.results, *(x for op in body.ops for x in op.uses)])
-    writes = {}
-    for param, result, output in zip(body.params, body.results, loop.outputs, strict=True):
-        write = result.made_by("dynamic_update_slice")
-        if write is not None and write.inputs[0] is param and uses[param] == uses[result] == 1:
-            writes.update({write: output} if _is_of_row(write, counter, rows) else {})
+    writes = {op: loop.outputs[i] for i, op in stacking(loop).items()}
     if len(writes) < len(body.params) - 1:
         return None
     slices = (op for op in body.ops if op.name == "dynamic_slice" and op.inputs[0] in outside)
-    reads = dict.fromkeys(op for op in slices if _is_of_row(op, counter, rows))
+    reads = dict.fromkeys(op for op in slices if is_of_row(op, counter, rows))
 
     copier, params = _Copier(rows), [counter, *(op.outputs[0] for op in reads)]
     copier.graph.params += copier.define(params, [0] * len(params))
@@ -188,27 +184,6 @@ def of_loop(loop: Op, region: Region) -> Candidate | None:
     program = Program(copier.graph, tuple(map(bool, given)), tuple(map(bool, made)))
     replaced = [loop, *(x for x in sums if x)]
     return Candidate(program, rows, inputs, outputs, (*given, *made), replaced, [numbers], [])
-
-
-def _counter_place(loop: Op) -> int | None:
-    """Which state of a loop counts from zero to a constant, if its condition says no more."""
-    cond = loop.regions[0]
-    if counted_steps(loop) is None or len(cond.ops) != 1:
-        return None
-    place, stop = cond.params.index(cond.ops[0].inputs[0]), cond.ops[0].inputs[1].bounds
-    is_plain = loop.inputs[place].bounds == (0, 0) and counter_step(loop, place) == 1
-    return place if is_plain and stop is not None and stop[0] == stop[1] else None
-
-
-def _is_of_row(op: Op, counter: Value, rows: int) -> bool:
-    """Whether a dynamic slice or an update takes just the row with the counter's number.
-
-    Its other starts are moved to zero, since the part is as long as the array there.
-    """
-    is_update, whole = op.name == "dynamic_update_slice", op.shapes[0]
-    if whole[:1] != (rows,) or 0 in whole or op.inputs[1 + is_update] is not counter:
-        return False
-    return (op.shapes[1] if is_update else op.shape) == (1, *whole[1:])
 
 
 def _sum_of(stacked: Value, users: Sequence[Op | None], rows: int) -> Op | None:

@@ -13,6 +13,7 @@ from .._codegen._tensors import Lazy, Stored, Tensor
 from .._cost._instructions import branch_chance, steps_of, waiting_factor
 from .._ir._bounds import counted_steps
 from .._ir._graph import BOOL, Op, Value, always_fails, is_uneven
+from .._ir._scans import stacking
 from .._llvm._builder import Variable
 from .._llvm._values import Expr
 
@@ -173,7 +174,7 @@ class Loop:
         self._emitter, self._op, self._used = emitter, op, used
         self._homes: list[Carried] = []
         params = op.regions[1].params
-        total, small = 0, set()
+        total, small, stacked = 0, set(), stacking(op)
         for param in sorted(params, key=lambda x: x.size):
             total += param.size
             if param.size <= 4 or (
@@ -184,7 +185,8 @@ class Loop:
             if param in small:
                 self._homes.append(Carried(emitter, param, small=True))
             elif op.outputs[place].replaces is not None:
-                own = emitter.take_over(op.inputs[place], param.varying) if take_over else None
+                is_needed = take_over and place not in stacked  # or else nothing reads its start
+                own = emitter.take_over(op.inputs[place], param.varying) if is_needed else None
                 self._homes.append(Carried(emitter, param, own))
             else:
                 self._homes.append(_DoubleBuffered(emitter, param))

@@ -175,6 +175,51 @@ def test_debug_prints_keep_their_order(capsys, runs):
     assert len(runs) == 1
 
 
+def test_the_callbacks_of_a_parajax_vmap_see_each_row_once():
+    seen, x = [], normal(37, 3)
+    row = lambda x: jax.debug.callback(lambda y: seen.append(float(y)), x[0]) or relax(x)  # noqa: E731
+    func = parajax.jit(parajax.vmap(row), engine="simd")
+    assert "1 map" in func.plan(x).reason
+    assert_same(func(x), jax.vmap(relax)(x), 1e-4, 1e-5)
+    assert sorted(seen) == sorted(x[:, 0].tolist())
+
+
+def test_what_nothing_needs_is_left_out(runs, monkeypatch):
+    both = compiled(lambda x, _: (x + 1, jnp.sqrt(relax(x))))
+    sources, call = [], _compiler.call
+    monkeypatch.setattr(
+        _compiler, "call", lambda kernel, *x: sources.append(kernel.source) or call(kernel, *x)
+    )
+    assert_same(jax.jit(lambda x: both(x, 0)[0])(X), jnp.asarray(X + 1))
+    assert ["llvm.sqrt" in x for x in sources] == [False]
+    monkeypatch.setattr(Kernel, "run", lambda _, inputs, *__: [len(inputs) + x for x in inputs * 2])
+    assert_same(both(X, np.ones(9))[0], jnp.asarray(X + 1))
+
+
+def test_auto_leaves_a_small_update_of_a_donated_array_to_xla():
+    def update(x, buffer):
+        return buffer.at[:500].set(relax(x))
+
+    like = jax.ShapeDtypeStruct((20_000_000,), "f4")
+    assert parajax.jit(update).plan(X, buffer=like).engine == "row"
+    assert parajax.jit(update, donate_argnums=1).plan(X, buffer=like).engine == "xla"
+
+
+def test_transformations_that_it_does_not_know():
+    from jax.experimental import jet, sparse
+
+    assert_same(*(jet.jet(jit(jnp.exp), (X,), ([X, X],)) for jit in (compiled, jax.jit)))
+    matrix = sparse.BCOO.fromdense(jnp.eye(500))
+    assert_same(sparse.sparsify(parajax.jit(lambda x: x[3] @ X))(matrix), jnp.asarray(X[3]))
+
+
+def test_a_transfer_guard_has_nothing_to_object_to():
+    x = jnp.asarray(X)
+    with jax.transfer_guard("disallow"):
+        actual = compiled(relax)(x)
+    assert_same(actual, relax(x), 1e-4, 1e-5)
+
+
 def test_an_error_in_the_program_is_raised_as_usual():
     func = compiled(jax.vmap(lambda x: eqx.error_if(halvings(x), x < 0, "negative")))
     assert_same(func(jnp.full(99, 8.0)), jnp.full(99, 3, "i4"))
@@ -188,7 +233,7 @@ def test_closed_over_arrays_are_frozen_and_let_go():
     assert_same(func(1.0), jnp.full(3, 2, "f4"))
     small[:] = 5
     assert_same(func(1.0), jnp.full(3, 2, "f4"))
-    watched = weakref.ref(func)
+    watched = weakref.ref(func.__wrapped__)
     del func
     gc.collect()
     assert watched() is None
@@ -402,7 +447,7 @@ def test_code_is_shared_and_can_be_cleared(caplog):
     with caplog.at_level(logging.DEBUG, "parajax"), compiles() as seen:
         first(X), first(X), compiled(relax)(X)
     assert seen == ["simd"]
-    assert [x.getMessage().count("engine=row") for x in caplog.records] == [1, 1]
+    assert [x.getMessage().count("engine=row") for x in caplog.records] == [1]
     traces = []
     func = compiled(lambda x: traces.append(x) or x)
     func(X), func.clear_cache(), func(X)

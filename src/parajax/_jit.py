@@ -16,7 +16,17 @@ from ._call._check import Check, check_job
 from ._call._flat import name_of
 from ._call._program import Arguments, LeftToJaxError, Parameters, TracedProgram
 from ._call._wrapper import Wrapper
-from ._core import _autodiff, _devices, _engines, _explain, _launch, _log, _planner, _shared
+from ._core import (
+    _autodiff,
+    _choice,
+    _devices,
+    _engines,
+    _explain,
+    _launch,
+    _log,
+    _planner,
+    _shared,
+)
 from ._core._devices import Context
 from ._core._job import COMPILED, ENGINES, Engine, Task
 from ._core._plan import Plan
@@ -75,7 +85,9 @@ class Jitted(Wrapper, Generic[P, R]):
         )
         self._static = Parameters.of(func, options.static_argnums, options.static_argnames)
         self._donated = Parameters.of(func, options.donate_argnums, options.donate_argnames)
-        self._ways: RecentCache[Way | bool] = RecentCache()  # False where `jax.jit` runs
+        settings = self._static, self._donated, options.max_devices, options.engine
+        # False where `jax.jit` runs. As there, a function's new wrapper prepares nothing again.
+        self._ways: RecentCache[Way | bool] = _shared.while_alive(func, RecentCache, *settings)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         given, way = self._bound + args, None
@@ -163,7 +175,7 @@ class Jitted(Wrapper, Generic[P, R]):
             return getattr(self._plain, method)(*self._bound, *args, **kwargs)
 
     def _key(self, arguments: Arguments) -> Hashable:
-        modes = _context.at_top_level(), _context.looks_for_nans(), jax.config.jax_disable_jit
+        modes = _context.transformations(), _context.looks_for_nans(), jax.config.jax_disable_jit
         return arguments.key(), _context.settings_key(), modes, _engine(), _threads()
 
     def _left_to_jax(self, error: LeftToJaxError) -> bool:
@@ -184,11 +196,13 @@ class Jitted(Wrapper, Generic[P, R]):
             raise LeftToJaxError(source)
         if jax.config.jax_disable_jit or _context.is_nested():
             raise LeftToJaxError("jit is disabled, or the call is inside a map", is_refusal=False)
+        if "other" in _context.transformations():
+            raise LeftToJaxError("an unusual transformation is active", is_refusal=False)
         if not jax.sharding.get_abstract_mesh().empty or jax.process_count() > 1:
             raise LeftToJaxError("a mesh is set, or several processes run")
         arguments.key()
         name, engine = name_of(self._recipe[0]), self._options.engine
-        program = TracedProgram(self._plain, name, engine, arguments)
+        program = TracedProgram(self._plain, name, engine, arguments, self._donated)
         if program.job.effects and not at_top_level:
             raise LeftToJaxError("the function has effects, and is transformed", is_refusal=False)
         task = _planner.task(program.job, 1, resources, nested=False, is_tied=False)
@@ -215,11 +229,24 @@ class Jitted(Wrapper, Generic[P, R]):
             if schedule.kernel is None:
                 return self._ways.put(key, False)
             run = _launch.on_host(task, schedule, program.operands(arguments.leaves))
+        elif _is_too_cheap(task, context):
+            return self._ways.put(key, False)
 
         def way(leaves: Sequence[Array]) -> PyTree:
             return program.result(run(program.operands(leaves)))
 
         return way if program.captured else self._ways.put(key, way)
+
+
+def _is_too_cheap(task: Task, context: Context) -> bool:
+    """Whether a transformed program stays with JAX, which spares deriving a job for each pass."""
+    if (
+        _engines.requested(task.job.engine).engine != "auto"
+        or "batch" in _context.transformations()
+    ):
+        return False
+    alone = context._replace(place="call")
+    return _choice.is_cheap(task.job, 1, alone, [1], _choice.on_xla(task.job, 1, alone))
 
 
 def _delete_donated(donated: PyTree, result: PyTree) -> None:

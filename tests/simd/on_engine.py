@@ -88,5 +88,6 @@ def on_threads(func, args, engine, counts=(1, 2, 3, 16)):
     for count in counts:
         with mock.patch.object(_choice, "thread_counts", return_value=[count]):
             jitted = parajax.jit(func, engine=engine)
+            jitted._ways.cache_clear()
             results.append(call_on_engine(jitted, args, engine, afresh=False))
     return results

@@ -92,6 +92,9 @@ LOOK_ALIKES = {
     "it ends with the first row": masked(test=lambda x, i: (x > 1).all()),
     "a least number of steps": masked(test=lambda x, i: (x > 1).any() | (i < 3)),
     "rows wake up": waking,
+    "a quotient of a sum": lambda x: lax.fori_loop(
+        0, 30, lambda _, s: (s[0] + 1, s[1] + lax.div(s[0].sum(), 7)), (x.astype(int), 0)
+    ),
     "a neighbour": steps(lambda x: (x + jnp.roll(x, 1)) / 2),
     "one row for all": steps(lambda x: x.at[5].add(x[3] / 99)),
     "all pairs": steps(lambda x: jnp.tanh(x[:, None] - x).mean(1)),

@@ -164,14 +164,18 @@ def from_numpy(x: Any, device: Any, *, weak: bool, committed: bool) -> jax.Array
     """`jax.device_put` without its way through Python, which takes ten times as long."""
     if (put := _direct_put(device)) is None:
         return retyped(jax.device_put(x, device), weak=weak, committed=committed)
-    return put(x, weak, committed)
+    try:
+        return put(x, weak, committed)
+    except jax.errors.JaxRuntimeError:  # a guard takes it for a transfer, though nothing moves
+        with jax.transfer_guard_host_to_device("allow"):
+            return put(x, weak, committed)
 
 
 @functools.cache
 def _direct_put(device: Any) -> Callable[[Any, bool, bool], jax.Array] | None:
     """jaxlib's own function, if it still does what it did."""
     probe = np.arange(3, dtype=np.int32)
-    with _signals.suppress(Exception), without_trace_or_mesh():
+    with _signals.suppress(Exception), without_trace_or_mesh(), jax.transfer_guard("allow"):
         from jaxlib import xla_client
 
         sharding = jax.device_put(probe, device).sharding
@@ -250,6 +254,18 @@ def is_typed_literal(x: object) -> bool:
 def is_differentiated(x: object) -> bool:
     """Whether `grad` or `jvp` is taking a derivative by `x`. JAX exports only one of these."""
     return type(x).__name__ in ("JVPTracer", "LinearizeTracer")
+
+
+_TRACE_KINDS = {
+    **dict.fromkeys(("JVPTrace", "LinearizeTrace", "JaxprTrace"), "derivative"),
+    "BatchTrace": "batch",
+    "DynamicJaxprTrace": "staging",
+}
+
+
+def trace_kind(trace: object) -> str:
+    """JAX exports few of the classes of its traces. That of `jet`, for one, is "other"."""
+    return _TRACE_KINDS.get(type(trace).__name__, "other")
 
 
 EffectKind = Literal["axis", "check", "ordered", "callback", "write", "local", "other"]

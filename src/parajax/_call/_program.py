@@ -1,6 +1,7 @@
 """The front end for a whole program. `jax.jit` traces it, and runs it where no engine does."""
 
 import inspect
+import itertools
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -105,6 +106,14 @@ class Arguments(NamedTuple):
                 raise LeftToJaxError(f"an argument has the type {kind.__name__}", is_refusal=False)
         return tuple(key)
 
+    def are_among(self, parameters: Parameters) -> list[bool]:
+        """Whether each leaf belongs to one of these."""
+        args, kwargs = self.tree.children()
+        names = sorted(kwargs.node_data()[1])
+        chosen = parameters.among(args.children(), dict.fromkeys(names))
+        trees = (*enumerate(args.children()), *zip(names, kwargs.children(), strict=True))
+        return [at in chosen for at, tree in trees for _ in range(tree.num_leaves)]
+
     def given(self, leaves: Sequence[Array]) -> tuple[list[PyTree], dict[str, PyTree]]:
         args, kwargs = self.tree.unflatten(leaves)
         args = [self.statics.get(i, x) for i, x in enumerate(args)]
@@ -112,17 +121,24 @@ class Arguments(NamedTuple):
 
 
 class TracedProgram:
-    """A function for one type of call. Its job takes the leaves, and any tracers it closes over."""
+    """A function for one type of call.
+
+    Its job takes what it needs of the arguments' leaves, and of the tracers that it closes over.
+    """
 
     def __init__(
-        self, jitted: Callable[..., PyTree], name: str, engine: Engine, arguments: Arguments
+        self,
+        jitted: Callable[..., PyTree],
+        name: str,
+        engine: Engine,
+        arguments: Arguments,
+        donated: Parameters,
     ) -> None:
         types, self._generators = [], []
         for x in arguments.leaves:
             spec, generator = _plain_type(x)
             types.append(spec)
             self._generators.append(generator)
-        self._has_keys = any(x is not None for x in self._generators)
         results: list[Any] = []
 
         def flat(*operands: Array) -> list[Array]:
@@ -151,13 +167,19 @@ class TracedProgram:
                 invars=[*first[:fixed], *jaxpr.invars[len(consts) :], *first[fixed:]]
             )
             consts = [consts[i] for i in order[:fixed]]
-        self.job = _programs.job_of(re.sub(r"\W", "", name) or "function", engine, jaxpr, consts)
+        jaxpr, self._needed = _walk.without_unused(jaxpr, [True] * len(jaxpr.outvars), len(consts))
+        self._is_plain = all(self._needed) and not (self.captured or any(self._generators))
+        flags = tuple(itertools.compress(arguments.are_among(donated), self._needed))
+        self.job = _programs.job_of(
+            re.sub(r"\W", "", name) or "function", engine, jaxpr, consts, flags
+        )
 
     def operands(self, leaves: Sequence[Array]) -> Sequence[Array]:
         """The job's inputs."""
-        if self._has_keys or self.captured:
-            return list(map(_leaves.without_keys, (*leaves, *self.captured)))
-        return leaves
+        if self._is_plain:
+            return leaves
+        needed = itertools.compress((*leaves, *self.captured), self._needed)
+        return list(map(_leaves.without_keys, needed))
 
     def result(self, outputs: Sequence[Array]) -> PyTree:
         return self._tree.unflatten(_leaves.with_keys(outputs, self._result_generators))

@@ -19,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from .. import _compiler
 from .._base._arrays import Array
 from .._jaxprs import _context
-from .._jaxprs._walk import Jaxpr
+from .._jaxprs._walk import Equation, Jaxpr
 from . import _derive, _devices, _log, _native, _planner, _programs
 from ._chunks import in_groups_of
 from ._derive import merge, opposite, select
@@ -57,7 +57,8 @@ def run(task: Task, operands: Sequence[Array]) -> list[Array]:
     linear = not task.job.effects and any(isinstance(x, partial_eval.JaxprTracer) for x in operands)
     # JAX cannot batch the tangent of a `custom_vjp`, so there the primitive is batched first.
     stays = task.job.uses_refs or (task.job.is_program and task.job.read_rules().reverse_only)
-    stays = stays or (_context.in_program.value and not task.job.effects and not task.nested)
+    if _context.in_program.value and not task.nested:
+        stays = stays or task.job.effects <= {"callback"}
     if _context.is_staging() and not linear and not stays:
         return _write_out(task, operands)
     return _bind(task, operands)
@@ -128,7 +129,8 @@ def _in_kernel(task: Task, operands: Sequence[Array]) -> list[Array]:
     mapped, row = [spec.mapped for spec in job.inputs], job.function(None).call
 
     def step(_: None, own: Sequence[Array]) -> tuple[None, list[Array]]:
-        return None, row(*merge(mapped, own, select(opposite(mapped), operands)))
+        with jax.named_scope(_compiler.ANY_ORDER):
+            return None, row(*merge(mapped, own, select(opposite(mapped), operands)))
 
     pairs = zip(
         job.outputs, jax.lax.scan(step, None, select(mapped, operands), task.rows)[1], strict=True
@@ -137,11 +139,15 @@ def _in_kernel(task: Task, operands: Sequence[Array]) -> list[Array]:
 
 
 def _write_out(task: Task, operands: Sequence[Array]) -> list[Array]:
-    program = _program(task.as_run, _devices.in_trace(task, operands))
+    if task.job.is_program:
+        program: Function = functools.partial(_visible, task)
+    else:
+        program = _program(task.as_run, _devices.in_trace(task, operands))
 
     @jax.custom_jvp
     def parallelize(*operands: Array) -> list[Array]:
-        return _batch_first(program(*operands), operands)  # type: ignore[no-any-return]
+        outputs = program(*operands)
+        return outputs if task.job.is_program else _batch_first(outputs, operands)
 
     def rule(
         primals: Sequence[Array], tangents: Sequence[Array]
@@ -150,6 +156,13 @@ def _write_out(task: Task, operands: Sequence[Array]) -> list[Array]:
 
     parallelize.defjvp(rule, symbolic_zeros=True)
     return parallelize(*operands)
+
+
+def _visible(task: Task, *operands: Array) -> list[Array]:
+    """A program as the primitive, which can lose unused results, beside a copy for `checkify`."""
+    plain = functools.partial(task.job.function(None).call, *operands)
+    results: list[Array] = jax.lax.cond(_native.is_checked(), plain, lambda: _bind(task, operands))
+    return results
 
 
 @jax.custom_batching.custom_vmap
@@ -248,6 +261,21 @@ def _impl(*operands: Array, task: Task, **_: object) -> list[Array]:
         return launch(task.as_run, operands)
 
 
+def _drop_unused(used: list[bool], *others: Equation) -> tuple[list[bool], Equation | None]:
+    """The rule for dead code. Newer versions of JAX pass more before the equation."""
+    eqn = others[-1]
+    job = eqn.params["job"]
+    if not (any(used) or job.effects):
+        return [False] * len(eqn.invars), None
+    if all(used) or not job.is_program:
+        return [True] * len(eqn.invars), eqn
+    smaller, needed = _programs.pruned(job, tuple(used))
+    invars, outvars = select(needed, eqn.invars), select(used, eqn.outvars)
+    return list(needed), eqn.replace(
+        invars=invars, outvars=outvars, params=eqn.params | {"job": smaller}
+    )
+
+
 def _with_task(rule: Callable[..., Any]) -> Callable[..., Any]:
     """A rule that takes a task. The job is a parameter by itself, so that JAX can let go of it."""
     return lambda *args, job, sizes, **params: rule(*args, task=Task(job, *sizes), **params)
@@ -258,4 +286,5 @@ _primitive.def_effectful_abstract_eval(_with_task(_abstract_eval))
 mlir.register_lowering(_primitive, mlir.lower_fun(_with_task(_inline), multiple_results=True))
 ad.primitive_jvps[_primitive] = _with_task(_jvp)
 ad.primitive_transposes[_primitive] = _with_task(_transpose)
+partial_eval.dce_rules[_primitive] = _drop_unused
 batching.fancy_primitive_batchers[_primitive] = _with_task(_batch)

@@ -66,10 +66,7 @@ def _fastest(job: Job, rows: int, context: Context, threads: Sequence[int]) -> O
     """Auto's choice. Each step that costs time is taken only if it could change that."""
     _check_auto(job, context)
     xla, in_trace = on_xla(job, rows, context), context.place == "trace"
-    least = min(
-        _compiler.seconds("kernel", _model.around_kernel(job, rows, n, in_trace)) for n in threads
-    )
-    if job.root.cost.bounded and xla.seconds < MARGIN * least:
+    if is_cheap(job, rows, context, threads, xla):
         return xla._replace(
             reason="the function is so cheap that another engine could not pay for its call"
         )
@@ -99,6 +96,13 @@ def _fastest(job: Job, rows: int, context: Context, threads: Sequence[int]) -> O
         except ObstacleError as error:
             obstacle = str(error)
             del options[option.engine]
+
+
+def is_cheap(job: Job, rows: int, context: Context, threads: Sequence[int], xla: Option) -> bool:
+    """Whether XLA is done before any kernel could be."""
+    calls = (_model.around_kernel(job, rows, n, context.place == "trace") for n in threads)
+    least = min(_compiler.seconds("kernel", counts) for counts in calls)
+    return job.root.cost.bounded and xla.seconds < MARGIN * least
 
 
 def _fastest_program(job: Job, context: Context, threads: Sequence[int]) -> Option:

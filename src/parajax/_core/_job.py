@@ -100,6 +100,7 @@ class Job:
     division: Division
     uses_refs: bool = False  # mutable arrays, which JAX refuses inside a `custom_jvp`
     is_program: bool = False  # it is a whole program, and has one row
+    donated: tuple[bool, ...] = ()  # of a program's inputs, the ones that XLA may overwrite
     effort: float = 1.0  # its work over that of its root
     parent: "Job | None" = None  # the job that this one is a derivative or a batch of
     perturbed: tuple[bool, ...] = ()  # of its parent's inputs, if it is a tangent

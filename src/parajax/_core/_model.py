@@ -6,6 +6,7 @@ is written.
 """
 
 import collections
+import itertools
 import math
 
 from .._base import _compat, _cpu
@@ -133,6 +134,9 @@ def xla_work(job: Job, shard: int, chunk: int, cores: int) -> Counts:
 def xla_counts(job: Job, rows: int, devices: int, chunk: int, in_trace: bool) -> Counts:
     cores = _cpu.usable_cores()
     counts = xla_work(job, ceil_div(rows, devices), chunk, cores if devices == 1 else 1)
+    if reused := _reused_bytes(job):  # which XLA need not copy, nor find new pages for
+        counts["byte"] -= 2 * reused / _gain(cores, _MEMORY)
+        counts["page"] = max(counts["page"] - reused, 0)
     if job.is_program and "trip" in counts:
         counts = {
             kind: count * (1 if kind in _IN_LIBRARIES else _IN_PROGRAMS)
@@ -151,6 +155,13 @@ def xla_counts(job: Job, rows: int, devices: int, chunk: int, in_trace: bool) ->
     }
     calling = _of_calling(job, in_trace, **{"collective": devices} if in_trace else starting)
     return counts | calling | {"joined byte": outputs + devices * sums}
+
+
+def _reused_bytes(job: Job) -> int:
+    """Those of the donated inputs that outputs are like."""
+    given = collections.Counter(x[:2] for x in itertools.compress(job.inputs, job.donated))
+    both = given & collections.Counter(x[:2] for x in job.outputs)
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in both.elements())
 
 
 def hidden_counts(work: Counts, rows: int, cores: int) -> Counts:

@@ -146,6 +146,27 @@ class _Primitive(Primitive):
 
 
 _primitive: Any = _Primitive("parajax_engine")
+
+
+class _IsChecked(Primitive):
+    def bind(self, *operands: Array, **params: Any) -> Any:
+        bind: Any = super().bind
+        return jnp.array(True) if _compat.is_checkifying() else bind()
+
+
+_is_checked: Any = _IsChecked("parajax_is_checked")
+_is_checked.def_impl(lambda: jnp.array(False))
+_is_checked.def_abstract_eval(lambda: jax.core.ShapedArray((), np.bool_))
+mlir.register_lowering(
+    _is_checked, mlir.lower_fun(lambda: jnp.array(False), multiple_results=False)
+)
+
+
+def is_checked() -> Array:
+    """A traced flag that is set only once `checkify` has gone through the program."""
+    return _is_checked.bind()
+
+
 # While a row is lowered for parajax's compiler, a map within it declines, and so is compiled too.
 for_a_kernel: Any = jax.make_user_context(False)
 

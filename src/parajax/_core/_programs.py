@@ -26,7 +26,9 @@ Function = Callable[..., Sequence[Array]]
 _MOST_SPARE_BYTES = 64 << 20
 
 
-def job_of(name: str, engine: Engine, jaxpr: Jaxpr, consts: Sequence[Array]) -> Job:
+def job_of(
+    name: str, engine: Engine, jaxpr: Jaxpr, consts: Sequence[Array], donated: Mask = ()
+) -> Job:
     """The job of a jaxpr on plain arrays, which takes its constants first."""
     row = functools.partial(jax.core.eval_jaxpr, jaxpr, (), *consts)
     steps = functools.cache(lambda: fingerprint(jaxpr, consts))
@@ -60,6 +62,7 @@ def job_of(name: str, engine: Engine, jaxpr: Jaxpr, consts: Sequence[Array]) -> 
         division=Division(only_chunk=1),
         uses_refs="local" in map(_compat.effect_kind, jaxpr.effects),
         is_program=True,
+        donated=donated,
     )
 
 
@@ -187,6 +190,14 @@ def _recomputing(job: Job, perturbed: Mask) -> Derivative:
         jaxpr, consts = _traced(forward, argument_types(job.inputs, None))
         ahead = job_of(job.name, job.engine, _walk.pruned(jaxpr, [True] * len(job.outputs)), consts)
     return Derivative(ahead, linear, tuple(range(count)), moving)
+
+
+@kept_with_job
+def pruned(job: Job, used: Mask) -> tuple[Job, Mask]:
+    """The job with only some outputs, and the inputs that those need."""
+    jaxpr, consts = _traced(job.function(None).call, argument_types(job.inputs, None))
+    jaxpr, needed = _walk.without_unused(jaxpr, used, len(consts))
+    return job_of(job.name, job.engine, jaxpr, consts), tuple(needed)
 
 
 @kept_with_job

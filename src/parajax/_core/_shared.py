@@ -1,5 +1,7 @@
 """The one cache through which functions with the same traced program share what is prepared."""
 
+import contextlib
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -23,4 +25,16 @@ def shared(make: Callable[[], T], *key: Hashable) -> T:
     found: T | None = cache.get(whole)
     if found is None:
         cache.put(whole, found := make(), 1 + whole.data_bytes // _BYTES_PER_ENTRY)
+    return found
+
+
+def while_alive(func: object, make: Callable[[], T], *key: Hashable) -> T:
+    """The same for what belongs to one function. It goes when the function does."""
+    whole = id(func), *key
+    found: T | None = cache.get(whole)
+    if found is None:
+        found = make()
+        with contextlib.suppress(TypeError):  # it may allow no weak references
+            weakref.finalize(func, cache.drop, whole).atexit = False
+            cache.put(whole, found)
     return found

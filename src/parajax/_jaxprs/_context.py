@@ -38,6 +38,15 @@ def is_staging() -> bool:
     return isinstance(jax.lax.neg(np.int32(0)), jax.core.Tracer)
 
 
+def transformations() -> tuple[str, ...]:
+    """The kinds of the active traces, from the innermost to the first that records a program."""
+    trace, kinds = find_top_trace(()), []
+    while trace is not None and trace is not TOP_LEVEL:
+        kinds.append(kind := _compat.trace_kind(trace))
+        trace = None if kind == "staging" else getattr(trace, "parent_trace", None)
+    return tuple(kinds)
+
+
 def is_nested() -> bool:
     """Whether another parallel function is tracing this call."""
     return bool(_nested.value)

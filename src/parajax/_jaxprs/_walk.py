@@ -112,6 +112,16 @@ def divided(
     )
 
 
+def without_unused(jaxpr: Jaxpr, wanted: Sequence[bool], kept: int) -> tuple[Jaxpr, list[bool]]:
+    """Only the `wanted` outputs, and the inputs that they need or that are among the first `kept`.
+
+    It also says which of the later inputs are left.
+    """
+    stays = [i < kept for i in range(len(jaxpr.invars))]
+    jaxpr, needed = partial_eval.dce_jaxpr(jaxpr, list(wanted), instantiate=stays)
+    return jaxpr, list(needed[kept:])
+
+
 def needed_inputs(jaxpr: Jaxpr, wanted: Sequence[bool]) -> list[bool]:
     return list(partial_eval.dce_jaxpr(jaxpr, list(wanted))[1])
 

@@ -27,6 +27,7 @@ _DTYPES = {
     "bf16": "bfloat16",
     **{f"complex<f{bits}>": f"complex{2 * bits}" for bits in (32, 64)},
 }
+ANY_ORDER = "parajax_row"  # the name of a scope whose callbacks may come in any order
 _KEPT = "parajax.chlo."  # hides an operation from the pass that would expand it
 _IDENTITIES = ("sharding_constraint", "Sharding", "LayoutConstraint")
 # The structured attributes, with the fields that are read from each.
@@ -73,8 +74,8 @@ class StableHlo(NamedTuple):
         purposes = []
 
         def visit(op: Mlir) -> Mlir:
-            if op.name == "stablehlo.custom_call":
-                purposes.append((_is_for_debugging(op), _is_in_equinox(op)))
+            if op.name in ("stablehlo.custom_call", "func.call"):
+                purposes.append((_is_for_debugging(op), _is_in_equinox(op), _is_in_a_row(op)))
             return ir.WalkResult.ADVANCE
 
         if self.callbacks:
@@ -238,7 +239,8 @@ class _Reader:
             name = "reinterpret"  # which, unlike a change of width, is elementwise
         if attributes.get("has_side_effect") and not types and _is_for_debugging(op):
             seen = tuple(Type(shape, x.dtype) for shape, x in zip(shapes, inputs, strict=True))
-            attributes = {"number": attributes["index"], "operands": seen}
+            any_order = any(map(_is_in_a_row, (op, *(x for _, x in self._calls))))
+            attributes = {"number": attributes["index"], "operands": seen, "any_order": any_order}
             # A flag that nothing reads tells whether the callback differs between rows.
             ops.append(self._checked(Op("callback", inputs, [Type((), BOOL)], attributes), op))
             return []
@@ -302,6 +304,10 @@ def _in_the_operands_precision(op: Op) -> list[Op]:
 
 def _is_for_debugging(op: Mlir) -> bool:
     return _refusals.primitive(str(op.location)) in _compat.DEBUG_PRIMITIVES
+
+
+def _is_in_a_row(op: Mlir) -> bool:
+    return ANY_ORDER in str(op.location).partition('"(')[0]
 
 
 def _is_in_equinox(op: Mlir) -> bool:

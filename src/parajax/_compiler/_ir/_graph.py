@@ -126,9 +126,9 @@ class Op:
         self.captures = list(dict.fromkeys(x for region in regions for x in region.captures()))
         self.uses = self.inputs + self.captures
         inner = [x for region in regions for x in region.ops]
+        inner += self["program"].graph.ops if name == "mapped" else []
         self.calls_back: bool = name == "callback" or any(x.calls_back for x in inner)
-        fails = name in ("fail", "callback") or self.attributes.get("can_fail")
-        self.can_fail: bool = fails or any(x.can_fail for x in inner)
+        self.can_fail: bool = name in ("fail", "callback") or any(x.can_fail for x in inner)
         for value, replaced in zip(self.outputs, _replaced(self), strict=True):
             value.op, value.replaces = self, replaced
 

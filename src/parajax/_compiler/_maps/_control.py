@@ -37,7 +37,7 @@ class Step(NamedTuple):
     def used(self) -> list[Value]:
         op, place = self
         if place is None:
-            return [] if op.name == "while" else op.inputs
+            return [] if op.name == "while" else op.inputs if op.name == "case" else op.uses
         if op.name == "while":
             return [op.inputs[place], op.regions[1].results[place]]
         return [x.results[place] for x in op.regions]
@@ -54,9 +54,7 @@ class Rows(NamedTuple):
     """How one operation of a region is run row by row."""
 
     steps: dict[Step, Strides]  # for what each uses and then makes, unless none of that has rows
-    needs: list[
-        tuple[Value, int]
-    ]  # the values from outside, each with a stride at which it is used
+    needs: list[tuple[Value, int]]  # what it uses from outside, with the stride of each use
     outputs: Strides
     kinds: dict[Value, Kind]
     is_uneven: bool = False  # it has a loop that its rows can leave at different times
@@ -182,7 +180,7 @@ def _kind(
     step: Step, strides: Strides | None, kinds: dict[Value, Kind]
 ) -> tuple[Kind | None, bool]:
     """The kind of what a step makes without rows, and whether it may have the operands it has."""
-    op, given = step.op, {kinds[x] for x in (*step.used, *_captures(step)) if x in kinds}
+    op, given = step.op, {kinds[x] for x in step.used if x in kinds}
     if op.name in CONTROL and step.place is None:
         return None, True
     if strides is not None and not strides[-1]:
@@ -203,10 +201,6 @@ def _kind(
     is_single = sum(x in kinds for x in step.used) == 1 and not step.made[0].shape
     is_kept = op.name == ("and" if Kind.ANY in given else "or") and Kind.LAST not in given
     return given.pop(), is_single and is_kept
-
-
-def _captures(step: Step) -> list[Value]:
-    return [] if step.op.name in CONTROL else step.op.captures
 
 
 def _kind_of_fold(op: Op) -> Kind | None:

@@ -112,7 +112,8 @@ class Finder:
         program = choice.candidate.program
         if choice.lanes != ONE_ROW:
             return choice
-        graph = self.with_maps(program.graph, times * choice.candidate.rows)
+        graph = _passes.run(program.graph, _passes.BEFORE_FINDING)
+        graph = self.with_maps(graph, times * choice.candidate.rows)
         if not any(op.name == "mapped" for op in graph.walk()):
             return choice
         return choice._replace(program=_optimized(dataclasses.replace(program, graph=graph)))
@@ -133,7 +134,6 @@ def _replaced(region: Region, choices: Sequence[_Choice]) -> Region:
             "strides": candidate.strides,
             "lanes": lanes,
             "time": time,
-            "can_fail": any(op.can_fail for op in program.graph.ops),
         }
         types = [x.type for x in candidate.outputs]
         op = Op("mapped", candidate.inputs, types, attributes, outputs=candidate.outputs)

@@ -159,7 +159,8 @@ def of_loop(loop: Op, region: Region) -> Candidate | None:
         for value in values:
             users[value].append(op)
     body, rows, place = loop.regions[1], counted_steps(loop) or 0, counter_place(loop)
-    if rows < 2 or place is None or loop.calls_back or users[loop.outputs[place]]:
+    is_ordered = any(op.name == "callback" and not op["any_order"] for op in body.walk())
+    if rows < 2 or place is None or is_ordered or users[loop.outputs[place]]:
         return None
     counter, outside = body.params[place], set(loop.captures)
     writes = {op: loop.outputs[i] for i, op in stacking(loop).items()}

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from .._cost._instructions import region_cost
 from .._ir import _bounds
 from .._ir._graph import I32, Op, Region, Value, always_fails
-from .._ir._operations import CONTROL
+from .._ir._operations import CONTROL, LARGE_SIZE
 from .._ir._writer import Writer, as_flag
 from ._prune import prune
 
 _MOST_ROUNDS = 4
 _MOST_UNROLLED_STEPS = 16
 _MOST_UNROLLED_OPERATIONS = 700  # enough for threefry's rounds and an explicit solver's stages
+_NOT_FUSED = "butterflies", "concatenate", "convolution", "pad", "sort"
 # Branches that cost less than this are cheaper to compute than to jump over.
 _CHEAP_BRANCHES = 24
 
@@ -35,6 +36,14 @@ def _simplified(graph: Region, *, unrolls: bool) -> Region:
         if size == before or not any(op.name in CONTROL for op in graph.ops):
             break
     return graph
+
+
+def _weight(op: Op) -> int:
+    """How much an operation counts against unrolling. Steps that need a whole array do not fuse."""
+    is_large = any(x.size >= LARGE_SIZE for x in op.outputs)
+    if op.name == "mapped" or (is_large and op.name in _NOT_FUSED):
+        return _MOST_UNROLLED_OPERATIONS
+    return 200 if op.name == "while" else 1
 
 
 class _Copier:
@@ -105,7 +114,7 @@ class _Copier:
 
     def _loop(self, op: Op, state: list[Value]) -> list[Value]:
         cond, body = op.regions
-        size = sum(1 if x.name != "while" else 200 for x in body.walk())
+        size = sum(map(_weight, body.walk()))
         most = min(_MOST_UNROLLED_STEPS, _MOST_UNROLLED_OPERATIONS // max(size, 1))
         if not self._unrolls:
             most = min(most, 1)

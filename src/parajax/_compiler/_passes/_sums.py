@@ -89,7 +89,7 @@ def is_linear(op: Op, own: set[Value], zeros: Container[Value]) -> bool:
     if op.name in ("multiply", "dot_general"):
         return not all(moving)
     if op.name in ("divide", "gather"):
-        return not moving[1]
+        return not moving[1] and (op.name == "gather" or op.outputs[0].dtype.kind == "f")
     terms = op.inputs
     if op.name == "select" or (op.name == "scatter" and _adds(op)):
         fixed = int(op.name == "scatter")

@@ -67,7 +67,12 @@ def map_(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         _in_stripes(emitter, lanes, rows, write_task)
     else:  # each task has rows of its own, and so the same thread has them each time
         with shared_out(builder, work * (work >= LEAST_SPREAD), groups, lanes) as share:
-            if lanes != ONE_ROW and length >= lanes.total and refilled(body) is None:
+            if (
+                lanes != ONE_ROW
+                and length >= lanes.total
+                and refilled(body) is None
+                and not op.calls_back
+            ):
                 builder.scope.role = role
                 _map_even.write_task(emitter, batches, length, share)
             else:

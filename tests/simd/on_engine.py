@@ -8,7 +8,7 @@ import numpy as np
 
 import parajax
 from parajax._base._cache import RecentCache
-from parajax._compiler._codegen import _emitter
+from parajax._compiler._codegen import _emitter, _tensors
 from parajax._compiler._llvm import _spreading
 from parajax._compiler._maps import _finder, _outlining
 from parajax._compiler._passes import _interiors, _siblings
@@ -68,6 +68,7 @@ def eagerly():
         _finder: {"MARGIN": 1e-9, "LEAST_GAIN": -1, "LEAST_SHARE": 0, "LEAST_SECONDS": 0},
         _spreading: {"LEAST_SPREAD": 8, "TASK_WORK": 2, "_WHOLE_REGISTERS": 4},
         _map: {"LEAST_SPREAD": 8},
+        _tensors: {"_LEAST_NARROW": 30},
         _emitter: {"LARGE_SIZE": 70},
         _siblings: {"LARGE_SIZE": 70},
         _outlining: {"LARGE_SIZE": 70},

@@ -172,6 +172,10 @@ SHARED = {
     "elementwise": (lambda x: jnp.exp(x) * x, LONG),
     "a stencil": (lambda x: x.at[1:-1, 1:-1].set(x[2:, 1:-1] - jnp.roll(x, 2, 1)[1:-1, 2:]), GRID),
     "every second element": (lambda x: x.at[::2, 1::2].add(x[::2, :-1:2]).at[1::2].set(2), GRID),
+    "flags and bytes": (
+        lambda x: (jnp.roll(x, (1, -1), (0, 1)).astype("u1") + x[::-1] == 1) | x[:, ::-1],
+        np.tile(GRID > 0, (4, 1)),
+    ),
     "a sum": (lambda x: jnp.sum(x + 1), LONG),
     "siblings": (lambda x: (jnp.exp(x).max(), x @ x, jnp.exp(x).mean(), jnp.exp(x)), LONG),
     "argmax": (lambda x: jnp.argmax(jnp.round(x)), LONG),

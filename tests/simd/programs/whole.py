@@ -46,11 +46,14 @@ _APART = (
     "x, y = y ^ (x >> 3), x - {k}",
     "y = jnp.where(x & 4 > 0, y, x + {k})",
     "x += whole(small(x) * small(y))",
+    "y += ((x > y) ^ (x.astype('i1') * 3 > y.astype('i1'))).astype('i2') * {k}",
     "x += along(x, {a}) * {k}",
     "y = y % (abs(x) % 50 + 1) + y",
 )
 _ALONG = (
     "x = jnp.roll(x, {k}, {a}) + y",
+    "x = lax.fori_loop(0, 18, lambda _, b: jnp.roll(b, {k}, {a}) + (b > 9), x.astype('u1')) + y",
+    "y += lax.fori_loop(0, 18, lambda _, b: jnp.roll(b, -1, {a}) ^ jnp.flip(b), x & 8 > 0)",
     "y = jnp.flip(y, {a}) - x",
     "x = jnp.cumsum(x, {a})",
     "x = jnp.sort(x, {a}) + y",

@@ -27,6 +27,8 @@ _MOST_UNROLLED = 400  # instructions
 _MOST_SELECTS = 16  # to pick an element from registers; beyond that, it is loaded
 # Loops are partitioned at the ends of a concatenation's pieces only if their body is this short.
 _MOST_PARTITIONED = 80
+# A loop over so many flags or short integers has more of them in a register than it would floats.
+_LEAST_NARROW, _MOST_NARROW_LANES = 1024, 32
 # The instructions that take as long as a load or a store in an array that lies so far away.
 _ACCESS_COSTS: dict[str | None, int] = {"third cache": 3, "memory": 8}
 
@@ -58,6 +60,7 @@ class Tensor(abc.ABC):
         self.builder, self.shape, self.dtype, self.varying = builder, shape, dtype, varying
         self.size = math.prod(shape)
         self.pending: dict[object, float] = {}  # the cost of each step that `at` will compute
+        self.itemsize = dtype.itemsize  # of the widest value that `at` computes
         self.looped: float = 0  # what loops within `at` add to that
         self.reads: frozenset[Buffer] = frozenset()
         self.strides: frozenset[Strides] = frozenset()  # of the memory that `at` reads
@@ -162,8 +165,11 @@ def for_each(
     accesses = sum(_ACCESS_COSTS.get(cache_level(x.size * x.dtype.itemsize), 1) for x in buffers)
     if uniform and (not unroll or (builder.one_row and sources[0].size > most_scalars(builder))):
         writes = [_vectors.row_major(x.shape) for x in targets]
+        itemsize, lanes = max(x.itemsize for x in (*sources, *targets)), None
+        if itemsize < 4 and size >= _LEAST_NARROW and not looped:
+            lanes = min(builder.processor.vector_bytes // itemsize, _MOST_NARROW_LANES)
         vectorized = _vectors.vectorization(
-            builder, shape, widest(sources), cost, joint_strides(sources), writes
+            builder, shape, widest(sources), cost, joint_strides(sources), writes, lanes=lanes
         )
         if vectorized is not None and not (unroll and vectorized.outer(shape)):
             registers = size / vectorized.strips[0].lanes.width
@@ -289,6 +295,7 @@ class Lazy(Tensor):
             self.depth = max(self.depth, source.depth + 1)
             self.copies = max(self.copies, source.copies)
             self.looped = max(self.looped, source.looped)
+            self.itemsize = max(self.itemsize, source.itemsize)
             self.is_piecewise |= source.is_piecewise
             self.has_records |= source.has_records and source.shape[-1:] == shape[-1:]
         if cost:

@@ -110,9 +110,10 @@ def vectorization(
     *,
     along: Collection[int] | None = None,
     interleave: int | None = None,
+    lanes: int | None = None,
 ) -> Vectorization | None:
     """The cheapest way to lay lanes on `shape`, if any beats scalars. One element costs `cost`."""
-    lanes, size, rank = width(builder, dtype), math.prod(shape), len(shape)
+    lanes, size, rank = lanes or width(builder, dtype), math.prod(shape), len(shape)
     interleave = interleave or (4 if cost <= 6 else 2 if cost <= 120 else 1)
     straight = int(min(max(_MOST_STRAIGHT // (cost + 2), interleave), _MOST_INTERLEAVED))
 

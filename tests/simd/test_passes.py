@@ -121,6 +121,11 @@ CLAIMS = {
         (7,),
         lambda g: [op.shape for op in g.ops if op.name == "exponential"] == [(7,)],
     ),
+    "find_nonzero": (
+        lambda x: jnp.nonzero(x > 0, size=9)[0],
+        (100,),
+        lambda g: names(g)["nonzero"] == 1 and not names(g)["scatter"],
+    ),
     "shorten_sorts": (
         lambda x: lax.top_k(x, 3)[0],
         (100,),

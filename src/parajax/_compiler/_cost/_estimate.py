@@ -19,7 +19,7 @@ _KINDS = {
     **dict.fromkeys(("reduce", "sum_of_products"), "fold"),
     **dict.fromkeys(("gather", "scatter"), "index"),
     **dict.fromkeys(("dynamic_slice", "dynamic_update_slice"), "slice"),
-    **dict.fromkeys(("reduce_window", "gttrf", "gttrs"), "sequence"),
+    **dict.fromkeys(("reduce_window", "nonzero", "gttrf", "gttrs"), "sequence"),
     **dict.fromkeys(_instructions.LAPACK, "own factor"),
     **dict.fromkeys(("syevd", "gesdd"), "own spectrum"),
     "butterflies": "fourier",

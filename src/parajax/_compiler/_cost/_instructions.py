@@ -65,6 +65,8 @@ def op_cost(op: Op) -> float:
         return op.inputs[0].size * inner
     if name == "reduce_window":
         return size * math.prod(op["window_dimensions"]) * inner
+    if name == "nonzero":
+        return op.inputs[0].size + SCATTERED * min(size, op.inputs[0].size)
     if name == "dot_general":
         return (
             size * max(math.prod(op.shapes[0][i] for i in op["lhs_contracting_dimensions"]), 1) / 2

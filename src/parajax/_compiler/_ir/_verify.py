@@ -293,6 +293,7 @@ _TYPES: dict[str, Callable[[Op], bool]] = {
     "gttrs": lambda op: op.shape == op.shapes[0] and op.shape[:-1] == op.shapes[-1],
     "iota": lambda op: not op.inputs and op["iota_dimension"] < len(op.shape),
     "map": _map,
+    "nonzero": lambda op: op.inputs[0].dtype == BOOL and _are_indices(op.outputs),
     "over_rows": lambda op: _types(op.inputs) == _types(op.outputs),
     "pad": _pad,
     "scatter": _scatter,

@@ -14,6 +14,7 @@ from ._hoist import hoist_shared
 from ._increments import add_in_place
 from ._indices import study_indices
 from ._interiors import select_interiors
+from ._nonzero import find_nonzero
 from ._order import delay_updates
 from ._prune import drop_unused, shorten_sorts
 from ._refill import choose_refilled
@@ -40,6 +41,7 @@ LOWERING: list[Pass] = [
 BEFORE_FINDING: list[Pass] = [simplify_rolled]
 OPTIMIZING: list[Pass] = [
     simplify,
+    find_nonzero,
     select_interiors,
     join_siblings,
     fuse_products,

@@ -28,24 +28,20 @@ def nonzero(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     words.store(2 * pairs - 1, builder.constant(0, _WORD))
     _pack(builder, flags, words)
     result.fill(_tensors.filled(result, builder.constant(flags.size, output.dtype)))
-    lanes, bits, places = (
-        builder.lanes.total if result.varying else 1,
-        words.by_lane(),
-        result.buffer.by_lane(),
-    )
+    lanes = builder.lanes.total if result.varying else 1
+    bits, places = words.by_lane(), result.buffer.by_lane()
 
     def of_lane(lane: Index) -> None:
         found = Variable.of(builder, builder.constant(0, I64))
 
         def of_pair(pair: Index) -> None:
             low, high = (bits.load((pair * 2 + k) * lanes + lane, settled=False) for k in range(2))
+            first = _index.scalar(builder, pair * (2 * _BITS))
             left = Variable.of(builder, low.to(I64) | high.to(I64) << _BITS)
             with builder.loop(2 * _BITS, min(output.size, flags.size) / pairs) as go_on_if:
                 go_on_if((rest := left.get()).ne(0))
                 go_on_if((count := found.get()) < output.size)
-                at = _index.scalar(builder, pair * (2 * _BITS)) + rest.call(
-                    "cttz", more=", i1 true"
-                )
+                at = first + rest.call("cttz", more=", i1 true")
                 place = _index.within(count, 0, output.size - 1)
                 places.store(place * lanes + lane, at.to(output.dtype))
                 left.set(rest & rest - 1)

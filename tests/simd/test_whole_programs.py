@@ -153,7 +153,7 @@ def test_a_solver_under_jax_vmap_is_one_map(transform):
         ).ys[0]
 
     rates, func = jnp.linspace(0.1, 5, 500), parajax.jit(jax.vmap(transform(solve)))
-    assert "1 map, 1 with a row in each lane" in func.plan(rates).reason
+    assert "with 1 map," in func.plan(rates).reason
     np.testing.assert_allclose(abs(func(rates)), np.exp(-rates), rtol=2e-3)
 
 

@@ -109,7 +109,7 @@ class Timer:
     ) -> dict[Lanes, Time]:
         """The time with each of the lanes that may suit. Its `arrays` come with their strides."""
         marked = self._across_rows(program)
-        widths = Widths(marked, self._processor)
+        widths = Widths(marked, self._processor, in_place=all(n <= 1 for _, n in arrays))
         estimator = Estimator(marked, self._processor, widths)
         choices = [ONE_ROW] * ("row" in engines)
         choices += widths.choices(-(-rows // _THREADS)) if "simd" in engines else []

@@ -17,6 +17,7 @@ _FLOAT_LATENCY = 3.5  # cycles; that of an integer instruction is 1
 PER_CYCLE = 3.3  # vector instructions that a core can start
 _MOST_UNROLLED = 64  # elements
 _LARGE_MATRIX = 4096  # elements
+_SHORT_ROW, _SHORT_CHAIN = 400, 200  # instructions, and cycles
 
 
 def scratch_budget(batch_bytes: int) -> int:
@@ -30,7 +31,8 @@ def scratch_budget(batch_bytes: int) -> int:
 
 
 class Widths:
-    def __init__(self, program: Program, processor: Processor) -> None:
+    def __init__(self, program: Program, processor: Processor, *, in_place: bool = False) -> None:
+        """With `in_place`, the rows lie in memory as they do in the lanes, and need no copy."""
         self._program, self._processor = program, processor
         self._runs = [
             (op, times, _instructions.op_cost(op))
@@ -50,6 +52,11 @@ class Widths:
         small = sum(cost for op, cost in varying if _is_small_matrix_work(op))
         # Unrolled matrix code fills the registers, and has enough to do meanwhile.
         self._most_interleaved = 1 if 2 * small > work else self._interleave_for_latency()
+        graph = program.graph
+        if in_place and work <= _SHORT_ROW and longest_chain(graph) <= _SHORT_CHAIN:
+            # The core itself starts on the next rows meanwhile, and spills nothing for that.
+            fitting = processor.registers // max(_in_registers([*graph.params, *graph.results]), 1)
+            self._most_interleaved = min(self._most_interleaved, max(fitting, 1))
 
     def choices(self, rows: int) -> list[Lanes]:
         """The lanes that may suit `rows` rows on each thread. The first seldom leaves any idle."""

@@ -38,6 +38,7 @@ PARTS = {
     "whole-unseen": "whole.unseen",
     "whole-c": "whole.against_c",
     "whole-maps": "whole.found_maps",
+    "whole-calls": "whole.calls",
     "matrix": "products.main",
     "lengths": "lengths.main",
     "float64": "speed.float64",
@@ -68,6 +69,7 @@ WITHOUT_DEVICES = {
     "whole-unseen",
     "whole-c",
     "whole-maps",
+    "whole-calls",
     "matrix",
     "lengths",
 }

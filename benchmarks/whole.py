@@ -94,6 +94,18 @@ def against_c():
     print_table(["Program", "ms", "C, ms", "Our time over C's"], with_means(rows))
 
 
+def calls():
+    x, rows = jax.numpy.ones(8), []
+    for engine in ("auto", "row"):
+        funcs = {"ours": parajax.jit(jax.numpy.sin, engine=engine), "jax": jax.jit(jax.numpy.sin)}
+        runs = {label: functools.partial(func, x) for label, func in funcs.items()}
+        for run in runs.values():
+            run()
+        times = race(runs, budget=2).values()
+        rows.append([funcs["ours"].plan(x).engine, *(1e6 * statistics.median(x) for x in times)])
+    print_table(["Engine", "Microseconds for a call", "Under jax.jit"], rows)
+
+
 def _as_programs(workload):
     """The workload with `jax.vmap` under `parajax.jit`, and with `parajax.vmap`."""
     row, weights = workload.row, workload.weights

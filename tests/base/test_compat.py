@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import checkify, io_callback, sparse
+from jax.experimental import checkify, io_callback, jet, sparse
 from jax.extend.core import Primitive
 from jax.interpreters import partial_eval
 
@@ -54,6 +54,24 @@ def test_checkify_is_seen_on_the_stack():
     probe.bind = lambda x: seen.append(_compat.is_checkifying()) or bind(x)
     jax.eval_shape(checkify.checkify(lambda x: probe.bind(x)), 1.0)
     assert seen == [False, True]  # while it is traced, and while the checks are added
+
+
+@pytest.mark.parametrize(
+    ("transform", "kinds"),
+    [
+        (jax.jit, {"staging"}),
+        (jax.vmap, {"batch"}),
+        (jax.grad, {"derivative"}),
+        (lambda func: lambda x: jax.jvp(func, (x,), (x,)), {"derivative"}),
+        (lambda func: lambda x: jet.jet(func, (x,), ([x],)), {"other"}),
+    ],
+)
+def test_the_kinds_of_traces(transform, kinds):
+    seen = set()
+    transform(
+        lambda x: seen.update(_context.transformations()) or lax.reduce_sum(x, range(x.ndim))
+    )(jnp.ones(3))
+    assert seen == kinds
 
 
 def test_who_wrote_an_operation():

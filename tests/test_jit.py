@@ -5,6 +5,7 @@ import gc
 import inspect
 import logging
 import pickle
+import re
 import weakref
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from jax.experimental import checkify
 import parajax
 from parajax import _compiler
 from parajax._compiler._runtime._kernel import Kernel
+from parajax._core import _choice
 
 compiled = functools.partial(parajax.jit, engine="row")
 
@@ -499,3 +501,10 @@ def test_a_second_process_finds_the_code(tmp_path):
     folder = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
     for run in ("first", "again"):
         assert run_child(code, arguments=[run], **folder).stdout.strip() == "True"
+
+
+def test_a_plan_shows_the_time_by_which_the_compiler_lost(monkeypatch):
+    monkeypatch.setattr(_choice, "_counted_seconds", lambda *_: 100.0)
+    plan = parajax.jit(lambda x: relax(x, 0.3)).plan(jnp.ones(5000))
+    assert plan.engine == "xla"
+    assert float(re.search(r"row ([\d,.]+) ms", str(plan))[1].replace(",", "")) > 50_000

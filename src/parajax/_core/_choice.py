@@ -35,6 +35,7 @@ class Option(NamedTuple):
     lanes: _compiler.Lanes | None = None  # the most that a kernel has
     kernel: _compiler.Kernel | None = None  # once its code is written, and `seconds` is counted
     reason: str = ""
+    beaten: tuple[tuple[str, float], ...] = ()  # on XLA: each engine's seconds, as last expected
 
     @property
     def rank(self) -> float:
@@ -83,9 +84,9 @@ def _fastest(job: Job, rows: int, context: Context, threads: Sequence[int]) -> O
         )
         option = min(doubted, key=lambda x: x.rank, default=best)
         if option is xla:
-            return xla._replace(
-                reason=obstacle or "no other engine is expected to be clearly faster"
-            )
+            beaten = tuple((x.engine, x.seconds) for x in options.values() if x is not xla)
+            why = obstacle or "no other engine is expected to be clearly faster"
+            return xla._replace(reason=why, beaten=beaten)
         try:
             if option.kernel is None:
                 options[option.engine] = _counted(job, option, rows, context, threads, forced=False)

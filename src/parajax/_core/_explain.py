@@ -53,7 +53,10 @@ def _details(job: Job, rows: int, context: Context, schedule: Schedule) -> Detai
     if schedule.kernel is not None:
         options = {"xla": options["xla"]} if job.is_program else options
         options[schedule.engine] = _choice.choose(job, rows, context)
-    times = ", ".join(f"{engine} {_rounded(1e3 * x.seconds)} ms" for engine, x in options.items())
+    seconds = {engine: x.seconds for engine, x in options.items()}
+    if schedule.kernel is None:  # the code that was written may have belied an estimate
+        seconds.update(_choice.choose(job, rows, context._replace(compiles=False)).beaten)
+    times = ", ".join(f"{engine} {_rounded(1e3 * x)} ms" for engine, x in seconds.items())
     guess = "" if job.root.cost.bounded else "; the length of a loop is a guess"
     lines.append(("estimates", times + guess))
 

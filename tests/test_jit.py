@@ -503,8 +503,24 @@ def test_a_second_process_finds_the_code(tmp_path):
         assert run_child(code, arguments=[run], **folder).stdout.strip() == "True"
 
 
+def expected_ms(plan, engine):
+    return float(re.search(rf"{engine} ([\d,.]+) ms", str(plan))[1].replace(",", ""))
+
+
 def test_a_plan_shows_the_time_by_which_the_compiler_lost(monkeypatch):
     monkeypatch.setattr(_choice, "_counted_seconds", lambda *_: 100.0)
     plan = parajax.jit(lambda x: relax(x, 0.3)).plan(jnp.ones(5000))
     assert plan.engine == "xla"
-    assert float(re.search(r"row ([\d,.]+) ms", str(plan))[1].replace(",", "")) > 50_000
+    assert expected_ms(plan, "row") > 50_000
+
+
+def test_auto_knows_that_xla_is_slow_at_a_kernel_s_gradient_in_a_loop():
+    def size(w, x):
+        return jnp.sum(lax.conv_general_dilated(x, w, (1,), "SAME", None, None, axes) ** 2)
+
+    def train(w, x):
+        return lax.fori_loop(0, 10, lambda _, w: w - 1e-9 * jax.grad(size)(w, x), w)
+
+    axes = "NHC", "HIO", "NHC"
+    plan = parajax.jit(train).plan(normal(5, 16, 16), normal(8, 500, 16))
+    assert expected_ms(plan, "xla") > 5 * expected_ms(plan, plan.engine)

@@ -146,7 +146,7 @@ class _Meter:
                 self.bounded, counts = False, {"callback": 1, "called row": 1}
             else:
                 self.opaque |= _work.is_opaque(eqn) and not _compat.may_raise(eqn)
-                counts = _work.work_of(eqn, sizes)
+                counts = _work.work_of(eqn, sizes, is_outermost=is_outermost)
             is_kernel = node.is_stored or (node.users > 1 and bool(counts))
             counts = counts | {"kernel" if is_kernel else "fused": 1, "stored": stored.get(node, 0)}
             if matrix := _work.shared_matrix_bytes(eqn, sizes):

@@ -53,12 +53,17 @@ def is_opaque(eqn: Equation) -> bool:
     return _rule(name) is _elementwise and not is_known
 
 
-def work_of(eqn: Equation, sizes: Sizes) -> Counts:
-    """For one row, or for all together if the equation has none."""
+def work_of(eqn: Equation, sizes: Sizes, *, is_outermost: bool) -> Counts:
+    """For one row, or for all together if the equation has none.
+
+    Only what `is_outermost` lies in no loop and no branch.
+    """
     if not eqn.outvars:
         return {}
     try:
-        return _rule(eqn.primitive.name)(eqn, sizes)
+        if (rule := _rule(eqn.primitive.name)) is _convolution and not is_outermost:
+            return _inner_convolution(eqn, sizes)
+        return rule(eqn, sizes)
     except (KeyError, AttributeError):  # a later JAX has other parameters, which must fail no call
         return _elementwise(eqn, sizes)
 
@@ -210,6 +215,14 @@ def _convolution(eqn: Equation, sizes: Sizes) -> Counts:
     features = max(sizes.row_shape(kernel)[eqn.params["dimension_numbers"].rhs_spec[0]], 1)
     work = _words(result, sizes) * sizes.size(kernel) / features
     return {"product": work, "patches": work / features**2}
+
+
+def _inner_convolution(eqn: Equation, sizes: Sizes) -> Counts:
+    """XLA's library needs the axes as NHWC and HWIO. Within a loop, XLA reorders none."""
+    counts, last = _convolution(eqn, sizes), eqn.invars[0].aval.ndim - 1
+    image, kernel = (0, last, *range(1, last)), (last, last - 1, *range(last - 1))
+    is_in_order = tuple(eqn.params["dimension_numbers"]) == (image, kernel, image)
+    return counts if is_in_order else {"window": counts["product"]}
 
 
 def _routine(eqn: Equation, sizes: Sizes) -> Counts:

@@ -124,8 +124,8 @@ def found_maps():
             found, told = (functools.partial(x, workload.batch) for x in _as_programs(workload))
             if workload.short_row:
                 check_distribution(name, found(), told())
-                short = jax.vmap(workload.short_row)
-                results = (jit(short)(workload.batch) for jit in (parajax.jit, jax.jit))
+                short = _as_programs(workload._replace(row=workload.short_row))
+                results = (func(workload.batch) for func in short)
                 check_agreement(name, *results, workload.tolerance)
             else:
                 check_agreement(name, found(), told(), workload.tolerance, workload.checked_rows())

@@ -28,7 +28,8 @@ _BYTE_SECONDS: dict[str | None, float] = {"third cache": 2e-11, "memory": 2.5e-1
 _LIVE = 3
 _STREAMS, _LINE = 32, 16  # that a core can follow, and the elements that are worth a jump
 _PARTLY_READ = "gather", "dynamic_slice", *UPDATES
-_FUSED = (*ELEMENTWISE, *_instructions.FREE, "reduce", "concatenate", "pad", "mapped")
+_FOLDS = "reduce", "sum_of_products"
+_FUSED = (*ELEMENTWISE, *_instructions.FREE, *_FOLDS, "concatenate", "pad", "mapped")
 
 
 def seconds(prices: str, counts: Counts) -> float:
@@ -56,7 +57,7 @@ def _traffic(region: Region, lanes: int = 1) -> float:
             )
             stored.update(() if op.name in _PARTLY_READ else op.outputs)
     uses = collections.Counter(
-        x for op, _ in steps if op.name not in ELEMENTWISE for x in op.inputs
+        x for op, _ in steps if op.name not in ELEMENTWISE for x in set(op.inputs)
     )
     stored.update(x for x, count in uses.items() if count > 1)
     sizes = [
@@ -64,9 +65,9 @@ def _traffic(region: Region, lanes: int = 1) -> float:
         for x in stored
         if x in made and (x.varying or lanes == 1)
     ]
-    return sum(
-        times * size * _BYTE_SECONDS.get(cache_level(_LIVE * size), 0) for size, times in sizes
-    )
+    # The estimate for several lanes has what they spill to the caches.
+    prices = _BYTE_SECONDS if lanes == 1 else {"memory": _BYTE_SECONDS["memory"]}
+    return sum(times * size * prices.get(cache_level(_LIVE * size), 0) for size, times in sizes)
 
 
 class Time(NamedTuple):

@@ -29,8 +29,8 @@ _MOST_SELECTS = 16  # to pick an element from registers; beyond that, it is load
 _MOST_PARTITIONED = 80
 # A loop over so many flags or short integers has more of them in a register than it would floats.
 _LEAST_NARROW, _MOST_NARROW_LANES = 1024, 32
-# The instructions that take as long as a load or a store in an array that lies so far away.
-_ACCESS_COSTS: dict[str | None, int] = {"third cache": 3, "memory": 8}
+# The instructions that take as long as it does to read or write a byte that lies so far away.
+_BYTE_COSTS: dict[str | None, float] = {"third cache": 3 / 32, "memory": 8 / 32}
 
 
 def unrolls(size: int, cost: float) -> bool:
@@ -162,7 +162,8 @@ def for_each(
     uniform = all(isinstance(x, Stored) and not x.varying for x in targets)
     size, looped = sources[0].size * uniform, max(x.looped for x in sources)
     buffers = frozenset().union(*(x.reads for x in (*sources, *targets)))
-    accesses = sum(_ACCESS_COSTS.get(cache_level(x.size * x.dtype.itemsize), 1) for x in buffers)
+    byte_costs = [_BYTE_COSTS.get(cache_level(x.size * x.dtype.itemsize), 0) for x in buffers]
+    accesses = sum(max(x * builder.processor.vector_bytes, 1) for x in byte_costs)
     if uniform and (not unroll or (builder.one_row and sources[0].size > most_scalars(builder))):
         writes = [_vectors.row_major(x.shape) for x in targets]
         itemsize, lanes = max(x.itemsize for x in (*sources, *targets)), None

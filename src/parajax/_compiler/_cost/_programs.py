@@ -66,7 +66,7 @@ def _traffic(region: Region, lanes: int = 1) -> float:
         if x in made and (x.varying or lanes == 1)
     ]
     # The estimate for several lanes has what they spill to the caches.
-    prices = _BYTE_SECONDS if lanes == 1 else {"memory": _BYTE_SECONDS["memory"]}
+    prices = {level: x for level, x in _BYTE_SECONDS.items() if lanes == 1 or level == "memory"}
     return sum(times * size * prices.get(cache_level(_LIVE * size), 0) for size, times in sizes)
 
 

@@ -270,3 +270,13 @@ def test_the_fuzzer_notices_a_false_proof(monkeypatch):
     fails = functools.partial(whole.check, engine="simd")
     assert fails(program).kind == "wrong"
     assert len(whole.shrink(program, fails).steps[0].body) == 1
+
+
+def test_a_map_repeats_a_mask_whose_source_an_earlier_map_makes():
+    def func(x, y):
+        x += (3 * y.ravel()).cumsum().reshape(x.shape)
+        step = lambda x, y: lax.cond(y[0] & 1 == 0, lambda x: x, lambda x: x + 1, x)  # noqa: E731
+        return steps(lambda x: x[:, ::-1] ^ (x >> 3))(jax.vmap(step)(x, y))
+
+    with eagerly():
+        check_program(func, *np.random.default_rng(0).integers(-999, 999, (2, 17, 17), "i4"))

@@ -89,7 +89,7 @@ class Finder:
             for other, own in near.items():
                 tried.update((x, n, rows) for x, n in zip(other.outputs, own.outputs, strict=True))
                 tried.update((x, n, rows) for x, n in own.needs if other.name in CONTROL)
-            yield [_outlining.of_group(x, region) for x in grouper.groups(near, rows)]
+            yield _outlining.of_groups(grouper.groups(near, rows), region)
 
     def _choice(self, candidate: Candidate) -> _Choice | None:
         timer = self._timer

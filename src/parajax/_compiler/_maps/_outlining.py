@@ -114,9 +114,17 @@ def _is_free(op: Op, depth: int = 3) -> bool:
     )
 
 
-def of_group(group: Group, region: Region) -> Candidate:
-    copier, rows, members = _Copier(group.rows), group.rows, group.members
-    needed, replaced = set(region.results), []
+def of_groups(groups: Sequence[Group], region: Region) -> list[Candidate]:
+    """Maps that run in turn. One that repeats a cheap operation needs that one's inputs."""
+    found: list[Candidate] = []
+    for group in reversed(groups):
+        later = (x for candidate in found for x in candidate.inputs)
+        found.insert(0, _of_group(group, region, {*region.results, *later}))
+    return found
+
+
+def _of_group(group: Group, region: Region, needed: set[Value]) -> Candidate:
+    copier, rows, members, replaced = _Copier(group.rows), group.rows, group.members, []
     for op in reversed(region.ops):
         stays = op.name in (*_VIEWS, "reshape", "transpose") and op.outputs[0] in needed
         if op in members and not stays:

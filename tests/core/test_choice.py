@@ -64,7 +64,7 @@ def test_the_count_follows_the_trips_and_the_bytes():
             return (lax.fori_loop(0, steps, lambda _, v: jnp.roll(v, 1) * v + 1, x),)
 
         kernel = Compiler(row, [batch(length)], [True], [True]).kernel("row", 8, None, threads=1)
-        return kernel.tally.group.get(kind, 0)
+        return kernel.tally.group.get(kind, 0) + kernel.tally.spread.get(kind, 0)
 
     assert count(1000, 4096, "float") == pytest.approx(10 * count(100, 4096, "float"), rel=0.05)
     assert count(100, 4096, "float") == pytest.approx(2 * count(100, 2048, "float"), rel=0.1)

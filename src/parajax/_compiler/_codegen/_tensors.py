@@ -161,9 +161,7 @@ def for_each(
     builder, shape, cost = sources[0].builder, sources[0].shape, joint_cost(sources)
     uniform = all(isinstance(x, Stored) and not x.varying for x in targets)
     size, looped = sources[0].size * uniform, max(x.looped for x in sources)
-    buffers = frozenset().union(*(x.reads for x in (*sources, *targets)))
-    byte_costs = [_BYTE_COSTS.get(cache_level(x.size * x.dtype.itemsize), 0) for x in buffers]
-    accesses = sum(max(x * builder.processor.vector_bytes, 1) for x in byte_costs)
+    accesses = sum(access_costs([*sources, *targets]))
     if uniform and (not unroll or (builder.one_row and sources[0].size > most_scalars(builder))):
         writes = [_vectors.row_major(x.shape) for x in targets]
         itemsize, lanes = max(x.itemsize for x in (*sources, *targets)), None
@@ -187,6 +185,13 @@ def for_each(
         return
     work = size * (cost + accesses + looped)
     _index.for_each(builder, shape, body, unroll=unroll, partition=may_partition(cost), work=work)
+
+
+def access_costs(arrays: Sequence[Tensor]) -> list[float]:
+    """For each buffer that they read, the instructions that take as long as a register's load."""
+    buffers, width = {y for x in arrays for y in x.reads}, arrays[0].builder.processor.vector_bytes
+    levels = (cache_level(x.size * x.dtype.itemsize) for x in buffers)
+    return [max(width * _BYTE_COSTS.get(level, 0), 1) for level in levels]
 
 
 def widest(arrays: Iterable[Tensor]) -> DType:

@@ -42,6 +42,7 @@ class _Fold(NamedTuple):
     strides: frozenset[Strides]
     varying: bool
     unroll: bool = False
+    access: float = 1  # the cost of its slowest load
     vectorized: _vectors.Vectorization | None = None  # if the lanes lie along the window
 
     @property
@@ -51,7 +52,7 @@ class _Fold(NamedTuple):
     @property
     def work(self) -> float:
         count = math.prod(self.shape) * math.prod(self.window)
-        return count * (self.cost + 1) / _vectors.width(self.builder, self.start[0].dtype)
+        return count * (self.cost + self.access) / _vectors.width(self.builder, self.start[0].dtype)
 
     def with_lanes(self, dtype: DType) -> "_Fold":
         """With the lanes along the window, unless lanes along the result are cheaper."""
@@ -123,7 +124,9 @@ class _Fold(NamedTuple):
             return merge(state, [x.at((*offset, *at)) for x in partials])
 
         strides = frozenset([(*_vectors.row_major(self.shape), math.prod(self.shape))])
-        joined = self._replace(window=shape[:1], take=join, cost=len(partials), strides=strides)
+        joined = self._replace(
+            window=shape[:1], take=join, cost=len(partials), strides=strides, access=1
+        )
         return joined.with_lanes(dtype)
 
 
@@ -149,7 +152,7 @@ def _folded(
     step, straight = functools.partial(take, reducer), all(map(is_straight, op.regions))
     whole = fold = _Fold(
         builder, op.shape, window, reducer.start, step, merge, cost, strides, first.varying, unroll
-    )
+    )._replace(access=max(_tensors.access_costs(inputs), default=1))
     in_registers = unroll and (not builder.one_row or all(isinstance(x, Registers) for x in inputs))
     any_order = merge is not None and merge.commutes and op.name != "reduce_window"
     if any_order and not first.varying and not in_registers:

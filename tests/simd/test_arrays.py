@@ -318,3 +318,11 @@ def test_closed_over_flags(size):
         return jnp.where(mask, wave, 0).sum(), wave.sum(where=mask), (wave > 0) & mask, mask
 
     check_simd(row, normal(ROWS), atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_one_element_of_a_vector_as_long_as_a_point(size):
+    def row(x, shared, i):
+        return [y.at[i].get(mode="fill", fill_value=1) for y in (x, shared)]
+
+    check_simd(row, normal(ROWS, size), normal(size), INDICES, in_axes=(0, None, 0))

@@ -181,12 +181,13 @@ def gather(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
 
 def _records(emitter: Emitter, op: Op, x: Tensor) -> Buffer | None:
     """A shared table of points or the like, if each lane had better read one with a single load."""
-    builder, fields, (output,) = emitter.builder, op.shapes[0][-1], op.outputs
-    is_whole = fields in (3, 4) and op["slice_sizes"][-1] == op.shape[-1] == fields
-    if not (is_whole and len(op.shape) - 1 in op["offset_dims"] and output.varying) or x.varying:
+    builder, (output,) = emitter.builder, op.outputs
+    if len(op.shape) - 1 not in op["offset_dims"] or not output.varying or x.varying:
         return None
+    fields = op.shapes[0][-1]
     if (
-        x.dtype.itemsize != 4
+        not (fields in (3, 4) and op["slice_sizes"][-1] == op.shape[-1] == fields)
+        or x.dtype.itemsize != 4
         or builder.lanes.width < 4
         or _lookups.is_small_table(builder, x.size, x.dtype)
     ):

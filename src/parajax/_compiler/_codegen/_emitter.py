@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from .._ir._graph import Op, Region, Shape, Value
-from .._ir._operations import CONTROL, ELEMENTWISE, LARGE_SIZE, MOVES
+from .._ir._operations import CONTROL, ELEMENTWISE, LARGE_SIZE, MOVES, REDUCTIONS
 from .._llvm._values import Expr
 from . import _tensors, _vectors
 from ._index import Position
@@ -18,7 +18,6 @@ from ._tensors import Lazy, Registers, Stored, Tensor
 Rule: TypeAlias = Callable[["Emitter", Op, list[Tensor]], Sequence[Tensor]]
 Mutable: TypeAlias = Stored | Registers
 
-_REDUCTIONS = "reduce", "sum_of_products"
 _ALWAYS_IN_REGISTERS = 4  # elements
 _DEEPEST = 140  # lazy arrays within each other, each of which costs Python three frames
 _FITS_THE_CACHE = 512  # elements; a larger array is worth more recomputing
@@ -148,7 +147,7 @@ class Emitter:
         if not deep and (op.name in ELEMENTWISE or _is_cheap(array, array.cost)):
             return []
         # A reduction reads all of its arrays at one position.
-        together = op.inputs if op.name in _REDUCTIONS else [value]
+        together = op.inputs if op.name in REDUCTIONS else [value]
         sharing = dict.fromkeys(x for step in array.pending for x in frame.needed_by[step])
         others = [
             other
@@ -157,7 +156,7 @@ class Emitter:
             and (other not in together or frame.last_use[other] > frame.step)
             and not _is_cheap(array, _shared_cost(array, self.arrays[other]))
         ]
-        is_read_again = op.uses.count(value) > 1 and op.name not in _REDUCTIONS
+        is_read_again = op.uses.count(value) > 1 and op.name not in REDUCTIONS
         if others or deep or op.name in (*CONTROL, "map") or is_read_again:
             return [value, *others]
         return []
@@ -298,7 +297,7 @@ class Emitter:
 
 def _is_one_pass(op: Op) -> bool:
     """Whether its rule reads each element of its arrays now, and not when its result is used."""
-    return op.name in _REDUCTIONS and op.outputs[0].size == 1
+    return op.name in REDUCTIONS and op.outputs[0].size == 1
 
 
 def _is_cheap(array: Tensor, cost: float) -> bool:

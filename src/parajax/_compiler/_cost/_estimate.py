@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..._jaxprs._guesses import Counts, cache_level
 from .._ir._graph import Op, Region, is_uneven
-from .._ir._operations import ELEMENTWISE, UPDATES
+from .._ir._operations import ELEMENTWISE, REDUCTIONS, UPDATES
 from .._ir._program import Program
 from .._ir._tally import LEAST_SPREAD, Tally
 from .._llvm._lines import ONE_ROW, Lanes
@@ -16,7 +16,7 @@ from ._routines import calls_lapack, lapack_counts
 from ._widths import CACHE_BYTES, PER_CYCLE, Widths, longest_chain
 
 _KINDS = {
-    **dict.fromkeys(("reduce", "sum_of_products"), "fold"),
+    **dict.fromkeys(REDUCTIONS, "fold"),
     **dict.fromkeys(("gather", "scatter"), "index"),
     **dict.fromkeys(("dynamic_slice", "dynamic_update_slice"), "slice"),
     **dict.fromkeys(("reduce_window", "nonzero", "gttrf", "gttrs"), "sequence"),

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ..._jaxprs._guesses import UNKNOWN_STEPS, slowest_of
 from .._ir._bounds import counted_steps, counter_step
 from .._ir._graph import Op, Region, Value, always_fails, is_uneven
-from .._ir._operations import CONTROL, ELEMENTWISE, MOVES, UPDATES
+from .._ir._operations import CONTROL, ELEMENTWISE, MOVES, REDUCTIONS, UPDATES
 
 _REFILLED = 1.25  # steps for each one that a row needs, since lanes wait for new rows
 _CALLBACK = 100  # what it takes to get to Python, where XLA spends as long as we do
@@ -59,9 +59,7 @@ def op_cost(op: Op) -> float:
             size = update_of(op).size
         each = min(SCATTERED, op.inputs[0].size / max(size, 1)) if is_scattered(op) else 1
         return size * inner * each
-    if name in ("reduce", "sum_of_products") or (
-        name == "reduce_window" and running_axis(op) is not None
-    ):
+    if name in REDUCTIONS or (name == "reduce_window" and running_axis(op) is not None):
         return op.inputs[0].size * inner
     if name == "reduce_window":
         return size * math.prod(op["window_dimensions"]) * inner

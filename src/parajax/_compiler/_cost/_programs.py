@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..._jaxprs._guesses import Counts, cache_level, slowest_of
 from .._ir._graph import Op, Region, Value
-from .._ir._operations import ELEMENTWISE, UPDATES
+from .._ir._operations import ELEMENTWISE, REDUCTIONS, UPDATES
 from .._ir._program import Program
 from .._ir._tally import LEAST_SPREAD
 from .._llvm._lines import ONE_ROW, Lanes
@@ -28,8 +28,7 @@ _BYTE_SECONDS: dict[str | None, float] = {"third cache": 2e-11, "memory": 2.5e-1
 _LIVE = 3
 _STREAMS, _LINE = 32, 16  # that a core can follow, and the elements that are worth a jump
 _PARTLY_READ = "gather", "dynamic_slice", *UPDATES
-_FOLDS = "reduce", "sum_of_products"
-_FUSED = (*ELEMENTWISE, *_instructions.FREE, *_FOLDS, "concatenate", "pad", "mapped")
+_FUSED = (*ELEMENTWISE, *_instructions.FREE, *REDUCTIONS, "concatenate", "pad", "mapped")
 
 
 def seconds(prices: str, counts: Counts) -> float:

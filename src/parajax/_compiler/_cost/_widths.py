@@ -5,7 +5,7 @@ import os
 
 from .._ir._graph import F64, Op, Region, Value, is_uneven
 from .._ir._maps import refilled
-from .._ir._operations import CONTROL, ELEMENTWISE
+from .._ir._operations import CONTROL, ELEMENTWISE, REDUCTIONS
 from .._ir._program import Program
 from .._llvm._lines import Lanes
 from .._llvm._target import Processor
@@ -43,7 +43,7 @@ class Widths:
         wide = sum(cost for op, cost in varying if op.outputs[0].dtype.itemsize == F64.itemsize)
         self.native = processor.vector_bytes // (8 if 3 * wide > work else 4)  # lanes in a register
         # A row keeps some copies of its largest array that is read again or out of order.
-        streamed = (*ELEMENTWISE, "reduce", "sum_of_products", "broadcast_in_dim", "transpose")
+        streamed = (*ELEMENTWISE, *REDUCTIONS, "broadcast_in_dim", "transpose")
         stored = [x for op, _ in varying if op.name not in streamed for x in op.inputs]
         stored += (x for op in program.graph.walk() if op.name == "while" for x in op.uses)
         self.row_bytes = 2 * max(

@@ -47,6 +47,7 @@ ELEMENTWISE = {
 COMMUTATIVE = ("add", "multiply", "maximum", "minimum", "and", "or", "xor")
 # Operations that only rearrange the elements of their one input.
 MOVES = ("broadcast_in_dim", "reshape", "transpose", "slice", "reverse")
+REDUCTIONS = ("reduce", "sum_of_products")
 # Operations that change part of their first input, which they may overwrite if nothing needs it.
 UPDATES = ("dynamic_update_slice", "scatter")
 # An array of so many elements does not stay in the first cache, so it matters how often it is read.

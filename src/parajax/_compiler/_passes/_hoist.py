@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from .._cost._instructions import op_cost
 from .._ir._graph import Op, Region, Value
 from .._ir._indices import WINDOW_ATTRIBUTES, indices_of
-from .._ir._operations import ELEMENTWISE, MOVES
+from .._ir._operations import ELEMENTWISE, MOVES, REDUCTIONS
 
 # An array of this size comes from beyond a core's own cache, and a few instructions take less time.
 _LARGE_BYTES, _FEW = 1 << 18, 4
@@ -54,4 +54,4 @@ def _fuses(op: Op, value: Value) -> bool:
     """Whether an operation reads each element of `value` once, within its own loop."""
     if op.name in WINDOW_ATTRIBUTES:
         return value is not op.inputs[0] or value is indices_of(op)
-    return op.name in (*ELEMENTWISE, "reduce", "sum_of_products") or "is_index" in op.attributes
+    return op.name in (*ELEMENTWISE, *REDUCTIONS) or "is_index" in op.attributes

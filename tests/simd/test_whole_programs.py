@@ -139,8 +139,13 @@ def test_where_rows_lie(shape, stride, rows, left):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("transform", [lambda func: func, jax.grad], ids=["values", "gradients"])
-def test_a_solver_under_jax_vmap_is_one_map(transform):
+@pytest.mark.parametrize(
+    ("transform", "maps"),
+    # The gradient's lanes are nearly a tie in the estimates, and depend on the version of JAX.
+    [(lambda func: func, "with 1 map, 1 with a row in each lane"), (jax.grad, "with 1 map,")],
+    ids=["values", "gradients"],
+)
+def test_a_solver_under_jax_vmap_is_one_map(transform, maps):
     diffrax = needs("diffrax")
 
     def solve(rate):
@@ -153,7 +158,7 @@ def test_a_solver_under_jax_vmap_is_one_map(transform):
         ).ys[0]
 
     rates, func = jnp.linspace(0.1, 5, 500), parajax.jit(jax.vmap(transform(solve)))
-    assert "with 1 map," in func.plan(rates).reason
+    assert maps in func.plan(rates).reason
     np.testing.assert_allclose(abs(func(rates)), np.exp(-rates), rtol=2e-3)
 
 

@@ -172,7 +172,8 @@ def test_sve2_without_sve_is_not_used():
 
 
 def test_an_old_llvmlite_is_upgraded_with_its_numba(monkeypatch):
-    monkeypatch.setattr(sys.modules["llvmlite"], "__version__", "0.44.0")
+    monkeypatch.setattr("llvmlite.__version__", "0.44.0")
+    monkeypatch.setitem(sys.modules, "numba", None)  # which the benchmark's extra installs
     assert "--upgrade llvmlite" in _target.missing()
     numba = types.ModuleType("numba")
     numba.__spec__ = mock.Mock()

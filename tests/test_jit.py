@@ -440,7 +440,7 @@ def test_lowering_and_abstract_arguments():
     func, like = compiled(relax), jax.ShapeDtypeStruct(X.shape, X.dtype)
     assert "parajax_kernel" in func.lower(like).as_text()
     assert_same(func.lower(like).compile()(X), func(X), 0, 0)
-    assert (func.eval_shape(like).shape, func.plan(like).engine) == (X.shape, "row")
+    assert (jax.eval_shape(func, like).shape, func.plan(like).engine) == (X.shape, "row")
     assert_same(jax.export.export(jax.jit(func))(like).call(X), func(X), 1e-4, 1e-5)
 
 

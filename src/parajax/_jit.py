@@ -113,7 +113,7 @@ class Jitted(Wrapper, Generic[P, R]):
             _, task, context = self._prepare(Arguments.of(self._static, self._bound + args, kwargs))
         except LeftToJaxError as error:
             self._left_to_jax(error)
-            self._plainly("trace", args, kwargs)  # which raises if the call would
+            self._trace_plainly(args, kwargs)  # which raises if the call would
             return _explain.plain_plan(str(error))
         return _explain.plan(task, context._replace(compiles=False), ())
 
@@ -124,7 +124,7 @@ class Jitted(Wrapper, Generic[P, R]):
             program, task, _ = self._prepare(arguments)
         except LeftToJaxError as error:
             self._left_to_jax(error)
-            self._plainly("trace", args, kwargs)
+            self._trace_plainly(args, kwargs)
             return Check(f"The call is jax.jit's, since {error}.", ())
         return check_job(task, program.operands(arguments.leaves), program.output_names)
 
@@ -140,13 +140,9 @@ class Jitted(Wrapper, Generic[P, R]):
         except LeftToJaxError as error:
             has_kernel = self._left_to_jax(error)  # type: ignore[assignment]
         if not has_kernel:
-            return self._plainly("trace", args, kwargs)
+            return self._trace_plainly(args, kwargs)
         unbound = Jitted(*self._recipe) if self._bound else self
         return self._options.jit(unbound).trace(*self._bound, *args, **kwargs)
-
-    def eval_shape(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        """The shapes and dtypes of the result, without running the call."""
-        return self._plainly("eval_shape", args, kwargs)
 
     def clear_cache(self) -> None:
         """Forget this function's traces, and the code that no other function is using."""
@@ -170,9 +166,9 @@ class Jitted(Wrapper, Generic[P, R]):
         ways = map(self._ways.get, self._ways.cache_keys())
         return int(self._plain._cache_size()) + sum(map(callable, ways))
 
-    def _plainly(self, method: str, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> Any:
+    def _trace_plainly(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> Any:
         with _context.in_program(True):
-            return getattr(self._plain, method)(*self._bound, *args, **kwargs)
+            return self._plain.trace(*self._bound, *args, **kwargs)
 
     def _key(self, arguments: Arguments) -> Hashable:
         modes = _context.transformations(), _context.looks_for_nans(), jax.config.jax_disable_jit
@@ -314,8 +310,8 @@ def jit(
 
     Returns:
         The compiled function. Its `plan` method says how a call would run, and `check` compares
-            its results with plain XLA's. `lower`, `trace`, `eval_shape` and `clear_cache` are like
-            those of a jitted function.
+            its results with plain XLA's. `lower`, `trace` and `clear_cache` are like those of
+            a jitted function.
 
     Example:
         ```python

@@ -36,24 +36,5 @@ validation:
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
-  - pymdownx.snippets:
-      check_paths: true
   - toc:
       permalink: true
-
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [src]
-          options:
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false
-            show_bases: false
-            show_overloads: false
-            show_signature: true
-            separate_signature: true
-            docstring_section_style: list
-            filters: ["!^_"]

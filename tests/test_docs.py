@@ -1,8 +1,9 @@
-"""Every example in the README, the docs and the docstrings runs."""
+"""Every example in the README, the docs and the docstrings runs, and the reference is complete."""
 
 import importlib.util
 import inspect
 import re
+import runpy
 import textwrap
 from pathlib import Path
 
@@ -18,10 +19,15 @@ ROOT = Path(__file__).parent.parent
 
 def blocks(text, language="python"):
     found = re.findall(rf"^ *```{language}\n(.*?)^ *```$", text, re.DOTALL | re.MULTILINE)
-    return [textwrap.dedent(block) for block in found if "--8<--" not in block]
+    return [textwrap.dedent(block) for block in found]
 
 
-PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+WRITER = runpy.run_path(str(ROOT / "tools" / "write_docs.py"))
+PAGES = {
+    path.name: path.read_text("utf-8")
+    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    if path not in WRITER["PAGES"]  # their code is a copy, whose original runs
+}
 PAGES.update({name: inspect.getdoc(getattr(parajax, name)) for name in parajax.__all__})
 
 
@@ -30,6 +36,28 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     monkeypatch.setenv("XLA_FLAGS", "")  # so that what `use_cpu_devices` adds is undone
+
+
+@pytest.mark.parametrize("page", WRITER["PAGES"], ids=lambda path: path.name)
+def test_copied_text_is_up_to_date(page):
+    assert page.read_text("utf-8") == WRITER["updated"](page), "Run tools/write_docs.py."
+
+
+@pytest.mark.parametrize("name", parajax.__all__)
+def test_the_reference_explains_each_parameter(name):
+    page, exported = (ROOT / "docs" / "api.md").read_text("utf-8"), getattr(parajax, name)
+    entry = page.partition(f"<!-- from parajax.{name} -->")[2].partition("<!-- end -->")[0]
+    assert entry
+    if inspect.isfunction(exported):
+        explained = re.findall(r"^\| `(\w+)` \|", entry, re.MULTILINE)
+        assert explained == list(inspect.signature(exported).parameters)
+
+
+def test_the_reference_lists_each_environment_variable():
+    source = "".join(path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
+    read = set(re.findall(r'"(PARAJAX_\w*[A-Z])"', source))
+    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    assert set(re.findall(r"^\| `(PARAJAX_\w+)` \|", page, re.MULTILINE)) == read
 
 
 @pytest.mark.slow

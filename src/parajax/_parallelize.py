@@ -144,7 +144,8 @@ def parallelize(
 
         jnp.concatenate([func(x[i : i + chunk_size]) for i in range(0, len(x), chunk_size)])
 
-    Any other function runs whole, on one device, with a `RowMixingWarning`.
+    Any other function gets a `RowMixingWarning`. It runs whole, on one device, unless `chunk_size`
+    or `max_memory` makes it run in chunks, each of which then sees only its own rows.
 
     Args:
         func: Takes and returns pytrees of arrays with an axis of rows.
@@ -160,7 +161,7 @@ def parallelize(
         static_argnames: Hashable parameters that reach `func` as they are. Each new value
             compiles again. Strings, bools, enums, dtypes and functions are always static.
         chunk_size: The most rows that a device computes at once. `None` is its whole shard, and
-            `"auto"` chooses from the traced program.
+            `"auto"` chooses from the traced program. Setting it makes auto choose XLA.
         max_memory: The most scratch memory for each device, in bytes or as text such as `"2GB"`.
         engine: `"xla"`, or one of parajax's own for CPUs: `"simd"` with a row in each vector lane,
             or `"row"` with the lanes along a row's arrays. These raise `ValueError` if they cannot

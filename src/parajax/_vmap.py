@@ -59,8 +59,9 @@ def vmap(
 ) -> Parallelized[..., R] | Callable[[Callable[..., R]], Parallelized[..., R]]:
     """Map a function of one row over a batch, on all cores or devices.
 
-    It gives the values of `jax.jit(jax.vmap(fun, in_axes, out_axes, axis_name, axis_size))`. Unlike
-    there, a `cond` or `switch` stays a branch, so a costly one is paid for only where rows take it.
+    It gives the values of `jax.jit(jax.vmap(fun, in_axes, out_axes, axis_name, axis_size))`, and as
+    there, values that `fun` closes over are read once. Unlike there, a `cond` or `switch` stays a
+    branch, so a costly one is paid for only where rows take it.
 
     Args:
         fun: A function of one row. Without it, the result is a decorator.

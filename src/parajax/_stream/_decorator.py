@@ -111,9 +111,9 @@ def stream(
     which computes when it is iterated or collected.
 
     Args:
-        func: As for `parallelize`, or the result of `parajax.vmap`, whose options then hold. A
-            mapped argument may be anything with `shape`, `dtype` and slicing, such as a
-            `np.memmap`, and is read piece by piece.
+        func: As for `parallelize`, or the result of `parajax.vmap`, whose options hold unless
+            they are set here. A mapped argument may be anything with `shape`, `dtype` and slicing,
+            such as a `np.memmap`, and is read piece by piece.
         max_devices: The most devices or threads to use in this process. By default, all.
         in_axes: As for `parallelize`.
         out_axes: As for `parallelize`.

@@ -238,8 +238,8 @@ def tune(
             may be among its hyperparameters.
         hyperparams: The values to try for each static keyword argument. A single value counts as
             a list of one. A call that passes one of these arguments by keyword fixes it.
-        search: `"exhaustive"` measures every combination. `"model"` measures a fifth of them,
-            guided by XGBoost.
+        search: `"exhaustive"` measures every combination. `"model"` measures a fifth of them, and
+            at least 16, guided by XGBoost.
         repeats: The rounds in which each candidate is timed, unless it is a clear loser. By
             default 5, and up to 25 for close candidates, while those take under 5 seconds more.
         budget: The seconds after which nothing more is started, once one candidate has a time.

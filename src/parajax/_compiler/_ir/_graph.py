@@ -38,7 +38,7 @@ class Type(NamedTuple):
 
 
 def squeezed(shape: Sequence[int]) -> Shape:
-    return tuple(size for size in shape if size != 1)
+    return tuple(size for size in shape if size != 1) if 1 in shape else tuple(shape)
 
 
 class Value:
@@ -101,6 +101,7 @@ class Op:
         "can_fail",
         "captures",
         "inputs",
+        "is_verified",
         "name",
         "outputs",
         "regions",
@@ -123,12 +124,15 @@ class Op:
         self.attributes, self.regions = attributes or {}, list(regions)
         self.shapes = [x.shape for x in inputs] if shapes is None else list(shapes)
         self.outputs = [Value(*type_) for type_ in types] if outputs is None else list(outputs)
-        self.captures = list(dict.fromkeys(x for region in regions for x in region.captures()))
+        self.captures: list[Value] = []
+        self.calls_back, self.can_fail = name == "callback", name in ("fail", "callback")
+        self.is_verified = False  # whether its types are known to fit
+        if regions or name == "mapped":
+            self.captures += dict.fromkeys(x for region in regions for x in region.captures())
+            inner = [x for region in regions or [self["program"].graph] for x in region.ops]
+            self.calls_back |= any(x.calls_back for x in inner)
+            self.can_fail |= any(x.can_fail for x in inner)
         self.uses = self.inputs + self.captures
-        inner = [x for region in regions for x in region.ops]
-        inner += self["program"].graph.ops if name == "mapped" else []
-        self.calls_back: bool = name == "callback" or any(x.calls_back for x in inner)
-        self.can_fail: bool = name in ("fail", "callback") or any(x.can_fail for x in inner)
         for value, replaced in zip(self.outputs, _replaced(self), strict=True):
             value.op, value.replaces = self, replaced
 
@@ -142,7 +146,7 @@ class Op:
     def but(self, **changes: Any) -> "Op":
         """A changed operation to stand in this one's place."""
         fields = ("name", "inputs", "types", "attributes", "regions", "shapes", "outputs")
-        return Op(**{name: getattr(self, name) for name in fields} | changes)
+        return Op(*[changes[x] if x in changes else getattr(self, x) for x in fields])
 
     def within(self, change: Callable[[Region], Region]) -> "Op":
         return self.but(regions=list(map(change, self.regions))) if self.regions else self

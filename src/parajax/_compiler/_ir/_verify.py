@@ -47,16 +47,25 @@ class _Verifier:
     def _problem(self, op: Op) -> str | None:
         if not self._visible.issuperset(op.uses):
             return "uses a value before its definition"
-        if list(map(squeezed, op.shapes)) != [x.shape for x in op.inputs]:
-            return "declares other shapes than its inputs have"
-        if _squeezed(op.types) != _types(op.outputs) or any(x.op is not op for x in op.outputs):
-            return "declares other outputs than it has"
-        check = _elementwise if op.name in ELEMENTWISE else _TYPES.get(op.name)
-        if check is not None and not check(op):
-            return "has the wrong types"
+        for value in op.outputs:
+            if value.op is not op:
+                return "has an output that belongs to another operation"
+        if not op.is_verified:
+            if (problem := _problem_of_types(op)) is not None:
+                return problem
+            op.is_verified = True  # for good, since an operation never changes
         if self._variance and not all(y.varying for x, y in _flows(op) if x.varying):
             return "makes a uniform value from a varying one"
         return None
+
+
+def _problem_of_types(op: Op) -> str | None:
+    if list(map(squeezed, op.shapes)) != [x.shape for x in op.inputs]:
+        return "declares other shapes than its inputs have"
+    if _squeezed(op.types) != _types(op.outputs):
+        return "declares other outputs than it has"
+    check = _elementwise if op.name in ELEMENTWISE else _TYPES.get(op.name)
+    return None if check is None or check(op) else "has the wrong types"
 
 
 def _text(value: Value) -> str:

@@ -4,6 +4,7 @@ An array with rows is taken as one of the shape `(outer, rows, stride)`. The str
 the rows lie, also after a reshape has merged their axis with others.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
@@ -18,6 +19,7 @@ Link: TypeAlias = Sequence[int | None]
 Strides: TypeAlias = tuple[int, ...]
 
 
+@functools.lru_cache(maxsize=4096)
 def locate(shape: Shape, stride: int, rows: int) -> list[tuple[int, int, int]] | None:
     """The axes that hold the rows, from the last, each with their stride and number within it."""
     found = []

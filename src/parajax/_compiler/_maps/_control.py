@@ -74,6 +74,9 @@ class Nest:
         for step in self._steps:
             for place, value in enumerate((*step.used, *step.made)):
                 self._places[value].append((step, place))
+        self._values = {step: (*step.used, *step.made) for step in self._steps}
+        self._splits: dict[tuple[Step, int, int, int], Strides | None] = {}
+        self._tried: dict[frozenset[tuple[Step, Strides]], Rows | None] = {}
 
     def rows(self, value: Value, stride: int, count: int) -> Rows | None:
         """The way to run it, if an output or a value from outside has this stride."""
@@ -87,8 +90,16 @@ class Nest:
             step = Step(root, place)
             for axis in (i for i, size in enumerate(output.shape) if size == count):
                 self._extend(found, step, 0, _axes.stride_of(output.shape, axis), count)
+        if not found:
+            return None
+        if (key := frozenset(found.items())) not in self._tried:
+            self._tried[key] = self._with_strides(found)
+        return self._tried[key]
+
+    def _with_strides(self, found: dict[Step, Strides]) -> Rows | None:
+        root = self._root
         outputs = tuple(found.get(Step(root, i), (0,))[0] for i in range(len(root.outputs)))
-        if not found or (kinds := self._kinds(found)) is None:
+        if (kinds := self._kinds(found)) is None:
             return None
         needs = [
             (x, stride)
@@ -108,18 +119,22 @@ class Nest:
     ) -> None:
         """Add all that follows from one stride to `found`, unless that contradicts itself."""
         new, left = dict[Step, Strides](), [(step, place, stride)]
+        seen: dict[Value, int] = {}
         while left:
             step, place, stride = left.pop()
             if (strides := new.get(step) or found.get(step)) is not None:
                 if strides[place] != stride:
                     return
                 continue
-            if (strides := _split(step, place, stride, count)) is None:
+            if (key := (step, place, stride, count)) not in self._splits:
+                self._splits[key] = _split(*key)
+            if (strides := self._splits[key]) is None:
                 return
             new[step] = strides
-            for value, own in zip((*step.used, *step.made), strides, strict=True):
-                if own and value in self._inner:
-                    left += ((*x, own) for x in self._places[value])
+            for value, own in zip(self._values[step], strides, strict=True):
+                if own and value in self._inner and seen.get(value) != own:
+                    seen[value] = own
+                    left += [(*x, own) for x in self._places[value]]
         found.update(new)
 
     def _kinds(self, found: dict[Step, Strides]) -> dict[Value, Kind] | None:
@@ -129,12 +144,16 @@ class Nest:
         while True:  # a loop's state learns its kind from the end of the body
             before, is_sound = dict(kinds), True
             for step in self._steps:
+                is_control = step.place is None and step.op.name in CONTROL
+                is_fold = step in found and not found[step][-1]
+                if not (is_control or is_fold) and kinds.keys().isdisjoint(self._values[step]):
+                    continue
                 kind, fits = _kind(step, found.get(step), kinds)
                 is_sound &= fits
                 for value in step.made if kind is not None else ():
                     if value not in with_rows and kind is not None:
                         kinds.setdefault(value, kind)
-                if step.place is None and step.op.name in CONTROL:
+                if is_control:
                     is_sound &= self._decides(step.op, kinds, with_rows)
             if kinds == before:
                 break

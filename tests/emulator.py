@@ -47,9 +47,11 @@ def _call_native(cpu, address):
 
 
 def _native_functions(code):
-    """The addresses of this process's functions that an object file names."""
-    sections = binding.ObjectFileRef.from_data(code).sections()
-    (names,) = (x.data() for x in sections if x.name() == b".strtab")
+    """The addresses of this process's functions that a library's code names."""
+    files = [binding.ObjectFileRef.from_data(x) for x in _machine_code._files(code)]
+    names = b"\0".join(
+        x.data() for file in files for x in file.sections() if x.name() == b".strtab"
+    )
     # A name that ends another one is not stored again.
     endings = {name[i:] for name in names.decode().split("\0") for i in range(len(name))}
     return set(map(binding.address_of_symbol, endings)) - {None}

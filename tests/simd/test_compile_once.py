@@ -16,8 +16,8 @@ from helpers import assert_same, forget_programs, normal, run_child
 import parajax
 from parajax._base import _version
 from parajax._compiler import _driver
-from parajax._compiler._llvm import _machine_code, _target
-from parajax._compiler._runtime import _cache, _disk, _threads
+from parajax._compiler._llvm import _target
+from parajax._compiler._runtime import _cache, _disk, _kernel, _threads
 from parajax._core import _shared
 
 X, TABLE = normal(100, 70), normal(70, seed=1)
@@ -50,12 +50,10 @@ def work(table=TABLE, scale=2.0, x=X, in_axes=0, **options):
     _threads.runtime()
     _shared.cache.cache_clear()  # which would serve before the compiler is asked
     options, steps = {"engine": "simd", "max_devices": 1, **options}, []
-    read, make = _driver.read_program, _machine_code._object_file
+    read, make = _driver.read_program, _kernel.optimized_code
     with (
         mock.patch.object(_driver, "read_program", lambda *x: steps.append("reading") or read(*x)),
-        mock.patch.object(
-            _machine_code, "_object_file", lambda *x: steps.append("LLVM") or make(*x)
-        ),
+        mock.patch.object(_kernel, "optimized_code", lambda *x: steps.append("LLVM") or make(*x)),
     ):
         result = parajax.vmap(lambda x: jnp.sin(x * scale) * table, in_axes, **options)(x)
     expected = np.sin(x * scale) * table

@@ -81,16 +81,23 @@ def at_once(work: Callable[[int], object], count: int) -> None:
         future.result()
 
 
-def interruptibly(work: Callable[[], T], cancel: Callable[[], object] = lambda: None) -> T:
+def interruptibly(
+    work: Callable[[], T],
+    cancel: Callable[[], object] = lambda: None,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> T:
     """The result of `work`, for which the main thread waits in a way that lets it handle signals.
 
-    If a handler raises, `cancel` is called, and the work is left to end by itself.
+    If a handler raises, `cancel` is called, and the work is left to end by itself. The calling
+    thread does `meanwhile` too.
     """
     if threading.current_thread() is not threading.main_thread():
+        meanwhile()
         return work()
     future = None
     try:
         future = _shared.submit(work)
+        meanwhile()
         while not _ends(future, _POLL_SECONDS):
             pass
     except BaseException:

@@ -1,23 +1,34 @@
 """Turning LLVM IR into machine code in memory."""
 
 import atexit
+import ctypes
+import importlib
+import os
+import struct
 import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..._base._threads import interruptibly
+from ..._base._cpu import most_threads
+from ..._base._threads import at_once, interruptibly
 from .._ir._dump import dump
+from ._modules import split
 from ._target import Processor, binding
 
-# LLVM's global context is not safe for two threads.
-_lock = threading.RLock()
-_QUICK_CHARACTERS = 100_000  # of IR that LLVM compiles in a fraction of a second
+_lock = threading.RLock()  # of LLVM's global context and symbols
+_SIZE = struct.Struct("=q")  # of each object file in a library's code
+_busy: set[threading.Event] = set()  # one for each module that is being compiled
 
 
 @atexit.register
 def _wait_for_compiling() -> None:
-    """An interrupted call may have left a thread in LLVM, whose globals are about to be freed."""
-    with _lock:
-        pass
+    """An interrupted call may have left threads in LLVM, whose globals are about to be freed."""
+    for done in list(_busy):
+        done.wait()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_busy.clear)
 
 
 def provide(symbol: str, address: int) -> None:
@@ -35,7 +46,7 @@ def _machine(processor: Processor, level: int = 2) -> Any:
 
 def _prepare(source: str, processor: Processor, level: int = 2) -> tuple[Any, Any]:
     llvm, machine = binding(), _machine(processor, level)
-    module = llvm.parse_assembly(source)
+    module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = processor.triple, str(machine.target_data)
     module.verify()
     # The builder has folded, shared and hoisted already, so LLVM's costly passes are left out.
@@ -50,23 +61,66 @@ def _prepare(source: str, processor: Processor, level: int = 2) -> tuple[Any, An
 
 def assembly(source: str, processor: Processor) -> str:
     """The code as text, which can be made for any processor."""
-    with _lock:
-        module, machine = _prepare(source, processor)
-        return str(machine.emit_assembly(module))
+    module, machine = _prepare(source, processor)
+    return str(machine.emit_assembly(module))
 
 
-def _object_file(source: str, processor: Processor, level: int = 2) -> bytes:
-    def compile_() -> bytes:
-        with _lock:
-            module, machine = _prepare(source, processor, level)
-            return bytes(machine.emit_object(module))
+def _object_file(source: str, processor: Processor, level: int) -> bytes:
+    """One module's code. Threads may do this at once, since each has a context of its own."""
+    _busy.add(done := threading.Event())
+    try:
+        module, machine = _prepare(source, processor, level)
+        with module:
+            return _emit(module, machine)
+    finally:
+        _busy.discard(done)
+        done.set()
 
-    return compile_() if len(source) < _QUICK_CHARACTERS else interruptibly(compile_)
+
+def _emit(module: Any, machine: Any) -> bytes:
+    """`machine.emit_object(module)`, if possible without llvmlite's lock on all of its calls."""
+    ffi = importlib.import_module("llvmlite.binding.ffi")
+    wrapper = getattr(ffi.lib, "LLVMPY_TargetMachineEmitToMemory", None)
+    if (emit := getattr(wrapper, "_cfn", None)) is None or len(emit.argtypes) != 4:
+        return bytes(machine.emit_object(module))
+    with ffi.OutputString() as message:
+        if not (buffer := emit(machine, module, 1, message)):
+            raise RuntimeError(str(message))
+    try:
+        start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+        return ctypes.string_at(start, size)
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+
+
+def optimized_code(
+    source: str, processor: Processor, meanwhile: Callable[[], object] = lambda: None
+) -> bytes:
+    """A `Library`'s code, whose functions are compiled on several threads."""
+    modules = split(source, most_threads())
+    files = [b""] * len(modules)
+
+    def compile_(number: int) -> None:
+        files[number] = _object_file(modules[number], processor, 2)
+
+    interruptibly(lambda: at_once(compile_, len(modules)), meanwhile=meanwhile)
+    return _joined(files)
 
 
 def unoptimized_code(source: str, processor: Processor) -> bytes:
     """A `Library`'s code that takes a third of the time to make, for a source with no hot loop."""
-    return _object_file(source, processor, 0)
+    return _joined([_object_file(source, processor, 0)])
+
+
+def _joined(files: list[bytes]) -> bytes:
+    return b"".join(_SIZE.pack(len(x)) + x for x in files)
+
+
+def _files(code: bytes) -> Iterator[bytes]:
+    while code:
+        end = _SIZE.size + _SIZE.unpack_from(code)[0]
+        yield code[_SIZE.size : end]
+        code = code[end:]
 
 
 class Library:
@@ -76,12 +130,13 @@ class Library:
         """`code` is that of an earlier library with this source, if there was one."""
         dump("kernel.ll", lambda: source)
         dump("kernel.s", lambda: assembly(source, processor))
-        llvm, self.code = binding(), code or _object_file(source, processor)
+        llvm, self.code = binding(), code or optimized_code(source, processor)
         with _lock:
             empty = llvm.parse_assembly("")
             empty.triple = processor.triple
             self._engine = llvm.create_mcjit_compiler(empty, _machine(processor))
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(self.code))
+            for file in _files(self.code):
+                self._engine.add_object_file(llvm.ObjectFileRef.from_data(file))
             self._engine.finalize_object()
 
     def address(self, function: str) -> int:

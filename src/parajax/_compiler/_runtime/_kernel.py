@@ -15,7 +15,7 @@ from ..._base._arrays import DType, HostArray, Shape, aligned_with_address
 from ..._base._threads import interruptibly
 from .._ir._tally import Tally
 from .._llvm._lines import Lanes
-from .._llvm._machine_code import Library
+from .._llvm._machine_code import Library, optimized_code
 from .._llvm._target import Processor
 from .._llvm._tasks import Scratch
 from . import _lapack
@@ -71,6 +71,7 @@ class Kernel:
         self.tally = code.tally
         self.table, self._table_address = aligned_with_address((len(code.table),), _BYTE)
         self.table[:] = np.frombuffer(code.table, np.uint8)
+        self.has_callbacks = callbacks is not None  # if only under XLA, to raise an error
         self.calls_back = callbacks is not None and SYMBOL in code.source
         if callbacks is not None and self.calls_back:
             self.table[: len(callbacks.key)] = np.frombuffer(callbacks.key, np.uint8)
@@ -81,14 +82,20 @@ class Kernel:
 
     def compile(self) -> Library:
         """The machine code, which is made when it is first asked for."""
-        runtime()
         with self._lock:  # a second library would free the first under a running thread
             if self._library is None:
-                _lapack.link(self.source)
-                self._library = Library(self.source, self.processor, self._given.machine)
-                if not self._given.machine:
-                    self._keep(self._given._replace(machine=self._library.code))
+                if code := self._given.machine:
+                    self._link()
+                else:
+                    code = optimized_code(self.source, self.processor, self._link)
+                    self._keep(self._given._replace(machine=code))
+                self._library = Library(self.source, self.processor, code)
             return self._library
+
+    def _link(self) -> None:
+        """Make the functions known that its code calls."""
+        runtime()
+        _lapack.link(self.source)
 
     @functools.cached_property
     def _code(self) -> int:

@@ -53,6 +53,11 @@ def unused_check(x):
 LISTS = ("FIRST", "LOWERING", "OPTIMIZING", "ACROSS_ROWS", "WITH_MAPS")
 # For each pass: a row, its shape, and what must hold of its graph.
 CLAIMS = {
+    "merge_axes": (
+        lambda x: jnp.tensordot(x[(0,) * 6], jnp.moveaxis(jnp.sin(x), 2, 5), (1, 3)),
+        (2,) * 8,
+        lambda g: all(len(op.shape) <= 4 for op in g.ops if op.name not in ("reshape", "slice")),
+    ),
     "hoist_shared": (
         lambda x: x * jnp.sin(jnp.arange(99.0)),
         (),

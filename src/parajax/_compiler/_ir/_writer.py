@@ -92,6 +92,8 @@ class Writer:
             return [self.constant(np.zeros(*type_)) for type_ in types]
         if name == "square":
             name, inputs = "multiply", [*inputs, *inputs]
+        if name == "reshape" and (earlier := inputs[0].made_by(name)) is not None:
+            inputs, shapes = earlier.inputs, earlier.shapes
         if name in ELEMENTWISE:
             inputs, shapes = list(map(_scalar_if_splat, inputs)), None
             shape = squeezed(types[0].shape)

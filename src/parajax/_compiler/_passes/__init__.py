@@ -1,4 +1,4 @@
-"""The passes, in the order in which they run. Nothing else changes a graph."""
+"""The passes, in the order in which they run."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -17,6 +17,7 @@ from ._interiors import select_interiors
 from ._nonzero import find_nonzero
 from ._order import delay_updates
 from ._prune import drop_unused, shorten_sorts
+from ._ranks import merge_axes
 from ._refill import choose_refilled
 from ._rounding import fuse_products, use_constants
 from ._siblings import join_siblings
@@ -33,6 +34,7 @@ LOWERING: list[Pass] = [
     expand,
     find_signs,
     add_in_place,
+    merge_axes,
     widen_halves,
     split_complex,
     use_constants,

@@ -2,7 +2,8 @@
 
 from ._codegen._emitter import Emitter
 from ._codegen._memory import Buffer, Memory
-from ._codegen._tensors import Stored, Tensor, array_at, sharing_work, store_together
+from ._codegen._repeats import Repeats
+from ._codegen._tensors import Tensor, array_at
 from ._cost._tally import tally
 from ._ir._graph import Region
 from ._ir._maps import ANY_ROWS
@@ -27,27 +28,22 @@ def write_code(graph: Region, processor: Processor, lanes: Lanes) -> Code:
     """
     builder, (rows, *inputs) = Builder(processor, lanes), graph.params
     arrays = sum(len(op.inputs) - 1 + len(op.outputs) for op in graph.walk() if op.name == "map")
-    builder.compact = arrays > _MANY_ARRAYS and not any(op.name == "while" for op in graph.walk())
+    builder.uses.update(op.name for op in graph.walk())
+    builder.compact = arrays > _MANY_ARRAYS and not builder.uses["while"]
     buffers = Buffer(
         builder, Expr(builder, POINTER, ["%closure"], False, builder.root), 0, POINTER, False
     )
     memory = Memory(builder, buffers.load(len(inputs)))
+    builder.scratch[builder.root] = _tasks.scratch(builder)
     if any(op.calls_back for op in graph.ops):
         memory.table += bytes(KEY_BYTES)
-    emitter = Emitter(memory, RULES)
+    emitter = Emitter(memory, RULES, repeats := Repeats(graph))
+    builder.outlines = builder.compact or repeats.is_long
     arguments: list[Tensor] = [emitter.registers(rows, [_tasks.number(builder)])]
     arguments += (array_at(builder, x, buffers.load(place)) for place, x in enumerate(inputs))
     places = enumerate(graph.results, len(inputs) + 1)
     outputs = [array_at(builder, x, buffers.load(place)) for place, x in places]
-    emitter.destinations.update(zip(graph.results, outputs, strict=True))
-    results = emitter.run(graph, arguments)
-    for group in sharing_work(results):
-        if left := [
-            i
-            for i in group
-            if not (isinstance(results[i], Stored) and results[i].reads == outputs[i].reads)
-        ]:
-            store_together([outputs[i] for i in left], [results[i] for i in left], None)
+    emitter.run_into(graph, arguments, outputs)
 
     _tasks.define(builder, ENTRY_POINT, builder.root)
     width = 8 * processor.vector_bytes

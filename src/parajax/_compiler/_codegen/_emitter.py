@@ -3,15 +3,18 @@
 import collections
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import TypeAlias
 
 from .._ir._graph import Op, Region, Shape, Value
 from .._ir._operations import CONTROL, ELEMENTWISE, LARGE_SIZE, MOVES, REDUCTIONS
+from .._llvm._builder import Builder
+from .._llvm._outlining import call_shared
 from .._llvm._values import Expr
 from . import _tensors, _vectors
 from ._index import Position
 from ._memory import Buffer, Memory
+from ._repeats import signature
 from ._tensors import Lazy, Registers, Stored, Tensor
 
 # From an operation and its inputs, in the shapes that it declares, to its outputs.
@@ -55,7 +58,10 @@ class _Frame:
 
 
 class Emitter:
-    def __init__(self, memory: Memory, rules: Mapping[str, Rule]) -> None:
+    def __init__(
+        self, memory: Memory, rules: Mapping[str, Rule], repeated: Container[Op] = ()
+    ) -> None:
+        self._repeated = repeated
         self.builder, self.memory, self._rules = memory.builder, memory, rules
         self.arrays: dict[Value, Tensor] = {}
         self.destinations: dict[Value, Stored] = {}  # where the results of a region belong
@@ -83,6 +89,72 @@ class Emitter:
         for buffer in sorted(frame.owned - frame.borrowed, key=lambda x: x.extents):
             self.adopt(buffer)
         return [self.arrays[x] for x in region.results]
+
+    def run_into(
+        self, region: Region, arguments: Sequence[Tensor], outputs: Sequence[Stored]
+    ) -> None:
+        """Write a function's region, whose results end up in `outputs`."""
+        self.destinations.update(zip(region.results, outputs, strict=True))
+        results = self.run(region, arguments)
+        for group in _tensors.sharing_work(results):
+            if left := [
+                i
+                for i in group
+                if not (isinstance(results[i], Stored) and results[i].reads == outputs[i].reads)
+            ]:
+                _tensors.store_together(
+                    [outputs[i] for i in left], [results[i] for i in left], None
+                )
+
+    def _call(self, op: Op, inputs: list[Tensor]) -> list[Stored]:
+        """Compute an operation with a function that those with its signature share."""
+        builder, memory = self.builder, self.memory
+        arrays = self._in_memory(
+            [x.reshape(y.shape) for x, y in zip(inputs, op.inputs, strict=True)], op
+        )
+        outputs = list(map(self.destination, op.outputs))
+        buffers, (pool, scratch) = [x.buffer for x in (*arrays, *outputs)], memory.place()
+
+        def write(own: Builder, table: Expr, scratch: Expr, *pointers: Expr) -> None:
+            values = [Value(*x.type) for x in (*op.inputs, *op.outputs)]
+            given = []
+            for value, old, x, pointer in zip(
+                values, (*op.inputs, *op.outputs), buffers, pointers, strict=True
+            ):
+                value.varying = old.varying
+                given.append(
+                    Stored(own, value.shape, Buffer(own, pointer, x.size, x.dtype, x.varying))
+                )
+            params, results = values[: len(inputs)], values[len(inputs) :]
+            region = Region(params, [op.but(inputs=params, outputs=results)], results)
+            emitter = Emitter(memory.of_function(own, table, scratch), self._rules)
+            emitter.run_into(region, given[: len(inputs)], given[len(inputs) :])
+
+        key = signature(op), pool, *(x.varying for x in buffers)
+        name = builder.outlined.setdefault(key, f"{op.name}.{len(builder.outlined)}")
+        call_shared(
+            builder, name, write, [memory.table_pointer, scratch, *(x.pointer for x in buffers)]
+        )
+        for output in outputs:
+            output.buffer.touch()
+        return outputs
+
+    def _in_memory(self, arrays: Sequence[Tensor], op: Op) -> list[Stored]:
+        """An operation's inputs, each of which is copied unless it lies in memory as it is."""
+        arrays = [
+            Stored(self.builder, x.shape, self.memory.constant([y.const for y in x.values]))
+            if isinstance(x, Registers) and x.size and all(y.const is not None for y in x.values)
+            else x
+            for x in arrays
+        ]
+        found = [
+            x if isinstance(x, Stored) and x.varying == y.varying else self.stored(y)
+            for x, y in zip(arrays, op.inputs, strict=True)
+        ]
+        for group in _tensors.sharing_work(arrays):
+            if left := [i for i in group if found[i] is not arrays[i]]:
+                _tensors.store_together([found[i] for i in left], [arrays[i] for i in left], None)
+        return found
 
     def apply(self, region: Region, *scalars: Expr) -> list[Expr]:
         """Write a region of scalars, such as a reduction's."""
@@ -121,7 +193,12 @@ class Emitter:
             given.get(x, self.arrays[x]).reshape(shape)
             for x, shape in zip(op.inputs, op.shapes, strict=True)
         ]
-        outputs = zip(op.outputs, self._rules[op.name](self, op, inputs), strict=True)
+        # A stage of a transform would rather compute its inputs in its own loop.
+        is_fused = op.name == "butterflies" and any(
+            x.pending and not x.is_piecewise for x in inputs
+        )
+        rule = Emitter._call if op in self._repeated and not is_fused else self._rules[op.name]
+        outputs = zip(op.outputs, rule(self, op, inputs), strict=True)
         for value, array in (*targets.items(), *outputs):
             self._define(value, array)
         for value in op.uses:

@@ -199,38 +199,46 @@ class Memory:
         self.builder, self.table_pointer, self.table = builder, table, bytearray()
         self.copies: dict[Hashable, Buffer] = {}  # of arrays in another order
         self._pools = _Pool(), _Pool()
-        builder.scratch[builder.root] = _tasks.scratch(builder)
+        self._root_pool, self._is_shared = 0, False
+
+    def of_function(self, builder: Builder, table: Expr, scratch: Expr) -> "Memory":
+        """That of a function which is called from here, and from other places with this pool."""
+        own = Memory(builder, table)
+        own.table, own._pools, builder.scratch[builder.root] = self.table, self._pools, scratch
+        own._root_pool, own._is_shared = self.place()[0], True
+        return own
 
     @property
     def scratch(self) -> Scratch:
         shared, own = ((x.below, x.above + -x.above % APART_BYTES) for x in self._pools)
         return Scratch(*shared, *own)
 
-    def _place(self) -> tuple[int, Expr]:
+    def place(self) -> tuple[int, Expr]:
         """The number of the pool in use here, and its pointer."""
         scope, pointers = self.builder.scope, self.builder.scratch
         while scope not in pointers and scope.parent is not None:
             scope = scope.parent
-        return int(scope is not self.builder.root), pointers[scope]
+        return self._root_pool if scope is self.builder.root else 1, pointers[scope]
 
     def allocate(self, size: int, dtype: DType, varying: bool, *, fresh: bool = False) -> Buffer:
         """A buffer. A `fresh` one shares its memory with no earlier one."""
-        builder, (number, pointer) = self.builder, self._place()
+        builder, (number, pointer) = self.builder, self.place()
         pool, length = self._pools[number], size * dtype.itemsize
         length *= builder.lanes.total if varying else 1
         # An odd number of cache lines keeps equal positions of two buffers from colliding.
         length = (-(-length // ALIGNMENT) | 1) * ALIGNMENT
-        if pool.free[length] and not fresh:
+        if pool.free[length] and not (fresh or self._is_shared):
             offset = pool.free[length].pop()
         else:
             offset, pool.above = pool.above, pool.above + length
         buffer = Buffer(builder, builder.address(pointer, offset), size, dtype, varying)
-        buffer.extents.append((number, offset, length))
+        if not self._is_shared:  # or else any caller may have anything else in use
+            buffer.extents.append((number, offset, length))
         return buffer
 
     def for_each_thread(self, length: int) -> Expr:
         """The address of `length` bytes times the number of threads."""
-        builder, (number, pointer) = self.builder, self._place()
+        builder, (number, pointer) = self.builder, self.place()
         self._pools[number].below += length
         threads = _index.within(_tasks.threads(builder), 1, 2**20)
         return advance(builder, pointer, threads, -self._pools[number].below)

@@ -12,12 +12,14 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
 from ..._jaxprs._guesses import cache_level
 from .._ir._graph import Data, DType, Shape, Value, squeezed
+from .._ir._operations import LARGE_SIZE
 from .._llvm._builder import Builder
 from .._llvm._outlining import outlined
 from .._llvm._values import Expr
 from . import _index, _vectors
 from ._index import Index, Position
 from ._memory import Buffer, Memory
+from ._repeats import LEAST_SIZE
 from ._vectors import Strides
 
 MOST_IN_REGISTERS = 64  # elements
@@ -128,7 +130,8 @@ def store_together(targets: Sequence[Stored], sources: Sequence[Tensor], mask: E
             target.buffer.store(_index.flatten(position, shape), value, mask)
 
     builder = sources[0].builder
-    if builder.compact and sources[0].size > 1:
+    least, most = (2, math.inf) if builder.compact else (LEAST_SIZE, LARGE_SIZE)
+    if builder.outlines and least <= sources[0].size < most:  # a larger one may be a task
         with outlined(builder):
             for_each(sources, targets, store)
         return

@@ -1,5 +1,6 @@
 """Sums of products, computed in tiles of results that stay in registers."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -7,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from .._ir._graph import DType, Shape
 from .._llvm._builder import Builder
+from .._llvm._outlining import LEAST_OUTLINED, outlined
 from .._llvm._spreading import Share, spread
 from .._llvm._values import Expr
 from . import _folds, _index, _vectors
@@ -103,13 +105,16 @@ def for_each_tile(
 
 
 def across_rows(product: Product, sides: Mapping[int, int], varying: bool, put: Put) -> None:
-    """The lanes are rows, or there are none."""
+    """The lanes are rows, or there are none. `put` stores."""
 
     def tile(places: list[Position]) -> None:
         for position, value in zip(places, product.sums(places, varying, _TILE_COST), strict=True):
             put(position, value)
 
-    for_each_tile(product.builder, product.shape, sides, tile)
+    builder, steps = product.builder, math.prod((*product.shape, *product.inner))
+    is_long = steps * builder.lanes.interleave >= LEAST_OUTLINED
+    with outlined(builder) if is_long else contextlib.nullcontext():
+        for_each_tile(builder, product.shape, sides, tile)
 
 
 class Tiling(NamedTuple):

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._ir._graph import BOOL, I64, DType, Value
+from .._ir._graph import BOOL, DType, Value
 from .._llvm._builder import Builder
 from .._llvm._lines import Atom, Name
-from .._llvm._outlining import call, function_text
-from .._llvm._values import POINTER, Expr
+from .._llvm._outlining import call_shared
+from .._llvm._values import Expr
 from . import _index, _tensors
 from ._emitter import Emitter
 from ._index import Index, Position
@@ -131,22 +131,15 @@ class Operand:
             _Copier(builder, *pointers, size, dtype).copy(row, lane, inward)
             return
         name = f"copy.{'in' if inward else 'out'}.{'all' if lane is None else 'one'}.{size}.{dtype}"
-        if name not in builder.definitions:
-            own = Builder(builder.processor, builder.lanes)
-            outside, inside = (own.argument(x, POINTER) for x in ("%outside", "%inside"))
-            first, which = (
-                _index.within(own.argument(x, I64), 0, 2**40) for x in ("%row", "%lane")
-            )
+
+        def copy(own: Builder, outside: Expr, inside: Expr, *numbers: Expr) -> None:
+            first, which = (_index.within(x, 0, 2**40) for x in numbers)
             _Copier(own, outside, inside, size, dtype).copy(
                 first, None if lane is None else which, inward
             )
-            params = ["ptr %outside", "ptr %inside", "i64 %row", "i64 %lane"]
-            text = function_text(params, own.root, {})
-            builder.definitions[name] = f"define internal i32 @{name}{text}"
-            builder.bodies[name] = own.root
-        builder.scope.inner.append(builder.bodies[name])
+
         numbers = (_index.scalar(builder, x) for x in (row, lane or 0))
-        call(builder, name, [(builder.type(x.dtype), x.atom) for x in (*pointers, *numbers)])
+        call_shared(builder, name, copy, [*pointers, *numbers])
 
 
 class _Copier:

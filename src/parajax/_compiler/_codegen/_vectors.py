@@ -89,6 +89,7 @@ def strips(sizes: Shape, width: int, interleave: int, straight: int = 0) -> list
     ]
 
 
+@functools.lru_cache(maxsize=4096)
 def _access(strip: Strip, strides: Strides) -> float:
     """The instructions to read one register."""
     count = min(strip.lanes.width, strip.live)

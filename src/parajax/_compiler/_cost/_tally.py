@@ -22,7 +22,17 @@ _KINDS = {
     **dict.fromkeys(("masked.gather", "masked.scatter"), "gather"),
     **dict.fromkeys(("maximum", "minimum"), "extremum"),
 }
-_FREE = ("bitcast", "getelementptr", "alloca", "br", "ret", "trunc", "call")
+_FREE = (
+    "bitcast",
+    "getelementptr",
+    "alloca",
+    "br",
+    "ret",
+    "trunc",
+    "call",
+    "extractvalue",
+    "insertvalue",
+)
 _LATENCIES = {"access": 6, "shuffle": 3, "division": 14, "gather": 20, "extremum": 6, "float": 3.5}
 _OVERLAPPING = "access", "shuffle", "scalar"
 _PER_CYCLE = 3  # instructions

@@ -89,7 +89,7 @@ class Widths:
     def _interleave_for_latency(self) -> int:
         graph, registers = self._program.graph, self._processor.registers
         loops = [op for op in graph.walk() if op.name == "while"]
-        code = sum(min(cost, 8 * _instructions.per_element(op.name)) for op, _, cost in self._runs)
+        code = sum(_code_of(op, cost) for op, _, cost in self._runs)
         if code >= 4000 or any(_instructions.op_cost(op) > 300 for op in self.waiting()):
             return 1
         if code >= 1500 or any(_in_registers(op.outputs) > registers // 4 for op in loops):
@@ -124,6 +124,13 @@ def longest_chain(region: Region) -> float:
             dict.fromkeys(op.outputs, start + latency * _instructions.op_cost(op) / together)
         )
     return max(ready.values(), default=0)
+
+
+def _code_of(op: Op, cost: float) -> float:
+    """About how many instructions are written for an operation that runs so many."""
+    if op.name == "butterflies":
+        return cost / max(op.outputs[0].size, 1) * op.shape[1] * 2
+    return min(cost, 8 * _instructions.per_element(op.name))
 
 
 def _is_small_matrix_work(op: Op) -> bool:

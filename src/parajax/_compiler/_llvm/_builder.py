@@ -3,6 +3,7 @@
 An instruction without side effects is written once, in the outermost loop that has its operands.
 """
 
+import collections
 import contextlib
 import functools
 import math
@@ -32,13 +33,15 @@ class Builder:
     def __init__(self, processor: Processor, lanes: Lanes) -> None:
         self.processor, self.lanes = processor, lanes
         self.compact = False  # whether short code matters more than fast code
+        self.outlines = False  # whether a loop that fills arrays is a function
+        self.uses = collections.Counter[str]()  # of each operation in the program
         self.lanes_are_rows = True
         self.live = lanes.total  # the other lanes are past the end of an array
         self.has_fma, self.has_mask_registers = processor.has_fma, processor.has_mask_registers
         self.root = self.scope = Scope(None, Function(), lanes, conditional=True)
         self.definitions: dict[str, str] = {}  # of the helper functions, by name
         self.bodies: dict[str, Scope] = {}  # of those that another builder has written
-        self.outlined: dict[str, str] = {}  # their names, by their text
+        self.outlined: dict[Hashable, str] = {}  # their names, by their text or their work
         self.scratch: dict[Scope, Expr] = {}  # the memory of the kernel's function, and of tasks
         self.known: dict[Hashable, Expr] = {}
         self._types: dict[tuple[DType, int], str] = {}
@@ -64,10 +67,10 @@ class Builder:
     def vector(self, element: str) -> str:
         return f"<{self.lanes.width} x {element}>"
 
-    def argument(self, text: str, dtype: DType) -> Expr:
+    def argument(self, text: str, dtype: DType, varying: bool = False) -> Expr:
         """A parameter of the function that is being written."""
-        name = Name(text, self.type(dtype), self.scope.function)
-        return Expr(self, dtype, [name], False, self.scope)
+        name = Name(text, self.type(dtype, varying), self.scope.function)
+        return Expr(self, dtype, [name], varying, self.scope)
 
     def constant(self, value: object, dtype: DType) -> Expr:
         number = value if type(value) is dtype.type else np.asarray(value).astype(dtype)[()]
@@ -418,6 +421,9 @@ class Builder:
                 self.leave_function(2)
             for place, spare, type_ in spares:
                 self.do(_store(type_), self.define(type_, _load(f"volatile {type_}"), spare), place)
+        self.has_polled()
+
+    def has_polled(self) -> None:
         self.scope.repeated = -len(self.scope.lines)
 
     def library_call(self, function: str, operands: Sequence[Expr]) -> Expr:

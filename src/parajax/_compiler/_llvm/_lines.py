@@ -51,8 +51,9 @@ class Line(NamedTuple):
         return (x for x in self.operands if isinstance(x, Name))
 
     def text(self, renamed: Mapping[Name, str]) -> str:
+        own = self.defines
         texts = [x if isinstance(x, str) else renamed.get(x) or x.text for x in self.operands]
-        return self.template.format(*texts, r=self.defines and self.defines.text)
+        return self.template.format(*texts, r=own and (renamed.get(own) or own.text))
 
 
 class Function:

@@ -8,6 +8,7 @@ from .._ir._tally import LEAST_SPREAD, MOST_BLOCKS, TASK_WORK
 from . import _tasks
 from ._builder import Builder
 from ._lines import ONE_ROW, Lanes
+from ._outlining import LEAST_OUTLINED, outlined
 from ._values import Expr
 
 # With several for each thread, a fast core can take work from a slow one.
@@ -91,7 +92,9 @@ def spread(builder: Builder, work: float, loops: Sequence[int]) -> Iterator[list
     """
     shares: list[Share | None] = [None] * len(loops)
     if not may_spread(builder, work) or max(loops, default=0) < 2:
-        yield shares
+        is_long = work >= LEAST_OUTLINED and max(loops, default=0) > 1 and builder.lanes_are_rows
+        with outlined(builder) if is_long else contextlib.nullcontext():
+            yield shares
         return
     chosen = _chosen(loops)
     with shared_out(builder, work, loops[chosen], ONE_ROW) as shares[chosen]:

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._ir._graph import I32, I64
-from ._builder import Builder
+from ._builder import POLL, Builder
 from ._lines import Lanes, Line, Scope
-from ._outlining import captures, function_text
+from ._outlining import closure, function_text
 from ._target import Processor
 from ._values import POINTER, Expr
 
@@ -68,49 +68,64 @@ def parallel_for(builder: Builder, count: Expr, lanes: Lanes) -> Iterator[Expr]:
         body.role, body.function.may_fork = "block", True
         builder.scratch[body] = scratch(builder)
         yield number(builder)
-    captured = captures(body)
-    # An offset from a pointer is added again in the task, where it can become part of an address.
-    addresses = [x.address for x in captured if x.address is not None]
-    bases = (base for line in addresses for base in line.uses)
-    kept = list(dict.fromkeys([*(x for x in captured if x.address is None), *bases]))
-    closure = builder.allocate(record := "<{" + ", ".join(x.type for x in kept) + "}>")
+    kept, renamed = closure(body)
+    fields = builder.allocate(record := "<{" + ", ".join(x.type for x in kept) + "}>")
     loads = []
     for place, name in enumerate(kept):
         field = f"getelementptr {{0}}, ptr {{1}}, i64 0, i32 {place}"
-        at = builder.define("ptr", field, record, closure)
+        at = builder.define("ptr", field, record, fields)
         builder.do(f"store {name.type} {{0}}, ptr {{1}}, align 1", name, at)
         load = f"{{r}}.p = {field}\n{{r}} = load {name.type}, ptr {{r}}.p, align 1"
         loads.append(Line(load, (record, "%closure"), name))
-    body.function.allocations += [*loads, *addresses]
-    define(builder, task := f"task.{len(builder.definitions)}", body)
-    call = f"call i32 @parallel_for(ptr %thread, ptr @{task}, ptr {{0}}, i64 {{1}})"
-    with builder.when(builder.uniform(I32, call, closure, count.atom).ne(0), rarely=True):
+    body.function.allocations[:0] = loads
+    text = function_text(_PARAMETERS, body, renamed)
+    _define(
+        builder, task := builder.outlined.setdefault(text, f"task.{len(builder.outlined)}"), text
+    )
+    call = f"call i32 @parallel_for(ptr %stop, ptr %thread, ptr @{task}, ptr {{0}}, i64 {{1}})"
+    with builder.when(builder.uniform(I32, call, fields, count.atom).ne(0), rarely=True):
         builder.leave_function(2)
-    builder.poll()
+    builder.has_polled()
 
 
 def define(builder: Builder, name: str, body: Scope) -> None:
     """Make `body` a function for the runtime. It flushes subnormal numbers to zero, as XLA does."""
+    _define(builder, name, function_text(_PARAMETERS, body, {}))
+
+
+def _define(builder: Builder, name: str, text: str) -> None:
     signature = ", ".join(["ptr %stop", *_PARAMETERS])
     entry = _in_mode(builder.processor, f"@{name}.body({signature})", flush=True)
     builder.definitions[name] = (
-        f"define internal i32 @{name}.body{function_text(_PARAMETERS, body, {})}\n"
+        f"define internal i32 @{name}.body{text}\n"
         f"define i32 @{name}({signature}) noinline #0 {{\n{entry}\n}}"
     )
 
 
 def runtime_calls(processor: Processor) -> str:
-    """`@attend` and `@parallel_for`. Signal handlers may run in both, so neither flushes."""
-    signatures = {
-        ("attend", ATTEND): "ptr %stop",
-        ("parallel_for", PARALLEL_FOR): "ptr %thread, ptr %task, ptr %closure, i64 %count",
-    }
-    return "\n".join(
+    """`@attend`, and `@parallel_for`, which then polls. Neither flushes, for signal handlers."""
+    fork = "ptr %thread, ptr %task, ptr %closure, i64 %count"
+    signatures = {("attend", ATTEND): "ptr %stop", ("run_tasks", PARALLEL_FOR): fork}
+    plain = "\n".join(
         f"declare i32 @{symbol}({signature})\n"
         f"define internal i32 @{name}({signature}) {'cold ' * (name == 'attend')}noinline #0 {{\n"
         f"{_in_mode(processor, f'@{symbol}({signature})', flush=False)}\n}}"
         for (name, symbol), signature in signatures.items()
     )
+    return f"""{plain}
+define internal i32 @parallel_for(ptr %stop, {fork}) noinline #0 {{
+%status = call i32 @run_tasks({fork})
+%word = {POLL}
+%has_run = icmp eq i32 %status, 0
+%is_set = icmp ne i32 %word, 0
+%is_due = and i1 %has_run, %is_set
+br i1 %is_due, label %due, label %done
+due:
+%ends = call i32 @attend(ptr %stop)
+ret i32 %ends
+done:
+ret i32 %status
+}}"""
 
 
 def _in_mode(processor: Processor, call: str, *, flush: bool) -> str:

@@ -7,7 +7,7 @@ from .._codegen import _index, _tensors, _vectors
 from .._codegen._emitter import Emitter
 from .._codegen._index import Position
 from .._codegen._numbers import Number
-from .._codegen._tensors import Tensor
+from .._codegen._tensors import Stored, Tensor
 from .._ir._graph import Op
 
 
@@ -69,7 +69,9 @@ def butterflies(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
     Each array comes as its two parts. The first stage has no factors.
     """
     (real, imag, *factors), (before, radix, done, after) = inputs, op.shape
-    outputs = [emitter.stored(x, op.shape) for x in op.outputs]
+    if real.is_piecewise or imag.is_piecewise:  # or the stage would be written for each piece
+        real, imag = emitter.computed([real, imag], any_order=False)
+    outputs = [Stored(emitter.builder, op.shape, emitter.destination(x).buffer) for x in op.outputs]
 
     def butterfly(position: Position) -> None:
         i, k, j = position

@@ -1,4 +1,4 @@
-"""Write the SIMD engine's table of rules into docs/operations.md."""
+"""Write the compiler's table of rules into docs/operations.md."""
 
 import collections
 import re

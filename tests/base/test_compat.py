@@ -56,6 +56,13 @@ def test_checkify_is_seen_on_the_stack():
     assert seen == [False, True]  # while it is traced, and while the checks are added
 
 
+def test_checkify_is_seen_while_it_traces():
+    seen = []
+    for transform in (checkify.checkify, jax.jit):
+        transform(lambda: seen.append(_compat.is_traced_for_checkify()))()
+    assert seen == [True, False]
+
+
 @pytest.mark.parametrize(
     ("transform", "kinds"),
     [

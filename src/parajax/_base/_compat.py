@@ -11,6 +11,7 @@ import inspect
 import logging
 import os
 import re
+import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -86,16 +87,17 @@ mlir.register_lowering(
 )
 
 
-def lower_with_constants_inside(traced: jax.stages.Traced) -> Any:
+def lower_with_constants_inside(traced: jax.stages.Traced, rules: Any = None) -> Any:
     """Lower for the CPU. From 0.12, closed-over arrays would otherwise become extra arguments.
 
     From then on, JAX's caches also never free a program that is lowered with `keep_unused`.
+    `rules` has pairs of a primitive and a rule to use in the place of its own.
     """
     closed = traced.jaxpr
     # JAX must see into a program with functions that it has yet to expand, such as `searchsorted`.
     if JAX_VERSION >= (0, 12) and closed.out_avals and not (closed.effects or closed.is_high):
         traced = jax_jit(functools.partial(_opaque.bind, closed=closed)).trace(*closed.in_avals)
-    parameters = mlir.LoweringParameters(hoist_constants_as_args=False)
+    parameters = mlir.LoweringParameters(rules, hoist_constants_as_args=False)
     return traced.lower(lowering_platforms=("cpu",), _private_parameters=parameters)
 
 
@@ -230,8 +232,17 @@ def start_lapack() -> tuple[int, int]:
 
 def is_checkifying() -> bool:
     """`checkify` adds its checks by running through a jaxpr, and offers no public hook."""
+    return _is_within(lambda code: code.co_name.startswith("checkify_jaxpr"))
+
+
+def is_traced_for_checkify() -> bool:
+    """Whether `checkify` is tracing a function, which it does before it adds its checks."""
+    return _is_within(lambda code: code.co_qualname == "checkify.<locals>.checked_fun")
+
+
+def _is_within(is_wanted: Callable[[types.CodeType], bool]) -> bool:
     frame = inspect.currentframe()
-    while frame is not None and not frame.f_code.co_name.startswith("checkify_jaxpr"):
+    while frame is not None and not is_wanted(frame.f_code):
         frame = frame.f_back
     return frame is not None
 

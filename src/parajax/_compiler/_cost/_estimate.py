@@ -62,7 +62,7 @@ class _Step(NamedTuple):
 
 def _kind(op: Op) -> str:
     if op.name in ELEMENTWISE:
-        return "math" if ELEMENTWISE[op.name].cost > 8 else "plain"
+        return "math" if ELEMENTWISE[op.name].cost > 8 and op.name != "threefry" else "plain"
     return _KINDS.get(op.name, "move")
 
 

@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import stablehlo
+from jax.extend.random import threefry2x32_p
 
 from ..._base import _compat, _signals
 from ..._base._compat import jax_jit
@@ -29,6 +31,8 @@ _DTYPES = {
 }
 ANY_ORDER = "parajax_row"  # the name of a scope whose callbacks may come in any order
 _KEPT = "parajax.chlo."  # hides an operation from the pass that would expand it
+# JAX would write a loop for each use of its generator, which is most of a program that has many.
+_OWN_RULES = ((threefry2x32_p, jax.ffi.ffi_lowering(f"{_KEPT}threefry2x32")),)
 _IDENTITIES = ("sharding_constraint", "Sharding", "LayoutConstraint")
 # The structured attributes, with the fields that are read from each.
 _FIELDS = {
@@ -94,7 +98,7 @@ def lower(
     if closed is not traced.jaxpr:
         traced = jax_jit(jaxpr_as_fun(closed), keep_unused=True).trace(*types)
     try:
-        lowered = _compat.lower_with_constants_inside(traced)
+        lowered = _compat.lower_with_constants_inside(traced, _OWN_RULES)
     except (TypeError, NotImplementedError) as error:  # which XLA is then left to raise
         _signals.raise_if_from_handler(error)
         raise UnsupportedError(f"a function that JAX cannot lower: {summarize(error)}") from error
@@ -402,7 +406,8 @@ def _parsed_data(constant: Mlir) -> Data:
         constant.result.type.shape,
         np.dtype(_DTYPES[str(constant.result.type.element_type)]),
     )
-    text = constant.get_asm(use_local_scope=True).partition("dense<")[2].partition(">")[0]
+    alone = constant.clone(ip=False)  # in its place, printing it would number its whole function
+    text = alone.operation.get_asm().partition("dense<")[2].partition(">")[0]
     if text.startswith('"0x'):
         data = np.frombuffer(bytes.fromhex(text[3:-1]), dtype)
     else:

@@ -43,6 +43,9 @@ ELEMENTWISE = {
     **_each("atan2", 2, "f", 36),
     **_each("clamp select", 3, "biuf"),
     **_each("fma multiply_add", 3, "f"),
+    **_each("threefry", 4, "u", 108),
+    # It takes the first word too, so that the two are computed together.
+    **_each("threefry_second", 5, "u", 8),
 }
 COMMUTATIVE = ("add", "multiply", "maximum", "minimum", "and", "or", "xor")
 # Operations that only rearrange the elements of their one input.

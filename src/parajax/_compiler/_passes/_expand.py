@@ -9,7 +9,7 @@ from .._ir._graph import BOOL, I32, Op, Region, Type
 from .._ir._indices import WINDOW_ATTRIBUTES
 from .._ir._terms import Rewriter, Rule, Term, add, combining, iota
 from ._fourier import fft
-from ._generators import rng_bit_generator
+from ._generators import rng_bit_generator, threefry2x32
 
 
 def expand(graph: Region) -> Region:
@@ -131,4 +131,5 @@ EXPANSIONS: dict[str, Rule] = {
     "gtsv": _gtsv,
     "rng_bit_generator": rng_bit_generator,
     "select_and_scatter": _select_and_scatter,
+    "threefry2x32": threefry2x32,
 }

@@ -1,6 +1,6 @@
-"""`rng_bit_generator`, with the counters and the order of bits that XLA has on a CPU.
+"""JAX's generator, and `rng_bit_generator` with the counters and the order that XLA has on a CPU.
 
-Both generators are from Salmon and others, "Parallel random numbers: as easy as 1, 2, 3" (2011).
+Both ciphers are from Salmon and others, "Parallel random numbers: as easy as 1, 2, 3" (2011).
 """
 
 import math
@@ -11,7 +11,6 @@ from .._ir._graph import Op, Shape
 from .._ir._terms import Rewriter, Term, iota, with_axis
 
 _U32, _U64 = np.dtype(np.uint32), np.dtype(np.uint64)
-_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
 
 def _words(x: Term) -> list[Term]:
@@ -22,16 +21,18 @@ def _whole(low: Term, high: Term) -> Term:
     return low.to(_U64) | high.to(_U64) << 32
 
 
+def _encrypted(first: Term, *others: Term) -> list[Term]:
+    """Threefry's two words, from the two of a key and the two of a counter."""
+    word = first("threefry", *others)
+    return [word, first("threefry_second", *others, word)]
+
+
 def _threefry(key: Term, counter: Term) -> list[Term]:
-    (a, b), keys = _words(counter), _words(key)
-    keys.append(keys[0] ^ keys[1] ^ 0x1BD11BDA)
-    a, b = a + keys[0], b + keys[1]
-    for group in range(1, 6):
-        for distance in _ROTATIONS[1 - group % 2]:
-            a += b
-            b = (b << distance | b >> 32 - distance) ^ a
-        a, b = a + keys[group % 3], b + (keys[(group + 1) % 3] + group)
-    return [a, b]
+    return _encrypted(*_words(key), *_words(counter))
+
+
+def threefry2x32(rewriter: Rewriter, op: Op, inputs: list[Term]) -> list[Term]:
+    return _encrypted(*(x.spread(op.shape, *range(len(x.shape))) for x in inputs))
 
 
 def _philox(key: Term, low: Term, high: Term) -> list[Term]:

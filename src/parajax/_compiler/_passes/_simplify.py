@@ -11,7 +11,7 @@ from ._prune import prune
 
 _MOST_ROUNDS = 4
 _MOST_UNROLLED_STEPS = 16
-_MOST_UNROLLED_OPERATIONS = 700  # enough for threefry's rounds and an explicit solver's stages
+_MOST_UNROLLED_OPERATIONS = 700  # enough for an explicit solver's stages
 _NOT_FUSED = "butterflies", "concatenate", "convolution", "pad", "sort"
 # Branches that cost less than this are cheaper to compute than to jump over.
 _CHEAP_BRANCHES = 24
@@ -43,7 +43,7 @@ def _weight(op: Op) -> int:
     is_large = any(x.size >= LARGE_SIZE for x in op.outputs)
     if op.name == "mapped" or (is_large and op.name in _NOT_FUSED):
         return _MOST_UNROLLED_OPERATIONS
-    return 200 if op.name == "while" else 1
+    return 200 if op.name in ("while", "threefry") else 1
 
 
 class _Copier:

@@ -19,11 +19,13 @@ from . import (
     _shapes,
     _sorting,
     _spectral,
+    _threefry,
     _tridiagonal,
 )
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(sorted(ELEMENTWISE), _elementwise.rule),
+    **dict.fromkeys(("threefry", "threefry_second"), _threefry.word),
     "bitcast_convert": _elementwise.bitcast_convert,
     "broadcast_in_dim": _shapes.broadcast_in_dim,
     "concatenate": _shapes.concatenate,

@@ -5,6 +5,7 @@ The exit status is 1 if any program fails.
 
 import argparse
 import collections
+import contextlib
 import gc
 import math
 import os
@@ -18,6 +19,7 @@ from worker import CrashError, Worker
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "simd"))
+from on_engine import sharing_code
 from processors import PROCESSORS
 from programs import Failure, check, large, random_program, script, shrink, whole
 
@@ -25,12 +27,13 @@ from programs import Failure, check, large, random_program, script, shrink, whol
 PROGRAMS_PER_CACHE, WHOLE_PROGRAMS_PER_CACHE, LARGE_PROGRAMS_PER_CACHE = 500, 100, 5
 
 
-def _check_in_worker(clears_caches, checker, *job):
+def _check_in_worker(clears_caches, shares_code, checker, *job):
     if clears_caches:
         jax.clear_caches()
         gc.collect()
         gc.set_threshold(100_000)  # at the default, collecting takes a tenth of the time
-    return checker(*job)
+    with sharing_code() if shares_code else contextlib.nullcontext():
+        return checker(*job)
 
 
 class Checker:
@@ -38,8 +41,9 @@ class Checker:
 
     draw, script = staticmethod(random_program), staticmethod(script)
 
-    def __init__(self, worker, engine, processors):
+    def __init__(self, worker, engine, processors, shares_code=False):
         self._worker, self._engine, self._processors = worker, engine, processors
+        self._shares_code = shares_code
 
     def __call__(self, program, confirm=True):
         return self._run(
@@ -48,7 +52,8 @@ class Checker:
 
     def _run(self, period, *job):
         try:
-            return self._worker.call(_check_in_worker, self._worker.jobs % period == 0, *job)
+            clears_caches = self._worker.jobs % period == 0
+            return self._worker.call(_check_in_worker, clears_caches, self._shares_code, *job)
         except CrashError as error:
             return Failure("crashed", str(error))
 
@@ -130,6 +135,9 @@ def parse_options():
     kind.add_argument(
         "--processor", nargs="+", choices=PROCESSORS, default=(), help="make code for each of these"
     )
+    parser.add_argument(
+        "--share", action="store_true", help="make a function of all code that can be one"
+    )
     parser.add_argument("--seeds", type=_seeds, default="0:1000", metavar="A:B", help="without B")
     parser.add_argument("--minutes", type=float, default=math.inf, help="stop after so long")
     parser.add_argument("--out", type=Path, default="build/fuzz", help="the scripts' folder")
@@ -152,7 +160,7 @@ def main():
     os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
     with Worker(options.timeout) as worker:
         kind = LargeChecker if options.large else JitChecker if options.jit else Checker
-        checker = kind(worker, options.engine, options.processor)
+        checker = kind(worker, options.engine, options.processor, options.share)
         for done, seed in enumerate(options.seeds, 1):
             program = checker.draw(seed)
             if failure := checker(program):

@@ -8,11 +8,11 @@ import numpy as np
 
 import parajax
 from parajax._base._cache import RecentCache
-from parajax._compiler._codegen import _emitter, _tensors
-from parajax._compiler._llvm import _spreading
+from parajax._compiler._codegen import _emitter, _repeats, _tensors, _tiles
+from parajax._compiler._llvm import _modules, _spreading
 from parajax._compiler._maps import _finder, _outlining
-from parajax._compiler._passes import _interiors, _siblings
-from parajax._compiler._rules import _map
+from parajax._compiler._passes import _interiors, _ranks, _siblings
+from parajax._compiler._rules import _map, _threefry
 from parajax._compiler._runtime import _cache
 from parajax._core import _choice, _shared
 
@@ -61,7 +61,6 @@ def call_on_engine(func, args, engine, afresh=True):
     return [np.asarray(x) for x in jax.tree.leaves(results)]
 
 
-@contextlib.contextmanager
 def eagerly():
     """Whatever can be a map is one, and the smallest arrays are treated as large ones are."""
     settings = {
@@ -74,6 +73,26 @@ def eagerly():
         _outlining: {"LARGE_SIZE": 70},
         _interiors: {"_LEAST_SPACED_SIZE": 70},
     }
+    return _with_constants(settings)
+
+
+def sharing_code():
+    """Whatever can be a function of its own is one, and is compiled apart from the others."""
+    return _with_constants(
+        {
+            _repeats: {"LEAST_SIZE": 2, "_MANY_PRODUCTS": -1, "_LEAST_USES": 1},
+            _tensors: {"LEAST_SIZE": 8},
+            _spreading: {"LEAST_OUTLINED": 1},
+            _tiles: {"LEAST_OUTLINED": 1},
+            _threefry: {"_MOST_INLINE": 0},
+            _ranks: {"_MOST_AXES": 1},
+            _modules: {"_LEAST_CHARACTERS": 1},
+        }
+    )
+
+
+@contextlib.contextmanager
+def _with_constants(settings):
     with contextlib.ExitStack() as stack:
         for module, values in settings.items():
             stack.enter_context(mock.patch.multiple(module, **values))

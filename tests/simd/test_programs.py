@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from helpers import needs, run_child, seeds
-from on_engine import RefusedError, StandInError, call_on_engine
+from on_engine import RefusedError, StandInError, call_on_engine, sharing_code
 from programs import check, checking, random_program, script, shrink
 from programs.program import EXACT, LAW, ROUNDED, Block, Input, Program, Step, Value, input_data
 
@@ -35,6 +35,13 @@ def test_random_programs(program_seed, engines, one_program):
         failure = check(program, engine)
         command = f"tools/fuzz.py --engine {engine} --seeds {program_seed}:{program_seed + 1}"
         assert failure is None, f"{failure}. `{command}` shrinks it:\n{script(program, engine)}"
+
+
+@pytest.mark.parametrize("seed", seeds(range(3000, 3030), quick=3))
+def test_random_programs_that_share_all_code(seed, engines, one_program):
+    with sharing_code():
+        for engine in engines:
+            assert check(random_program(seed), engine) is None
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it calls sched_yield")

@@ -13,6 +13,7 @@ import numpy as np
 from .._base._arrays import ceil_div
 from .._base._compat import jax_jit
 from .._jaxprs._guesses import Counts
+from ._cost._compile_time import CompileTime, compile_time
 from ._cost._estimate import Estimator
 from ._cost._programs import Time, Timer
 from ._cost._widths import Widths, scratch_budget
@@ -101,9 +102,9 @@ class Compiler:
             ),
         )
 
-    def operations(self) -> int:
-        """The size of the program, from which the time to write a kernel follows."""
-        return self._memo.answer(("size",), lambda: sum(1 for _ in self._read().graph.walk()))
+    def compile_time(self) -> CompileTime:
+        found = self._memo.answer(("compile time",), lambda: compile_time(self._read().graph))
+        return CompileTime(*found)
 
     def plain_work(self) -> Counts:
         """A row's work apart from products, transforms and factorizations, for any compiler."""

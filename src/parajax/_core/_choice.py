@@ -8,6 +8,7 @@ from typing import NamedTuple
 from .. import _compiler
 from .._base import _cpu
 from .._base._arrays import ceil_div
+from .._base._collector import seldom_collecting
 from .._base._messages import counted
 from .._jaxprs import _context
 from . import _chunk_size, _engines, _model
@@ -20,7 +21,9 @@ MARGIN = 1.2
 _WORTH_A_WARNING = 1.5
 ESTIMATE_ERROR = 1.6  # by which a kernel's counted time is often below its estimate
 _WEIGHT_OF_ESTIMATE = 0.4
-_WRITING_SECONDS = 3e-4  # for each operation of a kernel
+_WRITING_SHARE = 0.4  # of the time to compile a kernel, which passes before its code can be counted
+# A kernel that takes so many times as long as XLA to compile must gain this much, or repay that.
+_MUCH_LONGER, _LARGE_GAIN = 1.5, 2
 # How often a function is expected to be called, at top level and in a user's program.
 _CALLS, _CALLS_IN_TRACE = 200, 20_000
 
@@ -42,6 +45,7 @@ class Option(NamedTuple):
         return self.seconds * (1 if (self.engine, self.workers) == ("xla", 1) else MARGIN)
 
 
+@seldom_collecting()
 def choose(job: Job, rows: int, context: Context, threads: Sequence[int] = ()) -> Option:
     """The way in which a job runs. Nothing is run to decide. `threads` limits a kernel to those."""
     engine, source = _engines.requested(job.engine)
@@ -67,25 +71,35 @@ def _fastest(job: Job, rows: int, context: Context, threads: Sequence[int]) -> O
     """Auto's choice. Each step that costs time is taken only if it could change that."""
     _check_auto(job, context)
     xla, in_trace = on_xla(job, rows, context), context.place == "trace"
-    if is_cheap(job, rows, context, threads, xla):
-        return xla._replace(
-            reason="the function is so cheap that another engine could not pay for its call"
-        )
+    if (why := _plain_case(job, rows, context, threads, xla)) is not None:
+        return xla._replace(reason=why)
     _engines.check_signs(job)
     xla = with_hidden_work(job, rows, xla)
     options, obstacle = {"xla": xla, **estimates(job, rows, context, threads)}, ""
-    writing = _WRITING_SECONDS * _engines.compiler_of(job, forced=False).operations()
-    least_gain = writing / (_CALLS_IN_TRACE if in_trace else _CALLS)
+    compiling = _engines.compiler_of(job, forced=False).compile_time()
+    calls = _CALLS_IN_TRACE if in_trace else _CALLS
+    least_gain = _WRITING_SHARE * compiling.kernel / calls
+    delay = (
+        compiling.kernel - compiling.xla if compiling.kernel > _MUCH_LONGER * compiling.xla else 0
+    )
+    # What a kernel has to beat. Beside a loop of unknown length, compiling may take no time at all.
+    bar = max(xla.rank - job.root.cost.bounded * delay / calls, xla.rank * MARGIN / _LARGE_GAIN)
+
+    def rank(option: Option) -> float:
+        return bar if option is xla else option.rank
+
     while True:
-        best = min(options.values(), key=lambda x: x.rank)
+        best = min(options.values(), key=rank)
         unwritten = [x for x in options.values() if x is not xla and x.kernel is None]
         doubted = (
-            x for x in unwritten if x is best or best.rank - x.rank / ESTIMATE_ERROR > least_gain
+            x for x in unwritten if x is best or rank(best) - x.rank / ESTIMATE_ERROR > least_gain
         )
-        option = min(doubted, key=lambda x: x.rank, default=best)
+        option = min(doubted, key=rank, default=best)
         if option is xla:
             beaten = tuple((x.engine, x.seconds) for x in options.values() if x is not xla)
             why = obstacle or "no other engine is expected to be clearly faster"
+            if not obstacle and any(x.rank < xla.rank for x in options.values()):
+                why = "an engine would gain too little for the time that it takes to compile"
             return xla._replace(reason=why, beaten=beaten)
         try:
             if option.kernel is None:
@@ -97,6 +111,34 @@ def _fastest(job: Job, rows: int, context: Context, threads: Sequence[int]) -> O
         except ObstacleError as error:
             obstacle = str(error)
             del options[option.engine]
+
+
+def may_get_kernel(job: Job, rows: int, context: Context) -> bool:
+    """Whether a job could be given to an engine, as far as that is known before it is lowered."""
+    engine = _engines.requested(job.engine).engine
+    if engine == "xla":
+        return False
+    try:
+        _engines.check_setting(job, context, forced=False)
+        if engine == "auto":
+            _check_auto(job, context)
+            if _plain_case(job, rows, context, thread_counts(context), on_xla(job, rows, context)):
+                return False
+        _engines.row_of(job)
+    except (ObstacleError, _compiler.UnsupportedError):
+        return False
+    return True
+
+
+def _plain_case(
+    job: Job, rows: int, context: Context, threads: Sequence[int], xla: Option
+) -> str | None:
+    """Why a job is left to XLA without being read by the compiler, if it is."""
+    if is_cheap(job, rows, context, threads, xla):
+        return "the function is so cheap that another engine could not pay for its call"
+    if job.root.cost.bounded and _model.is_in_large_products(job, rows, xla.chunk):
+        return "nearly all of its work is in large matrix products, on which no engine gains"
+    return None
 
 
 def is_cheap(job: Job, rows: int, context: Context, threads: Sequence[int], xla: Option) -> bool:

@@ -13,7 +13,7 @@ from .._base._messages import format_bytes, summarize, warn_at_caller
 from .._jaxprs import _context
 from . import _log, _native
 from ._devices import Context
-from ._job import COMPILED, ENGINES, Job, argument_types, kept_with_job
+from ._job import COMPILED, ENGINES, Job, JobFunction, argument_types, kept_with_job
 from ._shared import shared
 
 
@@ -155,19 +155,22 @@ def compiler_of(job: Job, *, forced: bool) -> _compiler.Compiler:
     return found.compiler
 
 
-def _read(job: Job) -> _compiler.Compiler:
-    if "ordered" in job.effects:
-        raise _compiler.UnsupportedError("a print or a callback with ordered=True")
-    if job.effects - {"callback"}:
-        raise _compiler.UnsupportedError("checks, or other effects")
+def row_of(job: Job) -> JobFunction:
     try:
-        row = job.function(None)
+        return job.function(None)
     except Exception as error:  # which is the function's, so it is no fault of the engine's
         _signals.raise_if_from_handler(error)
         raise _compiler.UnsupportedError(
             f"a function that it cannot trace for one row: {summarize(error)}"
         ) from None
-    inputs, outputs = job.inputs, job.outputs
+
+
+def _read(job: Job) -> _compiler.Compiler:
+    if "ordered" in job.effects:
+        raise _compiler.UnsupportedError("a print or a callback with ordered=True")
+    if job.effects - {"callback"}:
+        raise _compiler.UnsupportedError("checks, or other effects")
+    row, inputs, outputs = row_of(job), job.inputs, job.outputs
 
     def make() -> _compiler.Compiler:
         roles = [x.mapped for x in inputs], [x.mapped for x in outputs]

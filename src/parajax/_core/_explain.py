@@ -47,7 +47,7 @@ def _details(job: Job, rows: int, context: Context, schedule: Schedule) -> Detai
         scratch, threads = schedule.kernel.scratch, schedule.threads
         memory = f"{format_bytes(scratch.total(threads) / threads)} of scratch for each thread"
     lines = [] if job.is_program and schedule.kernel is None else [("memory", memory)]
-    if _engines.compiler_if_any(job, context.layout.platform) is None:
+    if (compiler := _engines.compiler_if_any(job, context.layout.platform)) is None:
         return tuple(lines)
     options = _options(job, rows, context)
     if schedule.kernel is not None:
@@ -59,6 +59,8 @@ def _details(job: Job, rows: int, context: Context, schedule: Schedule) -> Detai
     times = ", ".join(f"{engine} {_rounded(1e3 * x)} ms" for engine, x in seconds.items())
     guess = "" if job.root.cost.bounded else "; the length of a loop is a guess"
     lines.append(("estimates", times + guess))
+    ours, theirs = map(_rounded, compiler.compile_time())
+    lines.append(("compile time", f"about {ours} s for an engine, and {theirs} s for xla"))
 
     if job.is_program:
         return tuple(lines)

@@ -25,6 +25,7 @@ _SPREAD = 0.04  # the same if a kernel's threads share one loop
 _GRAIN = 1 << 16  # elements; XLA gives a thread no fewer of a light operation
 _LANES = 8
 _LEAST_FOR_A_LIBRARY = 128  # elements; XLA writes a smaller product out
+_LARGE_PRODUCT, _NEARLY_ALL = 2e7, 0.8  # multiply-adds, and a share of the time
 _MAPPED_BYTES = 32 << 20  # of an array for which the system clears new pages in each call
 # What XLA does once for a chunk, however many rows that has.
 _BY_CHUNK = frozenset(
@@ -155,6 +156,19 @@ def xla_counts(job: Job, rows: int, devices: int, chunk: int, in_trace: bool) ->
     }
     calling = _of_calling(job, in_trace, **{"collective": devices} if in_trace else starting)
     return counts | calling | {"joined byte": outputs + devices * sums}
+
+
+def is_in_large_products(job: Job, rows: int, chunk: int) -> bool:
+    """Whether XLA spends nearly all of its time in products that its library runs at the peak."""
+    counts = xla_work(job, rows, chunk, 1)
+    products = {kind: counts.get(kind, 0) for kind in ("product", "own product")}
+    matrices = ("library", "matrices", "small matrices", "small stack")
+    is_large = sum(products.values()) >= _LARGE_PRODUCT * sum(counts.get(x, 0) for x in matrices)
+    return (
+        is_large
+        and "library" in counts
+        and seconds(XLA, products) > _NEARLY_ALL * seconds(XLA, counts)
+    )
 
 
 def _reused_bytes(job: Job) -> int:

@@ -171,12 +171,21 @@ def is_checked() -> Array:
 for_a_kernel: Any = jax.make_user_context(False)
 
 
-def _lower(context: Any, *operands: Any, executor: KernelExecutor) -> Any:
-    module = context.module_context
+def _cpu_devices(module: Any) -> int:
+    """The devices of a program that is being lowered, or 0 if it cannot have a kernel."""
     is_for_xla = not module.lowering_parameters.for_export and not for_a_kernel.value
     if not is_for_xla or tuple(module.platforms) != ("cpu",):
+        return 0
+    return getattr(module.axis_context, "num_devices", 1)  # within a `shard_map`, it has none
+
+
+def is_for_one_cpu(module: Any) -> bool:
+    return _cpu_devices(module) == 1 and hasattr(module.axis_context, "num_devices")
+
+
+def _lower(context: Any, *operands: Any, executor: KernelExecutor) -> Any:
+    if not (devices := _cpu_devices(context.module_context)):
         return mlir.lower_fun(lambda *_: executor.declined())(context, *operands)
-    devices = getattr(module.axis_context, "num_devices", 1)  # within a `shard_map`, it has none
     return mlir.lower_fun(lambda *xs: executor.lowered(devices, *xs))(context, *operands)
 
 

@@ -63,6 +63,23 @@ def run_forked(command, environment, timeout):
     return subprocess.CompletedProcess(command, status, *texts)
 
 
+def die_after(seconds):
+    """Start a process that kills this one, which has no chance to clean up."""
+    if sys.platform != "win32":
+        return subprocess.Popen(["sh", "-c", f"sleep {seconds}; kill -KILL {os.getpid()}"])
+    code = f"import os, time; print(flush=True); time.sleep({seconds}); os.kill({os.getpid()}, 9)"
+    killer = subprocess.Popen([sys.executable, "-S", "-c", code], stdout=subprocess.PIPE)
+    killer.stdout.readline()  # it has started
+    return killer
+
+
+def die():
+    if sys.platform == "win32":  # under Wine, a process that kills itself now and then hangs
+        die_after(0).wait()
+    else:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 def _serve():
     """Returns only in a fork, with the code that it is to run."""
     for name in _IMPORTED:

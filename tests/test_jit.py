@@ -17,6 +17,7 @@ import pytest
 from helpers import assert_same, compiles, halvings, normal, run_child, xla_spoilt
 from jax import lax
 from jax.experimental import checkify
+from systems import needs_posix
 
 import parajax
 from parajax import _compiler
@@ -467,6 +468,7 @@ def test_it_can_take_the_place_of_jax_jit(monkeypatch):
     assert_same(jax.grad(jax.jit(loss))(X, 0.1), expected, 2e-3, 1e-4)
 
 
+@needs_posix("setitimer")
 def test_a_signal_ends_a_call_that_has_several_threads():
     code = """
         import signal

@@ -9,6 +9,7 @@ import textwrap
 import numpy as np
 import pytest
 from helpers import QUICK_XLA, Spy, assert_same, run_child
+from systems import needs_posix
 
 from parajax import stream
 
@@ -21,9 +22,12 @@ def host_name_is_loopback():
     return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in addresses)
 
 
-pytestmark = pytest.mark.skipif(
-    not host_name_is_loopback(), reason="Gloo would listen on this host's network address"
-)
+pytestmark = [
+    needs_posix("Gloo in its jaxlib"),
+    pytest.mark.skipif(
+        not host_name_is_loopback(), reason="Gloo would listen on this host's network address"
+    ),
+]
 
 JOIN = """
 address, me = sys.argv[1], int(sys.argv[2])

@@ -1,6 +1,5 @@
 """Python's signal handlers run during a call. Most calls here would otherwise take hours."""
 
-import os
 import signal
 import textwrap
 
@@ -8,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import pytest
 from helpers import rows, run_child
+from systems import WINDOWS, needs_posix
 
 import parajax
 from parajax._compiler import Compiler
 
-pytestmark = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="it needs timers")
+TIMED = needs_posix("setitimer")
+SPARE_SIGNAL = signal.SIGBREAK if WINDOWS else signal.SIGUSR1
 
 TOOLS = """
 import signal, threading
@@ -47,6 +48,7 @@ def run(code):
     return run_child(TOOLS + textwrap.dedent(code), devices=None)
 
 
+@TIMED
 def test_a_handler_that_raises_ends_any_long_operation():
     run(
         """
@@ -81,6 +83,7 @@ def test_a_handler_that_raises_ends_any_long_operation():
     )
 
 
+@TIMED
 def test_the_caller_hears_a_signal_while_it_waits_for_a_helper():
     run(
         """
@@ -92,6 +95,7 @@ def test_the_caller_hears_a_signal_while_it_waits_for_a_helper():
     )
 
 
+@needs_posix("SIGALRM")
 def test_a_handler_that_raises_nothing_costs_no_work():
     """Signals never stop coming, so a call that began again at each would not end."""
     run(
@@ -131,6 +135,7 @@ def test_a_handler_that_raises_nothing_costs_no_work():
     )
 
 
+@TIMED
 def test_a_signal_during_a_callback_is_not_a_row_s_error():
     done = run(
         """
@@ -171,13 +176,11 @@ def time_out():
         signal.signal(number, before)
         raise TimeoutError
 
-    before = signal.signal(signal.SIGUSR1, handler)
+    before = signal.signal(SPARE_SIGNAL, handler)
     yield (
-        lambda *_: (
-            signal.getsignal(signal.SIGUSR1) is handler and signal.raise_signal(signal.SIGUSR1)
-        )
+        lambda *_: signal.getsignal(SPARE_SIGNAL) is handler and signal.raise_signal(SPARE_SIGNAL)
     )
-    signal.signal(signal.SIGUSR1, before)
+    signal.signal(SPARE_SIGNAL, before)
 
 
 @pytest.mark.parametrize("decorate", [parajax.vmap, parajax.parallelize])
@@ -196,7 +199,7 @@ def test_a_time_out_while_compiling_is_not_taken_for_a_bug(time_out, monkeypatch
     assert "failed" not in func.plan(rows(5000)).reason
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+@needs_posix("fork")
 def test_a_child_forked_during_a_call_hears_signals():
     run(
         """

@@ -3,9 +3,8 @@
 import concurrent.futures
 import gc
 import pickle
-import signal
+import sys
 import weakref
-from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -14,6 +13,7 @@ import pytest
 from helpers import assert_same, forget_programs, halvings, rows, run_child
 from jax import lax
 from jax.experimental.serialize_executable import serialize
+from systems import INTERRUPTED_STATUS
 
 import parajax
 from parajax._base import _cpu
@@ -21,7 +21,7 @@ from parajax._compiler import Kernel
 from parajax._compiler._runtime import _ffi
 
 X = rows(3001)
-ON_LINUX = pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="it reads /proc")
+ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
 def wave(x):
@@ -196,7 +196,10 @@ ENDLESS = """
     row = lambda x, n: jax.lax.fori_loop(0, n, lambda _, v: jnp.cos(v), x)
     func, x = parajax.vmap(row, (0, None), **{options}), jnp.ones({size})
     func(x, 1)
-    threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+    if sys.platform == "win32":  # where Ctrl-C is raised in a new thread, and `os.kill` kills
+        threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
+    else:
+        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
 """
 
 
@@ -227,7 +230,8 @@ def test_ctrl_c_ends_a_call_and_its_work(options, devices):
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_script_ends_after_ctrl_c_in_one_endless_chunk(devices):
     code = ENDLESS.format(options={"chunk_size": None}, size=10_000) + "    func(x, 2 * 10**9)"
-    assert run_child(code, devices, status=-signal.SIGINT).stderr.endswith("KeyboardInterrupt\n")
+    done = run_child(code, devices, status=INTERRUPTED_STATUS)
+    assert done.stderr.endswith("KeyboardInterrupt\n")
 
 
 def test_a_handler_that_raises_nothing_lets_the_call_finish():

@@ -2,7 +2,6 @@
 
 import importlib
 import itertools
-import sys
 from unittest import mock
 
 import numpy as np
@@ -11,6 +10,7 @@ from helpers import needs, run_child, seeds
 from on_engine import RefusedError, StandInError, call_on_engine, sharing_code
 from programs import check, checking, random_program, script, shrink
 from programs.program import EXACT, LAW, ROUNDED, Block, Input, Program, Step, Value, input_data
+from systems import needs_posix
 
 import parajax
 from parajax._compiler._llvm import _builder, _target, _tasks
@@ -44,7 +44,7 @@ def test_random_programs_that_share_all_code(seed, engines, one_program):
             assert check(random_program(seed), engine) is None
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="it calls sched_yield")
+@needs_posix("sched_yield")
 @pytest.mark.parametrize("seed", seeds(range(2000, 2020), quick=3))
 def test_a_kernel_goes_on_after_each_poll(seed, engines, one_program, monkeypatch):
     """Every loop polls and finds its word set, and what it then calls lets it go on."""

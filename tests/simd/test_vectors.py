@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import QUICK_XLA, assert_same, check_simd, normal, on_simd, run_child
+from systems import WINDOWS
 
 import parajax
 from parajax._compiler import Compiler
@@ -140,13 +141,21 @@ def test_a_row_s_bits_depend_on_neither_the_batch_nor_the_threads():
     assert_same(alone(x[5:6]), jax.tree.map(lambda y: np.asarray(y)[5:6], whole), 0, 0)
 
 
+def forbid(page):
+    address, size = ctypes.c_void_p(page), ctypes.c_size_t(mmap.PAGESIZE)
+    if WINDOWS:
+        no_access, before = 1, ctypes.c_ulong()
+        assert ctypes.windll.kernel32.VirtualProtect(address, size, no_access, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(address, size, 0) == 0
+
+
 def fenced(data, before):
     """A copy whose one end touches a page that may be neither read nor written."""
     pages = mmap.mmap(-1, 4 * mmap.PAGESIZE)
     memory = np.frombuffer(pages, np.uint8)
     for page in (0, 3):
-        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        forbid(memory.ctypes.data + page * mmap.PAGESIZE)
     start = mmap.PAGESIZE if before else 3 * mmap.PAGESIZE - data.nbytes
     copy = memory[start : start + data.nbytes].view(data.dtype).reshape(data.shape)
     copy[...] = data
@@ -186,6 +195,12 @@ def test_a_tail_touches_nothing_out_of_bounds(pytestconfig):
         print("clean", flush=True)
         run_fenced(along_one_axis, normal(9), before=False, rows=2)  # past the end
     """
-    done = run_child(code, devices=None, status=None, XLA_FLAGS=QUICK_XLA)
+    # On Windows, the status does not tell which fault it was.
+    report = {"PYTHONFAULTHANDLER": "1"} if WINDOWS else {}
+    done = run_child(code, devices=None, status=None, XLA_FLAGS=QUICK_XLA, **report)
     assert done.stdout == "clean\n", done.stderr[-3000:]
-    assert done.returncode in (-signal.SIGSEGV, -signal.SIGBUS)
+    if WINDOWS:
+        assert done.returncode
+        assert "Windows fatal exception: access violation" in done.stderr
+    else:
+        assert done.returncode in (-signal.SIGSEGV, -signal.SIGBUS)

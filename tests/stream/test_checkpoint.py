@@ -7,7 +7,6 @@ import json
 import os
 import random
 import shutil
-import signal
 import subprocess
 import types
 import warnings
@@ -27,6 +26,7 @@ from helpers import (
     rows,
     run_child,
 )
+from systems import KILLED_STATUS, WINDOWS, needs_posix
 
 import parajax
 from parajax import stream
@@ -242,13 +242,14 @@ def test_skipped_rows_are_remembered_and_can_be_retried(tmp_path):
 
 
 KILLED = """
-import itertools, signal
+import itertools
+from children import die
 folder, log, where, countdown, devices = sys.argv[1:]
 events = itertools.count(1)
 
 def maybe_die(event):
     if event == where and next(events) == int(countdown):
-        os.kill(os.getpid(), signal.SIGKILL)
+        die()
 
 def look(chunk):
     with open(log, "a") as file:
@@ -286,7 +287,7 @@ def test_sigkill_loses_no_finished_block(seed, tmp_path, undisturbed):
     draw, folder, log = random.Random(seed), tmp_path / "run", tmp_path / "log"
     where, most = [("compute", 100), ("fsync", 30), ("write", 150)][seed % 3]
     arguments = folder, log, where, 1 if seed < 3 else draw.randint(2, most), draw.choice([1, 2])
-    run_child(KILLED, 2, arguments=arguments, status=-signal.SIGKILL, XLA_FLAGS=QUICK_XLA)
+    run_child(KILLED, 2, arguments=arguments, status=KILLED_STATUS, XLA_FLAGS=QUICK_XLA)
     done = stored_rows(folder)
     started = set(map(int, log.read_text().split())) if log.exists() else set()
     assert len(started - done) <= 2 * 12  # one block on each device
@@ -508,6 +509,7 @@ def test_on_windows_a_file_is_replaced_once_its_reader_has_left(tmp_path, monkey
     assert ((tmp_path / "file").read_bytes(), refusals) == (b"new", [])
 
 
+@needs_posix("fcntl")
 def test_on_macos_a_file_is_flushed_to_the_disk_itself(tmp_path, monkeypatch):
     commands = []
     monkeypatch.setattr(_files, "sys", types.SimpleNamespace(platform="darwin"))
@@ -530,6 +532,7 @@ def test_hidden_entries_and_overlapping_blocks_are_left_alone(tmp_path):
     assert names <= set(os.listdir(folder))
 
 
+@needs_posix("fork")
 def test_a_forked_child_does_not_keep_the_lock(tmp_path):
     """The parent dies with the lock, and its child lives on until this test closes its input."""
     code = f"""
@@ -552,7 +555,7 @@ def test_a_file_system_without_locks(tmp_path, monkeypatch, code):
     def flock(*_):
         raise OSError(code, "not here")
 
-    monkeypatch.setattr("fcntl.flock", flock)
+    monkeypatch.setattr("msvcrt.locking" if WINDOWS else "fcntl.flock", flock)
     with pytest.warns(UserWarning, match="has no locks"):
         assert_same(stream(jnp.negative, checkpoint=tmp_path)(X).collect(), -X)
 
@@ -568,7 +571,7 @@ def test_running_out_of_memory_is_no_fault_of_a_row(tmp_path):
 
 
 SWEEP = """
-import subprocess
+from children import die_after
 folder, rows, engine, delay = sys.argv[1:]
 
 def row(x):
@@ -577,7 +580,7 @@ def row(x):
 options = dict(engine=engine, block_size=50)
 run = parajax.stream(jax.vmap(row), out_axes=(0, "sum"), checkpoint=folder, **options)
 parajax.stream(jax.vmap(row), **options)(np.arange(200, dtype="u4")).collect()
-killer = subprocess.Popen(["sh", "-c", f"sleep {delay}; kill -KILL {os.getpid()}"])
+killer = die_after(delay)
 run(np.arange(int(rows), dtype="u4")).collect()
 time.sleep(60)
 """
@@ -592,7 +595,7 @@ def test_kills_at_random_moments(kill_seed, tmp_path):
     blocks = {}
     for count in (20_000, 20_000, 40_000):
         arguments = tmp_path, count, engine, f"{draw.uniform(0, 0.35):.3f}"
-        run_child(SWEEP, 2, arguments=arguments, status=-signal.SIGKILL, XLA_FLAGS=QUICK_XLA)
+        run_child(SWEEP, 2, arguments=arguments, status=KILLED_STATUS, XLA_FLAGS=QUICK_XLA)
         now = {path.name: path.read_bytes() for path in tmp_path.glob("*.npz")}
         assert blocks.items() <= now.items()
         if blocks := now:

@@ -19,6 +19,15 @@ ARM_PYTHON := 3.12
 ARM := $(abspath $(ARM_ENV))
 ARM_EMULATED := $(ARM)/python/bin/python-emulated
 
+# For `test-windows`: where its Python and Wine's files are kept.
+WINDOWS_ENV ?= .venv-windows
+WINDOWS_PYTHON := 3.12
+WINDOWS := $(abspath $(WINDOWS_ENV))
+WINE := $(WINDOWS)/run-wine
+WINDOWS_TESTS := tests/base tests/core tests/stream tests/test_stored.py \
+	$(patsubst %,tests/simd/test_%.py,callbacks compile_once elementwise halves lapack maps \
+		programs vectors whole_programs)
+
 # Compilers allocate all the time. Tests take a tenth less if glibc keeps its memory, in huge pages.
 MALLOC := glibc.malloc.hugetlb=1:glibc.malloc.top_pad=0x4000000:glibc.malloc.tcache_count=1000
 PYTEST := PYTHONDONTWRITEBYTECODE= GLIBC_TUNABLES=$(MALLOC):glibc.malloc.mmap_threshold=0x2000000 \
@@ -31,7 +40,7 @@ define run_tests
 	$(PYTEST) $(1) --devices=4 $(ARGS); case $$one$$? in 00|05|50) ;; *) exit 1;; esac
 endef
 
-.PHONY: demo test test-slow test-arm check docs bench pictures
+.PHONY: demo test test-slow test-arm test-windows check docs bench pictures
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/demo.py
@@ -49,6 +58,13 @@ test-arm: $(ARM)/has-packages $(ARM_EMULATED)
 	PYTHONPATH=$(CURDIR)/src:$(ARM)/packages QEMU_CPU=$(ARM_CPU) PYTHONDONTWRITEBYTECODE= \
 		PYTHONPYCACHEPREFIX=$(ARM)/bytecode XLA_FLAGS=--xla_cpu_experimental_ynn_fusion_type= \
 		$(ARM_EMULATED) -m pytest -q --timeout 0 $(or $(ARGS),tests/simd)
+
+# Needs x86-64 Linux with `wine` (Debian's wine and wine64) and `micromamba`. ARGS replaces the
+# default, which is WINDOWS_TESTS.
+test-windows: PYTEST := PYTHONPATH=$(CURDIR)/src PYTHONDONTWRITEBYTECODE= \
+	PYTHONPYCACHEPREFIX=$(WINDOWS)/bytecode $(WINE) $(WINDOWS)/python/python.exe -m pytest -q
+test-windows: $(WINDOWS)/has-packages $(WINDOWS)/has-wine
+	$(call run_tests,-m "not slow" --ignore tests/test_libraries.py $(if $(ARGS),,$(WINDOWS_TESTS)))
 
 check: $(VENV)/has-check
 	$(BIN)/ruff check .
@@ -94,4 +110,38 @@ $(ARM_EMULATED): $(ARM)/has-python
 	printf '#!/bin/sh\nexec qemu-aarch64 -L %s -E LD_LIBRARY_PATH=%s -0 "$$0" %s "$$@"\n' \
 		$(ARM)/python/aarch64-conda-linux-gnu/sysroot $(ARM)/python/lib \
 		$(ARM)/python/bin/python > $@
+	chmod +x $@
+
+# Wine 8 can serve neither `_wmi` nor `CopyFile2`. Python does without them if they are missing.
+$(WINDOWS)/has-python:
+	micromamba create --yes --quiet --prefix $(WINDOWS)/python --platform win-64 \
+		--override-channels --channel conda-forge --no-pyc python=$(WINDOWS_PYTHON)
+	rm $(WINDOWS)/python/DLLs/_wmi.pyd
+	echo 'import _winapi; vars(_winapi).pop("CopyFile2", None)' \
+		> $(WINDOWS)/python/Lib/site-packages/wine.pth
+	touch $@
+
+$(WINDOWS)/has-packages: $(WINDOWS)/has-python
+	$(PYTHON) -m venv $(WINDOWS)/installer
+	$(WINDOWS)/installer/bin/python -m pip install --quiet uv
+	$(WINDOWS)/installer/bin/uv pip install --quiet --python $(WINDOWS)/installer/bin/python \
+		--python-platform windows --python-version $(WINDOWS_PYTHON) \
+		--only-binary :all: --target $(WINDOWS)/python/Lib/site-packages \
+		"$(JAX)" llvmlite cloudpickle diffrax equinox h5py hypothesis pytest pytest-timeout \
+		scipy tqdm
+	touch $@
+
+$(WINDOWS)/has-wine: $(WINE)
+	$(WINE) winecfg -v win10
+	touch $@
+
+# Wine takes Microsoft's C runtime, and starts no installer, menu builder or debugger.
+# Python's standard streams have to be pipes.
+$(WINE): WINE_NATIVE := ucrtbase,vcruntime140,vcruntime140_1,msvcp140
+$(WINE): WINE_OFF := mscoree,mshtml,winemenubuilder.exe,winedbg.exe
+$(WINE): $(WINDOWS)/has-python
+	printf '%s\n' '#!/usr/bin/env bash' 'set -o pipefail' \
+		'export WINEPREFIX=$(WINDOWS)/wine WINEDEBUG=-all' \
+		'export WINEDLLOVERRIDES="$(WINE_NATIVE)=n,b;$(WINE_OFF)="' \
+		'true | wine "$$@" 2>&1 | cat' > $@
 	chmod +x $@

@@ -13,8 +13,9 @@ EXTRAS_docs := docs
 EXTRAS_bench := bench,simd,progress,tune
 
 # For `test-arm`: where its AArch64 Python is kept, and the processor that QEMU imitates.
+# This one has SVE, and neoverse-n1 has none.
 ARM_ENV ?= .venv-arm
-ARM_CPU ?= neoverse-n1
+ARM_CPU ?= neoverse-v1
 ARM_PYTHON := 3.12
 ARM := $(abspath $(ARM_ENV))
 ARM_EMULATED := $(ARM)/python/bin/python-emulated
@@ -51,9 +52,9 @@ test: $(VENV)/has-test
 test-slow: $(VENV)/has-test
 	$(call run_tests,-m slow --optimize-xla)
 
-# Needs Linux with `qemu-aarch64` (Debian's qemu-user) and `micromamba`. ARGS replaces the
-# default, which is all tests of the engine. Emulation is too slow for pytest's time limit.
-# XLA's library for matrix products, YNNPACK, crashes under QEMU 7.2, so it is turned off.
+# Needs x86-64 Linux with `micromamba`. ARGS replaces the default, which is all tests of the
+# compiler. Emulation is too slow for pytest's time limit. XLA's library for matrix products,
+# YNNPACK, has crashed under QEMU, so it is turned off.
 test-arm: $(ARM)/has-packages $(ARM_EMULATED)
 	PYTHONPATH=$(CURDIR)/src:$(ARM)/packages QEMU_CPU=$(ARM_CPU) PYTHONDONTWRITEBYTECODE= \
 		PYTHONPYCACHEPREFIX=$(ARM)/bytecode XLA_FLAGS=--xla_cpu_experimental_ynn_fusion_type= \
@@ -105,9 +106,16 @@ $(ARM)/has-packages: $(ARM)/has-python
 		"$(JAX)" llvmlite equinox hypothesis pytest pytest-timeout
 	touch $@
 
+# An older QEMU, such as Debian 12's, does not tell LLVM which processor it imitates.
+$(ARM)/has-qemu:
+	micromamba create --yes --quiet --prefix $(ARM)/qemu \
+		--override-channels --channel conda-forge "qemu-execve-aarch64>=9"
+	touch $@
+
 # `-0` makes this script `sys.executable`, so that tests can start processes of their own.
-$(ARM_EMULATED): $(ARM)/has-python
-	printf '#!/bin/sh\nexec qemu-aarch64 -L %s -E LD_LIBRARY_PATH=%s -0 "$$0" %s "$$@"\n' \
+$(ARM_EMULATED): $(ARM)/has-python $(ARM)/has-qemu
+	printf '#!/bin/sh\nexec %s -L %s -E LD_LIBRARY_PATH=%s -0 "$$0" %s "$$@"\n' \
+		$(ARM)/qemu/bin/qemu-execve-aarch64 \
 		$(ARM)/python/aarch64-conda-linux-gnu/sysroot $(ARM)/python/lib \
 		$(ARM)/python/bin/python > $@
 	chmod +x $@

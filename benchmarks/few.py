@@ -16,7 +16,6 @@ from timing import (
     print_table,
     race,
     ratio,
-    seconds,
     with_means,
 )
 from workloads import first_rows
@@ -24,7 +23,6 @@ from workloads import first_rows
 import parajax
 
 COUNTS = 1, 4, 12
-FIRST_CALL_ROWS = 4
 IN_C = "recurrent net", "Burgers", "plate", "cluster"
 TOLERANCE = 1e-3
 
@@ -43,20 +41,10 @@ def _stacked(results):
     return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
 
 
-def _first_call(func, batch):
-    jax.clear_caches()
-    return seconds(lambda: func(batch))
-
-
 def _measure(name, long, counts):
     """A line of the table for each number of rows."""
     row, short = long.row(long.steps), long.row(long.checked)
-    ours, first_calls = parajax.vmap(row), {}
-    if FIRST_CALL_ROWS in counts:
-        batch = first_rows(long.batch, FIRST_CALL_ROWS)
-        on_xla = _first_call(parajax.vmap(row, engine="xla"), batch)
-        first_calls[FIRST_CALL_ROWS] = _first_call(ours, batch) / on_xla
-
+    ours = parajax.vmap(row)
     jitted, rows = jax.jit(row), _each_row(first_rows(long.batch, max(counts)))
     jax.block_until_ready(jitted(rows[0]))
     expected = _stacked(_loop(jitted if long.checked == long.steps else jax.jit(short), rows))
@@ -80,14 +68,14 @@ def _measure(name, long, counts):
         gains = [ratio(times, rival, "parajax") for rival in ("jit(vmap)", "loop")]
         ms = milliseconds(times["parajax"])
         print(f"{name} x {count}: {ms} ms on {engine}, {min(gains):.2f}", file=sys.stderr)
-        yield [name, count, engine, ms, *gains, min(gains), first_calls.get(count, "")]
+        yield [name, count, engine, ms, *gains, min(gains)]
 
 
 def _table(workloads, counts=COUNTS):
     lines = [line for name, make in workloads.items() for line in _measure(name, make(), counts)]
-    print("Times as fast as each rival. The first call is our time over that of XLA.")
+    print("Times as fast as each rival.")
     rivals = ["jit(vmap)", "loop over jit", "the better"]
-    print_table(["Workload", "Rows", "Engine", "ms", *rivals, "first call"], with_means(lines))
+    print_table(["Workload", "Rows", "Engine", "ms", *rivals], with_means(lines))
 
 
 def main():

@@ -63,6 +63,54 @@ def steps(length):
     return row, normal(0, ROWS, 100)
 
 
+def stacks(length):
+    def row(x):
+        for i in range(length):
+            x = jnp.stack([x, jnp.roll(x, 1) - 0.1, x * (0.5 + i / 1000)]).max(0)
+        return x
+
+    return row, normal(0, ROWS, 100)
+
+
+def circuit(layers, qubits=10):
+    """The gradient of a quantum circuit, whose state has an axis for each qubit."""
+    flip = np.eye(4, dtype=np.complex64)[[0, 1, 3, 2]].reshape(2, 2, 2, 2)
+
+    def apply(gate, state, *wires):
+        inner = tuple(range(len(wires), 2 * len(wires)))
+        return jnp.moveaxis(jnp.tensordot(gate, state, (inner, wires)), range(len(wires)), wires)
+
+    def energy(angles):
+        state = jnp.zeros((2,) * qubits, np.complex64).at[(0,) * qubits].set(1)
+        for layer in angles:
+            for wire, angle in enumerate(layer):
+                cos, sin = jnp.cos(angle / 2), -1j * jnp.sin(angle / 2)
+                state = apply(jnp.array([[cos, sin], [sin, cos]]), state, wire)
+            for wire in range(qubits - 1):
+                state = apply(flip, state, wire, wire + 1)
+        chances = jnp.abs(state.reshape(2, -1)) ** 2
+        return chances[0].sum() - chances[1].sum()
+
+    return jax.grad(energy), normal(0, ROWS, layers, qubits)
+
+
+def large_data(megabytes):
+    data = np.random.default_rng(0).standard_normal((megabytes * 2500, 100), np.float32)
+    return lambda w: jnp.tanh(data @ w).sum(), normal(0, ROWS, 100)
+
+
+def _few(make, length, rows):
+    row, batch = make(length)
+    return row, batch[:rows]
+
+
+SLOW_TO_COMPILE = {
+    "100 MB closed over, 1 row": lambda: _few(large_data, 100, 1),
+    "circuit, 1 row": lambda: _few(circuit, 3, 1),
+    "circuit, 256 rows": lambda: circuit(3),
+    "80 stacks, 1 row": lambda: _few(stacks, 80, 1),
+    "80 stacks, 256 rows": lambda: stacks(80),
+}
 LENGTHS = {
     conds: (16, 160),
     wheres: (100, 1000),

@@ -45,7 +45,8 @@ PARTS = {
     "branches": "speed.branches",
     "cheap": "speed.cheap",
     "operations": "operations.main",
-    "cache": "second_runs.second_process",
+    "first-calls": "first_calls.main",
+    "slow-first-calls": "first_calls.slow",
     "numpyro": "second_runs.second_run",
     "overhead": "overhead.main",
     "memory": "memory.main",
@@ -60,6 +61,8 @@ WITHOUT_DEVICES = {
     "indexed",
     "hierarchies",
     "readme",
+    "first-calls",
+    "slow-first-calls",
     "native",
     "few",
     "more",
@@ -73,7 +76,7 @@ WITHOUT_DEVICES = {
     "matrix",
     "lengths",
 }
-CAN_BE_BRIEF = {"speed", "unseen", "float64"}
+CAN_BE_BRIEF = {"speed", "unseen", "float64", "first-calls", "slow-first-calls"}
 
 
 def describe_machine():
@@ -104,8 +107,8 @@ def main():
     parser.add_argument(
         "--brief",
         action="store_true",
-        help=f"in {', '.join(sorted(CAN_BE_BRIEF))}: time slow rivals once, and leave out "
-        'the first call and engine="xla"',
+        help=f"in {', '.join(sorted(CAN_BE_BRIEF))}: time what is slow once, and leave "
+        'out engine="xla"',
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):

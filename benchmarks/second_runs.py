@@ -1,8 +1,6 @@
-"""What a run costs once its code has been compiled, in this process or an earlier one."""
+"""What a run of NumPyro's sampler costs, the first time and once its code has been compiled."""
 
 import functools
-import statistics
-import tempfile
 
 import jax
 import numpy as np
@@ -12,31 +10,6 @@ from timing import print_table, seconds
 import parajax
 
 CHAINS = 4
-
-
-def _first_call(name: str, ours: bool, folder: str) -> float:
-    from solvers import SOLVERS
-
-    jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    workload = SOLVERS[name]()
-    with jax.enable_x64(workload.x64):
-        func = parajax.vmap(workload.row) if ours else jax.jit(jax.vmap(workload.row))
-        return seconds(lambda: func(workload.batch))
-
-
-def second_process():
-    """A first call, with JAX's compilation cache empty and then filled."""
-    from solvers import SOLVERS  # whose libraries start JAX, before chains could get their devices
-
-    table = []
-    for name in (x for x in SOLVERS if x != "training step"):
-        with tempfile.TemporaryDirectory() as folder:
-            times = [in_new_process(_first_call, name, x, folder) for x in (True, False) * 2]
-        table.append([name, *times, times[2] / times[3]])
-    header = ["parajax, empty", "jit(vmap), empty", "parajax, filled", "jit(vmap), filled"]
-    print_table(["Seconds", *header, "Ratio, filled"], table)
-    print(f"Geometric mean: {statistics.geometric_mean(x[-1] for x in table):.2f}")
 
 
 def _two_runs(method: str) -> list[float]:

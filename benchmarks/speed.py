@@ -17,7 +17,6 @@ from timing import (
     print_table,
     race,
     ratio,
-    seconds,
     with_means,
 )
 from unseen import UNSEEN
@@ -61,18 +60,6 @@ def _rivals(workload, names):
     return {name: rivals.RIVALS[name](row) if weights is None else gradient(name) for name in names}
 
 
-def _first_call(workload):
-    """Our time for a first call, over that with `engine="xla"`, with nothing cached."""
-    times = {"auto": [], "xla": []}
-    while len(times["auto"]) < (2 if sum(times["xla"]) > 3 else 5):
-        for engine, taken in times.items():
-            jax.clear_caches()
-            taken.append(
-                seconds(lambda engine=engine: _ours(workload, engine=engine)[0](workload.batch))
-            )
-    return ratio(times, "auto", "xla")
-
-
 def _check_short_run(name, workload, engine, contenders):
     """On the engine that the full run takes, which auto might not choose for so little work."""
     short = workload._replace(row=workload.short_row)
@@ -87,7 +74,7 @@ def _check_short_run(name, workload, engine, contenders):
         check_agreement(label, funcs[contender](short.batch), expected, short.tolerance)
 
 
-def measure(name, workload, names, *, first_call=True, one_row=False, brief=False):
+def measure(name, workload, names, *, one_row=False, brief=False):
     """A line of the table, by column. A brief one has the rivals alone."""
     with jax.enable_x64(workload.x64):
         ours, plan = _ours(workload)
@@ -126,8 +113,6 @@ def measure(name, workload, names, *, first_call=True, one_row=False, brief=Fals
         result.update({rival: ratio(times, rival, OURS) for rival in runs if rival != OURS})
         result["which"] = min((rival for rival in names if rival in result), key=result.get)
         result["best rival"] = result[result["which"]]
-        if first_call and not brief:
-            result["first call"] = _first_call(workload)
         return result
 
 
@@ -138,10 +123,10 @@ def _table(workloads, names, **options):
         progress = "{ms} ms on {Engine}, {best rival:.2f}".format_map(results[name])
         print(f"{name}: {progress}", file=sys.stderr, flush=True)
         jax.clear_caches()
-    shown = "published", "jit(vmap)", "best rival", "which", ON_XLA, ONE_ROW, "first call"
+    shown = "published", "jit(vmap)", "best rival", "which", ON_XLA, ONE_ROW
     columns = ["Engine", "ms", *(x for x in shown if any(x in row for row in results.values()))]
     rows = [[name, *(row.get(x, "-") for x in columns)] for name, row in results.items()]
-    print("Times as fast as each rival. The first call is our time over that of XLA.")
+    print("Times as fast as each rival.")
     print_table(["Workload", *columns], with_means(rows))
     return results
 
@@ -158,7 +143,7 @@ def main(chart_path=None, brief=False):
 
 
 def cheap():
-    _table(OVERHEAD, ALL_RIVALS, first_call=False)
+    _table(OVERHEAD, ALL_RIVALS)
 
 
 def unseen(brief=False):
@@ -175,7 +160,7 @@ def float64(brief=False):
             )
 
     workloads = {name: functools.partial(widened, make) for name, make in FIFTEEN.items()}
-    _table(workloads, ALL_RIVALS[:2], first_call=False, brief=brief)
+    _table(workloads, ALL_RIVALS[:2], brief=brief)
 
 
 def branches():

@@ -53,7 +53,7 @@ def measure(make):
 def main():
     import first_calls
 
-    workloads = (first_calls.calls() | first_calls.slow_calls()).values()
+    workloads = first_calls.calls(first_calls.USUAL | first_calls.SLOW).values()
     table = np.array([x for x in map(measure, workloads) if x is not None])
     counts, prices = table[:, :-2], []
     for side, times in zip(("parajax", "XLA"), table.T[-2:], strict=True):

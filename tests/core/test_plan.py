@@ -61,7 +61,7 @@ def test_auto_takes_wide_rows_singly_unless_they_share_a_larger_matrix():
         return func.plan(batch(8000, width), batch(width, 20_000)).chunk_size
 
     assert chunk(1) == 1
-    assert 32 <= chunk(64) <= 64
+    assert 32 <= chunk(64) <= (64 if jax.__version_info__ < (0, 12) else 128)  # by its prices
 
 
 def test_batches_of_matrices_stay_small_where_lapack_can_hang(monkeypatch):

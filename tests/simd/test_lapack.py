@@ -112,6 +112,7 @@ SHOW = {
     "sum": lambda a: jnp.abs(eigenvectors(a).sum(1)),
     "shifted": lambda a: jnp.abs(eigenvectors(a) + 1),
     "real part": lambda a: eigenvectors(a).real,
+    "scaled part": lambda a: eigenvectors(a).real * a.real + 1,
     "compared": lambda a: eigenvectors(a).real > 0,
     "in a loop": lambda a: lax.fori_loop(0, 99, lambda _, x: x * 0.9, eigenvectors(a)),
     "one side": lambda a: singular(a)[0] @ a[:3],

@@ -31,8 +31,6 @@ _DTYPES = {
 }
 ANY_ORDER = "parajax_row"  # the name of a scope whose callbacks may come in any order
 _KEPT = "parajax.chlo."  # hides an operation from the pass that would expand it
-# JAX would write a loop for each use of its generator, which is most of a program that has many.
-_OWN_RULES = ((threefry2x32_p, jax.ffi.ffi_lowering(f"{_KEPT}threefry2x32")),)
 _IDENTITIES = ("sharding_constraint", "Sharding", "LayoutConstraint")
 # The structured attributes, with the fields that are read from each.
 _FIELDS = {
@@ -65,6 +63,18 @@ _FIELDS = {
 _REAL_NAMES = {"heevd": "syevd", "hetrd": "sytrd", "ungqr": "orgqr", "unmqr": "ormqr"}
 _CHOICES = {"fft": "fft_type", "rng_bit_generator": "rng_algorithm"}
 _MOST_OPERATIONS = 200_000  # with calls inlined; the largest solver in the tests has 20,000
+
+
+def _lower_abs(context: Any, x: Mlir) -> list[Mlir]:
+    return [stablehlo.abs(x)]
+
+
+# JAX would write a loop for each use of its generator, which is most of a program that has many.
+# From 0.12 it writes out the size of a complex number, which hides that its phase does not matter.
+_OWN_RULES = (
+    (threefry2x32_p, jax.ffi.ffi_lowering(f"{_KEPT}threefry2x32")),
+    (jax.lax.abs_p, _lower_abs),
+)
 
 
 class StableHlo(NamedTuple):

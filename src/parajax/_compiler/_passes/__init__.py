@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from .._ir._dump import dump
+from .._ir._dump import dump, is_on
 from .._ir._graph import Region, show
 from .._ir._verify import verify
 from ._branches import recover_branches
@@ -61,7 +61,9 @@ WITH_MAPS: list[Pass] = [hoist_shared]
 
 def run(graph: Region, passes: Sequence[Pass]) -> Region:
     for step in passes:
-        graph = checked(step(graph), step.__name__, variance=step in ACROSS_ROWS)
+        before, graph = graph, step(graph)
+        if graph is not before or step in ACROSS_ROWS or is_on():  # those mark values in place
+            checked(graph, step.__name__, variance=step in ACROSS_ROWS)
     return graph
 
 

@@ -99,6 +99,11 @@ class _Tracker:
         first, is_complex = inputs[0], op.inputs[0].dtype.kind == "c"
         if name == "complex" and _is_conjugate(op):
             return _product(first, power=-1)
+        if name == "complex" and _is_scaled(op):
+            return first
+        if name == "multiply" and op.inputs[0] in self._parts and not inputs[1]:
+            self._parts.update(op.outputs)
+            return first
         if any(x in self._parts for x in op.inputs) and name != "negate":
             return None
         if name in ("real", "imag", "negate"):
@@ -194,6 +199,17 @@ def _is_conjugate(op: Op) -> bool:
     real, negated = op.inputs[0].made_by("real"), op.inputs[1].made_by("negate")
     imaginary = negated and negated.inputs[0].made_by("imag")
     return bool(real and imaginary and real.inputs == imaginary.inputs)
+
+
+def _is_scaled(op: Op) -> bool:
+    """Whether it makes a complex value times a real one, as JAX writes that from 0.12."""
+    first, second = (x.made_by("multiply") for x in op.inputs)
+    if first is None or second is None:
+        return False
+    real, imaginary = first.inputs[0].made_by("real"), second.inputs[0].made_by("imag")
+    scales = [(x, x.made_by("broadcast_in_dim")) for x in (first.inputs[1], second.inputs[1])]
+    one, other = ((y.inputs, y.shapes, y.attributes) if y else x for x, y in scales)
+    return bool(real and imaginary and real.inputs == imaginary.inputs and one == other)
 
 
 def _has_any_phase(value: Value) -> bool:

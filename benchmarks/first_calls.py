@@ -45,13 +45,9 @@ def _whole(make, ours):
     return functools.partial((parajax.jit if ours else jax.jit)(program.func), *program.args)
 
 
-def _pair(make, ours):
-    return _map(*make(), ours)
-
-
 # Tables of workloads, each with what makes the call to time. A process imports only its own.
 USUAL = {"solvers.SOLVERS": _solver, "few_rows.FEW_ROWS": _few_rows, "whole_programs.WHOLE": _whole}
-SLOW = {"long_programs.SLOW_TO_COMPILE": _pair}
+SLOW = {"long_programs.SLOW_TO_COMPILE": _solver}
 
 
 def calls(tables=USUAL):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from workloads import normal
+from workloads import Workload, normal
 
 import parajax
 
@@ -94,6 +94,17 @@ def circuit(layers, qubits=10):
     return jax.grad(energy), normal(0, ROWS, layers, qubits)
 
 
+def deep_network(layers):
+    weights = [normal(i, 24, 24) / 5 for i in range(layers)]
+
+    def row(weights, x):
+        for weight in weights:
+            x += 0.2 * jnp.tanh(weight @ x)
+        return (x**2).mean()
+
+    return Workload(row, normal(0, 300, 24), weights=weights)
+
+
 def large_data(megabytes):
     data = np.random.default_rng(0).standard_normal((megabytes * 2500, 100), np.float32)
     return lambda w: jnp.tanh(data @ w).sum(), normal(0, ROWS, 100)
@@ -101,15 +112,16 @@ def large_data(megabytes):
 
 def _few(make, length, rows):
     row, batch = make(length)
-    return row, batch[:rows]
+    return Workload(row, batch[:rows])
 
 
 SLOW_TO_COMPILE = {
     "100 MB closed over, 1 row": lambda: _few(large_data, 100, 1),
     "circuit, 1 row": lambda: _few(circuit, 3, 1),
-    "circuit, 256 rows": lambda: circuit(3),
+    "circuit, 256 rows": lambda: _few(circuit, 3, ROWS),
     "80 stacks, 1 row": lambda: _few(stacks, 80, 1),
-    "80 stacks, 256 rows": lambda: stacks(80),
+    "80 stacks, 256 rows": lambda: _few(stacks, 80, ROWS),
+    "gradient of 70 layers": lambda: deep_network(70),
 }
 LENGTHS = {
     conds: (16, 160),

@@ -2,6 +2,7 @@
 
 import gc
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from on_engine import call_on_engine, sharing_code
 import parajax
 from parajax._compiler import Compiler
 from parajax._compiler._llvm import _machine_code, _modules, _target
+from parajax._compiler._runtime import _kernel
 
 pytestmark = pytest.mark.usefixtures("each_engine")
 
@@ -76,6 +78,21 @@ def test_repeated_transforms_share_their_stages(each_engine):
     one, many = (lines(transforms(n), (4096,), each_engine, np.complex64) for n in (2, 12))
     assert many < 1.5 * one
     check_simd(transforms(3), normal(3, 4096).astype("c8") / 4096**1.5, atol=1e-5)
+
+
+def test_the_layers_of_a_gradient_share_their_code(each_engine):
+    def row(weights, x):
+        for weight in weights:
+            x += jnp.tanh(weight @ x) / 5
+        return (x**2).mean()
+
+    weights, x = [normal(12, 12, seed=i) / 4 for i in range(30)], normal(37, 12)
+    func = parajax.vmap(jax.grad(row), (None, 0), "mean", engine=each_engine)
+    with mock.patch.object(_kernel, "optimized_code", wraps=_kernel.optimized_code) as compile_:
+        actual = func(weights, x)
+    assert compile_.call_args.args[0].count("define internal i32 @dot_general") in range(1, 6)
+    expected = jax.jit(jax.grad(lambda w: jax.vmap(row, (None, 0))(w, x).mean()))(weights)
+    assert_same(actual, expected, 1e-3, 1e-4)
 
 
 def test_many_draws_share_one_generator(each_engine):

@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 from .._ir._graph import Op, Region, Shape, Value
@@ -106,50 +106,60 @@ class Emitter:
                     [outputs[i] for i in left], [results[i] for i in left], None
                 )
 
-    def _call(self, op: Op, inputs: list[Tensor]) -> list[Stored]:
-        """Compute an operation with a function that those with its signature share."""
-        builder, memory = self.builder, self.memory
-        arrays = self._in_memory(
-            [x.reshape(y.shape) for x, y in zip(inputs, op.inputs, strict=True)], op
-        )
-        outputs = list(map(self.destination, op.outputs))
-        buffers, (pool, scratch) = [x.buffer for x in (*arrays, *outputs)], memory.place()
+    def call(
+        self,
+        key: tuple[str, *tuple[Hashable, ...]],
+        write: Callable[..., None],
+        arrays: Sequence[Stored],
+        *scalars: Expr,
+    ) -> None:
+        """Do `write(emitter, arrays, *scalars)` in a function that calls with one `key` share.
 
-        def write(own: Builder, table: Expr, scratch: Expr, *pointers: Expr) -> None:
+        The key begins with a name. Whoever has had an array changed must `touch` its buffer.
+        """
+        builder, memory, (pool, scratch) = self.builder, self.memory, self.memory.place()
+
+        def body(own: Builder, table: Expr, scratch: Expr, *operands: Expr) -> None:
+            given = [
+                Stored(own, x.shape, Buffer(own, pointer, x.size, x.dtype, x.varying))
+                for x, pointer in zip(arrays, operands, strict=False)
+            ]
+            emitter = Emitter(memory.of_function(own, table, scratch), self._rules)
+            write(emitter, given, *operands[len(arrays) :])
+
+        whole = *key, pool, *((x.shape, x.dtype, x.varying) for x in arrays)
+        name = builder.outlined.setdefault(whole, f"{key[0]}.{len(builder.outlined)}")
+        pointers = (x.buffer.pointer for x in arrays)
+        call_shared(builder, name, body, [memory.table_pointer, scratch, *pointers, *scalars])
+
+    def _repeat(self, op: Op, inputs: list[Tensor]) -> list[Stored]:
+        """The rule for an operation that shares its code with all that have its signature."""
+
+        def write(emitter: Emitter, arrays: list[Stored]) -> None:
             values = [Value(*x.type) for x in (*op.inputs, *op.outputs)]
-            given = []
-            for value, old, x, pointer in zip(
-                values, (*op.inputs, *op.outputs), buffers, pointers, strict=True
-            ):
+            for value, old in zip(values, (*op.inputs, *op.outputs), strict=True):
                 value.varying = old.varying
-                given.append(
-                    Stored(own, value.shape, Buffer(own, pointer, x.size, x.dtype, x.varying))
-                )
             params, results = values[: len(inputs)], values[len(inputs) :]
             region = Region(params, [op.but(inputs=params, outputs=results)], results)
-            emitter = Emitter(memory.of_function(own, table, scratch), self._rules)
-            emitter.run_into(region, given[: len(inputs)], given[len(inputs) :])
+            emitter.run_into(region, arrays[: len(inputs)], arrays[len(inputs) :])
 
-        key = signature(op), pool, *(x.varying for x in buffers)
-        name = builder.outlined.setdefault(key, f"{op.name}.{len(builder.outlined)}")
-        call_shared(
-            builder, name, write, [memory.table_pointer, scratch, *(x.pointer for x in buffers)]
-        )
+        arrays, outputs = self.in_memory(inputs, op.inputs), list(map(self.destination, op.outputs))
+        self.call(signature(op), write, [*arrays, *outputs])
         for output in outputs:
             output.buffer.touch()
         return outputs
 
-    def _in_memory(self, arrays: Sequence[Tensor], op: Op) -> list[Stored]:
-        """An operation's inputs, each of which is copied unless it lies in memory as it is."""
+    def in_memory(self, arrays: Sequence[Tensor], values: Sequence[Value]) -> list[Stored]:
+        """The arrays of some values, each of which is copied unless it lies in memory as it is."""
         arrays = [
-            Stored(self.builder, x.shape, self.memory.constant([y.const for y in x.values]))
-            if isinstance(x, Registers) and x.size and all(y.const is not None for y in x.values)
-            else x
-            for x in arrays
+            Stored(self.builder, y.shape, self.memory.constant([z.const for z in x.values]))
+            if isinstance(x, Registers) and x.size and all(z.const is not None for z in x.values)
+            else x.reshape(y.shape)
+            for x, y in zip(arrays, values, strict=True)
         ]
         found = [
             x if isinstance(x, Stored) and x.varying == y.varying else self.stored(y)
-            for x, y in zip(arrays, op.inputs, strict=True)
+            for x, y in zip(arrays, values, strict=True)
         ]
         for group in _tensors.sharing_work(arrays):
             if left := [i for i in group if found[i] is not arrays[i]]:
@@ -197,7 +207,7 @@ class Emitter:
         is_fused = op.name == "butterflies" and any(
             x.pending and not x.is_piecewise for x in inputs
         )
-        rule = Emitter._call if op in self._repeated and not is_fused else self._rules[op.name]
+        rule = Emitter._repeat if op in self._repeated and not is_fused else self._rules[op.name]
         outputs = zip(op.outputs, rule(self, op, inputs), strict=True)
         for value, array in (*targets.items(), *outputs):
             self._define(value, array)

@@ -12,10 +12,10 @@ _MANY_PRODUCTS = 64
 _LEAST_USES = 2
 
 
-def signature(op: Op) -> Hashable:
+def signature(op: Op) -> tuple[str, Hashable]:
     """All that an operation's code depends on, if its arrays lie in memory."""
     arrays = ((x.dtype, x.varying) for x in (*op.inputs, *op.outputs))
-    return op.name, *op.shapes, *op.types, *arrays, *op.attributes.items()
+    return op.name, (*op.shapes, *op.types, *arrays, *op.attributes.items())
 
 
 class Repeats:

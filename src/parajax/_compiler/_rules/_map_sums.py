@@ -10,6 +10,7 @@ from .._codegen._emitter import Emitter
 from .._codegen._folds import State
 from .._codegen._index import Index, Position
 from .._codegen._memory import ALIGNMENT, advance
+from .._codegen._repeats import signature
 from .._codegen._tensors import Lazy, Stored, Tensor, array_at
 from .._ir._graph import F64, DType, Op, Region, Shape, Value
 from .._llvm._builder import Builder, Variable
@@ -263,18 +264,31 @@ class ProductReduction(Reduction):
         self._groups = Variable.of(self._builder, _index.scalar(self._builder, 0))
 
     def _pass_on(self) -> None:
-        self._recent.buffer.touch()
-        _accumulate(self._total, [self._recent])
-        self._recent.fill(_zeros(self._recent))
+        def write(_: Emitter, arrays: list[Stored]) -> None:
+            _accumulate(arrays[1:], arrays[:1])
+            arrays[0].fill(_zeros(arrays[0]))
+
+        self._emitter.call(("pass_on",), write, arrays := [self._recent, *self._total])
+        for array in arrays:
+            array.buffer.touch()
 
     def finish(self) -> None:
         self._pass_on()
 
     def add(self, arrays: Sequence[Tensor], mask: Expr) -> None:
-        emitter, op, lanes = self._emitter, self._op, self._builder.lanes.total
-        factors, inner = factors_of(
-            op, [x.reshape(s) for x, s in zip(arrays, op.shapes, strict=True)]
-        )
+        emitter, op = self._emitter, self._op
+        given = [*emitter.in_memory(arrays, op.inputs), self._recent]
+        emitter.call((*signature(op), self._strides), self._write, given, self._builder.bits(mask))
+        self._recent.buffer.touch()
+        self._groups.set(groups := self._groups.get() + 1)
+        with self._builder.when((groups % _GROUPS_AT_A_TIME).eq(0), chance=1 / _GROUPS_AT_A_TIME):
+            self._pass_on()
+
+    def _write(self, emitter: Emitter, arrays: list[Stored], active: Expr) -> None:
+        """Add the product of the first two arrays to the third, for the lanes that are `active`."""
+        op, lanes, mask = self._op, emitter.builder.lanes.total, emitter.builder.mask(active)
+        factors, inner = factors_of(op, list(map(Stored.reshape, arrays, op.shapes)))
+        recent = arrays[-1].buffer
 
         def with_lanes(x: Tensor, places: Sequence[int]) -> Factor:
             copy = emitter.stored(x, varying=True)
@@ -289,13 +303,10 @@ class ProductReduction(Reduction):
 
         def put(at: Position, value: Expr) -> None:
             flat = sum((i * n for i, n in zip(at, self._strides, strict=True)), 0)
-            self._recent.buffer.store(flat, self._recent.buffer.load(flat, settled=False) + value)
+            recent.store(flat, recent.load(flat, settled=False) + value)
 
         dense = min((i for i, n in enumerate(op.shape) if n > 1), key=self._strides.__getitem__)
         both = [with_lanes(*x) for x in factors]
         uniform_product(
             emitter, both, op.shape, (*inner, lanes), op.outputs[0].dtype, lambda _: put, dense
         )
-        self._groups.set(groups := self._groups.get() + 1)
-        with self._builder.when((groups % _GROUPS_AT_A_TIME).eq(0), chance=1 / _GROUPS_AT_A_TIME):
-            self._pass_on()

@@ -84,7 +84,7 @@ def sharing_code():
             _tensors: {"LEAST_SIZE": 8},
             _spreading: {"LEAST_OUTLINED": 1},
             _tiles: {"LEAST_OUTLINED": 1},
-            _threefry: {"_MOST_INLINE": 0},
+            _threefry: {"_MOST_INLINE": {"scalars": 0, "vectors": 0}},
             _ranks: {"_MOST_AXES": 1},
             _modules: {"_LEAST_CHARACTERS": 1},
         }

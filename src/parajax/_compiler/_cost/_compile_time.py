@@ -9,14 +9,15 @@ from .._ir._operations import CONTROL, ELEMENTWISE
 from ._instructions import FREE
 
 # Milliseconds for each operation of a kind: ours and XLA's. tools/fit_compile_times.py prints them.
+# These are from 2 cores of Emerald Rapids and JAX 0.12.2, where estimates were 0.3 to 1.4 times the
+# truth.
 MILLISECONDS = {
-    "program": (35, 30),
-    "plain": (0.05, 0.1),
-    "math": (2.5, 7),
-    "control": (1, 35),
-    "product": (6, 15),
-    "random": (10, 70),
-    "other": (1.2, 7),
+    "program": (38, 42),
+    "elementwise": (0.088, 0.27),
+    "control": (0, 5.8),
+    "product": (2.2, 0),
+    "random": (16, 90),
+    "other": (1.2, 5.5),
 }
 
 
@@ -38,7 +39,7 @@ def _kind(op: Op) -> str:
     if op.name == "threefry":
         return "random"
     if op.name in ELEMENTWISE:
-        return "math" if ELEMENTWISE[op.name].cost > 8 else "plain"
+        return "elementwise"
     if op.name in CONTROL:
         return "control"
     return "product" if op.name in ("dot_general", "convolution", "butterflies") else "other"

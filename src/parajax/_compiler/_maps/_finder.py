@@ -1,6 +1,7 @@
 """Replacing parts of a program by maps, wherever those are expected to be faster."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from ._outlining import Candidate
 # many seconds. Short loops are yet to be unrolled, so small arrays take less time than it seems.
 MARGIN, LEAST_GAIN = 1.25, 1e-6
 # What takes less of the program's time, or fewer seconds, is not worth the search.
-LEAST_SHARE, LEAST_SECONDS = 0.01, 5e-6
+LEAST_SHARE, LEAST_SECONDS = 0.03, 5e-6
 _MOST_SEARCHES = 24  # in one region, each of which takes time in proportion to it
 
 
@@ -50,8 +51,10 @@ class Finder:
         if times * sum(costs.values()) < self._least:
             return region
         grouper, tried, searches = Grouper(region), set[tuple[Value, int, int]](), 0
-        for op in sorted(region.ops, key=lambda op: -costs[op]):
-            if searches >= _MOST_SEARCHES or op not in costs:
+        ranked = sorted(reversed(region.ops), key=costs.__getitem__)
+        with_cheaper = zip(ranked, itertools.accumulate(costs[op] for op in ranked), strict=True)
+        for op, seconds in reversed(list(with_cheaper)):
+            if searches >= _MOST_SEARCHES or op not in costs or times * seconds < self._least:
                 continue
             options = []
             for candidates in self._candidates(op, region, grouper, tried):

@@ -9,7 +9,8 @@ from .._llvm._outlining import call_pure
 from .._llvm._values import Expr
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
-_MOST_INLINE = 4  # uses in a program, beyond which they share one copy of the code
+# Uses in a program, beyond which they share one copy of the code. A call spills all vectors.
+_MOST_INLINE = {"scalars": 4, "vectors": 16}
 
 
 def _rounds(first: Expr, second: Expr, a: Expr, b: Expr) -> list[Expr]:
@@ -30,9 +31,11 @@ def word(emitter: Emitter, op: Op, inputs: list[Tensor]) -> list[Tensor]:
         operands = [x.at(position if x.shape else ()) for x in inputs[:4]]
         keys = [(_rounds, i, builder.lanes, *operands) for i in range(2)]
         if builder.recall(keys[number]) is None:
-            # A call cannot be interleaved with another.
-            is_wide = builder.lanes.interleave > 1 and any(x.varying for x in operands)
-            is_inline = is_wide or builder.uses["threefry"] <= _MOST_INLINE
+            varying = any(x.varying for x in operands)
+            is_inline = (
+                builder.uses["threefry"] <= _MOST_INLINE["vectors" if varying else "scalars"]
+            )
+            is_inline |= varying and builder.lanes.interleave > 1  # as calls cannot be interleaved
             words = _rounds(*operands) if is_inline else call_pure(builder, _rounds, operands, 2)
             builder.known.update(zip(keys, words, strict=True))
         return builder.known[keys[number]]

@@ -1,3 +1,3 @@
 """The release. Checkpoints record it, since the compiler's rounding may change with it."""
 
-VERSION = "0.2.4"
+VERSION = "0.3.0"

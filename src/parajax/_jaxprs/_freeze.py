@@ -15,7 +15,7 @@ from .._base._compat import open_jaxpr, without_trace_or_mesh
 from . import _walk
 from ._walk import Atom, Equation, Jaxpr
 
-# Smaller closed-over arrays are compiled in as constants, which saves placing them at each call.
+# A smaller closed-over array is known by its content, and may be rounded as a constant would be.
 LARGE_BYTES = 1 << 20
 # Most of a large copy's time goes to page faults, which threads can share.
 _BYTES_PER_THREAD, _MOST_THREADS = 1 << 23, 8

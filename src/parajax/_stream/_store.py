@@ -193,7 +193,7 @@ class Folder:
         early = {span: release for span, release in releases.items() if release}
         changed = [span for span, x in origins.items() if x[1] != digest]
 
-        # What a compiled engine has computed had no callback, so the digest vouches for it.
+        # No callback gave values to what an engine has computed, so the digest vouches for it.
         rounded = {
             span: setting
             for span, (setting, program) in origins.items()

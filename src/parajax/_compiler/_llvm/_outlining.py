@@ -61,13 +61,11 @@ def call_shared(
 ) -> None:
     """Call the function of this name, which `write(builder, *operands)` writes at its first use.
 
-    Its operands are uniform, and its results are in memory. It has no scratch memory.
+    Its operands are uniform, and its results are in memory.
     """
     may_fork = builder.scope.function.may_fork
-    name, thread = (
-        f"{name}.{builder.lanes.width}x{builder.lanes.interleave}{'.forks' * may_fork}",
-        [("ptr", "%thread")] * may_fork,
-    )
+    name += f".{builder.lanes.width}x{builder.lanes.interleave}{'.forks' * may_fork}"
+    thread = [("ptr", "%thread")] * may_fork
     if name not in builder.definitions:
         own = Builder(builder.processor, builder.lanes)
         own.definitions, own.outlined = builder.definitions, builder.outlined
@@ -86,9 +84,8 @@ def _call(builder: Builder, name: str, arguments: Sequence[tuple[str, Atom]]) ->
     """Call one of the `definitions` that `function_text` has made. Each argument has its type."""
     listed = "".join(f", {type_} {{{i}}}" for i, (type_, _) in enumerate(arguments))
     builder.do(f"call i32 @{name}(ptr %stop{listed})", *(x for _, x in arguments))
-    if any(
-        x in builder.definitions[name] for x in (POLL, "@parallel_for(")
-    ):  # then it may have ended early
+    text = builder.definitions[name]
+    if POLL in text or "@parallel_for(" in text:  # then it may have ended early
         builder.poll()
 
 
@@ -108,9 +105,8 @@ def call_pure(
         params = [own.argument(f"%a{i}", dtype, varying) for i in range(len(operands))]
         value = "poison"
         for i, x in enumerate(function(*params)):
-            value = own.define(
-                array, f"insertvalue {array} {value}, {type_} {{0}}, {i}", x.atom
-            ).text
+            template = f"insertvalue {array} {value}, {type_} {{0}}, {i}"
+            value = own.define(array, template, x.atom).text
         listed = [f"{type_} %a{i}" for i in range(len(params))]
         text = function_text(listed, own.root, {}, f"{array} {value}")
         builder.definitions[name] = f"define internal {array} @{name}{text}"

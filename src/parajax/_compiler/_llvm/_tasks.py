@@ -79,9 +79,8 @@ def parallel_for(builder: Builder, count: Expr, lanes: Lanes) -> Iterator[Expr]:
         loads.append(Line(load, (record, "%closure"), name))
     body.function.allocations[:0] = loads
     text = function_text(_PARAMETERS, body, renamed)
-    _define(
-        builder, task := builder.outlined.setdefault(text, f"task.{len(builder.outlined)}"), text
-    )
+    task = builder.outlined.setdefault(text, f"task.{len(builder.outlined)}")
+    _define(builder, task, text)
     call = f"call i32 @parallel_for(ptr %stop, ptr %thread, ptr @{task}, ptr {{0}}, i64 {{1}})"
     with builder.when(builder.uniform(I32, call, fields, count.atom).ne(0), rarely=True):
         builder.leave_function(2)

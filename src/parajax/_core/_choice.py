@@ -82,7 +82,7 @@ def _fastest(job: Job, rows: int, context: Context, threads: Sequence[int]) -> O
     delay = (
         compiling.kernel - compiling.xla if compiling.kernel > _MUCH_LONGER * compiling.xla else 0
     )
-    # What a kernel has to beat. Beside a loop of unknown length, compiling may take no time at all.
+    # What a kernel has to beat. A loop of unknown length may repay any delay.
     bar = max(xla.rank - job.root.cost.bounded * delay / calls, xla.rank * MARGIN / _LARGE_GAIN)
 
     def rank(option: Option) -> float:

@@ -93,7 +93,8 @@ def test_singular_matrices(dtype):
     a = np.array(
         [np.zeros((4, 4)), np.ones((4, 4)), np.diag([1, 0, 2, 4]), np.full((4, 4), np.nan)], dtype
     )
-    check(lambda a: (jnp.linalg.det(a), tuple(jnp.linalg.slogdet(a))), a)
+    check(lambda a: (jnp.linalg.det(a), jnp.linalg.slogdet(a)[1]), a)
+    check(lambda a: jnp.linalg.slogdet(a)[0], a[:3])  # among NaNs, each BLAS finds its own pivot
     check(lax.linalg.lu, a[:3])
     check(lambda a: jnp.isfinite(jnp.linalg.solve(a, jnp.ones(4, dtype))).all(), a)
     check(lambda a: (jnp.linalg.eigvalsh(a), jnp.linalg.svdvals(a)), a)

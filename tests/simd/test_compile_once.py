@@ -218,6 +218,8 @@ for n in range(1, 9):
     func = parajax.vmap(lambda x: jnp.sin(n * x) ** 2, engine="simd")
     result = (jax.jit(func) if n == 8 else func)(x)
     np.testing.assert_allclose(result, np.sin(n * x) ** 2, atol=1e-6)
+values = parajax.vmap(lambda x: jnp.linalg.eigvals(x * jnp.tri(3)), engine="row")(x)
+np.testing.assert_allclose(values.sum(1), 3 * x, atol=1e-3)
 """
 
 

@@ -19,7 +19,7 @@ import jaxlib.version
 from ..._base import _version
 from ..._base._cache import RecentCache
 from .._ir import _dump
-from .._llvm import _target
+from .._llvm import _machine_code, _target
 from . import _disk
 
 T = TypeVar("T")
@@ -83,3 +83,11 @@ class Memo:
         content = zlib.compress(b"".join([ends.encode(), b"\n", *parts]), 1)
         recent.put(key := f"{self._key}-{name}", content, len(content))
         _disk.save(key, content)
+
+
+def support_library(source: str) -> _machine_code.Library:
+    """Code that kernels call. It has no hot loop, and no address that only this process knows."""
+    memo = Memo(source, processor := _target.host())
+    if not (code := memo.load("support")):
+        memo.save("support", code := [_machine_code.unoptimized_code(source, processor)])
+    return _machine_code.Library(source, processor, *code)

@@ -55,6 +55,7 @@ def _fits(header: str, expected: dict[str, dict[str, int]]) -> bool:
     return all(own.items() <= layout(header, name)[0].items() for name, own in expected.items())
 
 
+@functools.lru_cache(maxsize=32)
 def layout(header: str, name: str) -> tuple[dict[str, int], int]:
     """The offsets of a structure's fields on a 64-bit system, and its size."""
     return _layout(_bodies(header), f"XLA_FFI_{name}")

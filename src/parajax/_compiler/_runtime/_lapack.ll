@@ -1,5 +1,7 @@
 ; What jaxlib's LAPACK handlers need of XLA when a kernel calls them. `_lapack.py` fills in the blanks.
 
+@get_threads = global ptr null
+@set_threads = global ptr null
 @api = global [$slots x ptr] zeroinitializer
 @no_message = private constant i8 0
 
@@ -39,8 +41,8 @@ define ptr @count_threads(ptr %arguments) {
 ; ours, and its bits would depend on their number.
 define internal void @count_callers(i64 %change) {
 entry:
-  %get = inttoptr i64 $get_threads to ptr
-  %set = inttoptr i64 $set_threads to ptr
+  %get = load ptr, ptr @get_threads
+  %set = load ptr, ptr @set_threads
   %has_threads = icmp ne ptr %set, null
   br i1 %has_threads, label %wait, label %end
 wait:

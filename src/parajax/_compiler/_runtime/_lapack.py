@@ -11,8 +11,9 @@ import threading
 from pathlib import Path
 
 from ..._base import _compat
-from .._llvm import _machine_code, _target
+from .._llvm import _machine_code
 from . import _ffi_header
+from ._cache import support_library
 
 # `CALL` takes a handler and its frame. A handler's own symbol is its target's name after `PREFIX`.
 PREFIX = "parajax_"
@@ -45,15 +46,10 @@ def link(source: str) -> None:
 @functools.cache
 def _library() -> _machine_code.Library:
     offsets, size = _ffi_header.layout(_ffi_header.header(), "Api")
-    get_threads, set_threads = _compat.start_lapack()
     text = Path(__file__).with_suffix(".ll").read_text(encoding="utf-8")
-    source = string.Template(text).substitute(
-        slots=size // 8, get_threads=get_threads, set_threads=set_threads
-    )
-    processor = _target.host()
-    library = _machine_code.Library(
-        source, processor, _machine_code.unoptimized_code(source, processor)
-    )
+    library = support_library(string.Template(text).substitute(slots=size // 8))
+    for name, address in zip(("get_threads", "set_threads"), _compat.start_lapack(), strict=True):
+        ctypes.c_uint64.from_address(library.variable(name)).value = address
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))  # code may outlast this module
     api = (ctypes.c_uint64 * (size // 8)).from_address(library.variable("api"))
     api[0] = size

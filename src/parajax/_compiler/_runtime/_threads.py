@@ -15,7 +15,7 @@ from typing import Any
 from ..._base._messages import warn_at_caller
 from .._llvm import _machine_code, _target
 from .._llvm._tasks import ATTEND, PARALLEL_FOR
-from ._cache import Memo
+from ._cache import support_library
 
 # The FFI version that the handler is written for. A later minor one only appends fields.
 FFI_VERSION = (0, 1)
@@ -125,11 +125,7 @@ def _library(load_payload: Any) -> _machine_code.Library:
     functions = {ours: getattr(ctypes.pythonapi, theirs) for ours, theirs in _LENT.items()}
     for name, function in {**functions, "load_payload": load_payload}.items():
         _machine_code.provide(f"parajax_{name}", ctypes.cast(function, _Pointer).value or 0)
-    source, processor = _source(), _target.host()
-    memo = Memo(source, processor)
-    if not (code := memo.load("threads")):
-        memo.save("threads", code := [_machine_code.unoptimized_code(source, processor)])
-    return _machine_code.Library(source, processor, *code)
+    return support_library(_source())
 
 
 def _source() -> str:

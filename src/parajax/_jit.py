@@ -12,6 +12,7 @@ from ._base import _compat, _signals
 from ._base._arrays import Array, PyTree
 from ._base._cache import RecentCache
 from ._base._checks import check_choice, check_count
+from ._base._collector import seldom_collecting
 from ._call._check import Check, check_job
 from ._call._flat import name_of
 from ._call._program import Arguments, LeftToJaxError, Parameters, TracedProgram
@@ -213,6 +214,7 @@ class Jitted(Wrapper, Generic[P, R]):
             raise LeftToJaxError(str(error)) from None
         return _Prepared(program, task, context)
 
+    @seldom_collecting()
     def _new_way(self, arguments: Arguments, key: Hashable) -> Way | bool:
         try:
             program, task, context = self._prepare(arguments)

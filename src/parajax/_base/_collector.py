@@ -9,7 +9,7 @@ _ALLOCATIONS = 200_000  # between two collections, which holds back some 30 MB o
 
 @contextlib.contextmanager
 def seldom_collecting() -> Iterator[None]:
-    """For a compiler's many long-lived objects, which collections would visit again and again.
+    """For tracing and compiling, whose many objects collections would visit again and again.
 
     The setting is the process's, so of several threads the first one makes it and takes it back.
     """

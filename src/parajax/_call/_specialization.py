@@ -11,6 +11,7 @@ import numpy as np
 
 from .._base._arrays import Array, PyTree, ceil_div, rows_first
 from .._base._cache import RecentCache
+from .._base._collector import seldom_collecting
 from .._base._compat import jax_jit
 from .._base._leaves import with_keys
 from .._base._messages import RowMixingWarning, warn_at_caller
@@ -31,6 +32,7 @@ from ._options import Options
 class Specialization:
     """A function for one type of call. Its job's arrays are plain, and have their rows first."""
 
+    @seldom_collecting()
     def __init__(
         self, func: Callable[..., PyTree], call: Call, options: Options, rows: int, devices: int
     ) -> None:

@@ -70,9 +70,7 @@ def _compile_seconds(size):
 
     args = np.ones((32, size, size), "f4"), np.ones((32, 100 * size), "f4")
     parajax.vmap(jnp.sin, engine="simd")(args[1][:, 0])
-    return min(
-        seconds(lambda: parajax.vmap(lambda *xs: row(*xs), engine="simd")(*args)) for _ in range(3)
-    )
+    return seconds(lambda: parajax.vmap(row, engine="simd")(*args))
 
 
 def main():
